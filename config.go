@@ -1,0 +1,66 @@
+package autopilot
+
+import (
+	"fmt"
+	"time"
+)
+
+// Config is what operators decide. Start from DefaultConfig: the zero value is not valid.
+type Config struct {
+	// CleanupDeadServers allows stale and failed servers to be pruned.
+	CleanupDeadServers bool
+	// MinQuorum is the fewest voters that demoting and pruning may leave.
+	MinQuorum int
+	// LastContactThreshold is how long a server may be silent and still count as answering.
+	// It must be well above raft's heartbeat interval, which is up to a fifth of HeartbeatTimeout.
+	LastContactThreshold time.Duration
+	// MaxTrailingLogs is how many entries a server may be behind and still count as caught up.
+	MaxTrailingLogs uint64
+	// ServerStabilizationTime is how long a server must be healthy before it gets a vote.
+	ServerStabilizationTime time.Duration
+	// StaleGrace is how long a server must be missing from the list before it is pruned.
+	StaleGrace time.Duration
+	// DeadServerThreshold is how long a failed server must be silent before it is pruned.
+	DeadServerThreshold time.Duration
+	// Paused makes the autopilot observe and plan, and change nothing unless asked by hand.
+	Paused bool
+}
+
+// DefaultConfig returns settings that suit raft's default timing.
+func DefaultConfig() Config {
+	return Config{
+		CleanupDeadServers:      true,
+		MinQuorum:               3,
+		LastContactThreshold:    500 * time.Millisecond,
+		MaxTrailingLogs:         250,
+		ServerStabilizationTime: 10 * time.Second,
+		StaleGrace:              30 * time.Second,
+		DeadServerThreshold:     5 * time.Minute,
+	}
+}
+
+// Validate returns an error that names the first field that is out of range.
+func (c Config) Validate() error {
+	switch {
+	case c.MinQuorum < 1:
+		return fmt.Errorf("MinQuorum must be at least 1, not %d", c.MinQuorum)
+	case c.LastContactThreshold <= 0:
+		return fmt.Errorf("LastContactThreshold must be positive, not %s", c.LastContactThreshold)
+	case c.ServerStabilizationTime < 0:
+		return fmt.Errorf("ServerStabilizationTime must be 0s or more, not %s", c.ServerStabilizationTime)
+	case c.StaleGrace < 0:
+		return fmt.Errorf("StaleGrace must be 0s or more, not %s", c.StaleGrace)
+	case c.DeadServerThreshold < 0:
+		return fmt.Errorf("DeadServerThreshold must be 0s or more, not %s", c.DeadServerThreshold)
+	}
+	return nil
+}
+
+func (c Config) clone() Config { return c }
+
+func (c Config) equal(o Config) bool { return c == o }
+
+// pulse is the longest that the leader goes without looking at the cluster.
+func (c Config) pulse() time.Duration {
+	return max(c.LastContactThreshold/4, 5*time.Millisecond)
+}

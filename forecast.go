@@ -1,0 +1,155 @@
+package autopilot
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// Outlook is what will happen to a cluster if nothing else changes.
+type Outlook struct {
+	// Start is the time of the State that the forecast began with.
+	Start time.Time `json:"start"`
+	// Steps has every change to come, with its time.
+	Steps []Step `json:"steps"`
+	// End is the cluster once nothing is left to do or to wait for, with the Holds that remain.
+	End State `json:"end"`
+}
+
+// Forecast tells what the autopilot will do if nothing else changes or, while it is paused, what
+// it would do once resumed. It returns the errors that State does.
+func (a *Autopilot) Forecast() (Outlook, error) {
+	s, err := a.State()
+	if err != nil {
+		return Outlook{}, err
+	}
+	s.Config.Paused = false
+	return Forecast(s, a.promoter)
+}
+
+// Forecast runs the planner on s, jumping from one deadline to the next, until nothing is left to
+// do. It is pure, so s may be edited or built by hand. A nil Promoter is the built-in one.
+//
+// A server answers once it is added or given its new address, unless it is named in down: those
+// are silent from s.Time on. A lagging server stays behind, a removed one is forgotten, and clocks
+// run on through a transfer.
+func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error) {
+	if promoter == nil {
+		promoter = DefaultPromoter{}
+	}
+	f := forecast{state: s.clone(), proposer: proposer{Promoter: promoter}, down: map[raft.ServerID]bool{}}
+	if err := f.prepare(down); err != nil {
+		return Outlook{}, fmt.Errorf("forecast: %w", err)
+	}
+	out := Outlook{Start: s.Time, Steps: []Step{}}
+	for limit := 100 + 10*len(s.Servers); len(out.Steps) < limit; {
+		judge(&f.state)
+		d := reconcile(&f.state, f.propose(f.state))
+		switch {
+		case d.step.Action != "":
+			for _, step := range d.steps() {
+				step.Number, step.Time = uint64(len(out.Steps)+1), f.state.Time
+				out.Steps = append(out.Steps, step)
+				f.apply(step)
+			}
+		case !d.deadline.IsZero():
+			f.state.Time = d.deadline
+		default:
+			f.state.Holds, f.state.Steps = append([]Hold{}, d.holds...), []Step{}
+			out.End = f.state
+			return out, nil
+		}
+	}
+	return Outlook{}, fmt.Errorf("forecast: the Promoter does not settle: it still wants changes after %d steps", len(out.Steps))
+}
+
+type forecast struct {
+	proposer
+	state State
+	down  map[raft.ServerID]bool
+}
+
+// prepare checks a State that may have been built by hand, and silences the servers that are down.
+func (f *forecast) prepare(down []raft.ServerID) error {
+	s := &f.state
+	if err := s.Config.Validate(); err != nil {
+		return fmt.Errorf("invalid Config: %w", err)
+	}
+	if s.Time.IsZero() {
+		return errors.New("the State has no Time")
+	}
+	slices.SortFunc(s.Servers, func(a, b ServerState) int { return cmp.Compare(a.ID, b.ID) })
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if i > 0 && s.Servers[i-1].ID == srv.ID {
+			return fmt.Errorf("server %q appears twice", srv.ID)
+		}
+		if err := f.prepareServer(srv); err != nil {
+			return err
+		}
+	}
+	for _, id := range down {
+		srv := s.find(id)
+		if srv == nil {
+			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
+		}
+		f.down[id], srv.Answering = true, false
+	}
+	switch leader := s.find(s.Leader); {
+	case leader == nil || !leader.voter():
+		return fmt.Errorf("the leader %q is no voter", s.Leader)
+	case f.down[s.Leader]:
+		return fmt.Errorf("the leader %q is down: set Leader to the voter that is to follow it", s.Leader)
+	default:
+		leader.Answering, leader.Lagging = true, false
+		return nil
+	}
+}
+
+func (f *forecast) prepareServer(srv *ServerState) error {
+	if err := srv.validate(); err != nil {
+		return err
+	}
+	switch srv.Suffrage {
+	case Voter, NonVoter:
+		srv.RaftAddress = cmp.Or(srv.RaftAddress, srv.Address)
+	case NonMember:
+		srv.RaftAddress, srv.Answering, srv.Stale = "", false, false
+	default:
+		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
+	}
+	if !srv.Stale || srv.NodeType == "" {
+		f.classify(srv)
+	}
+	return nil
+}
+
+// apply changes the facts as the step would.
+func (f *forecast) apply(step Step) {
+	s := &f.state
+	i := s.index(step.ID)
+	switch srv := &s.Servers[i]; step.Action {
+	case ActionAdd, ActionReaddress:
+		if !srv.member() {
+			srv.Suffrage = NonVoter
+		}
+		srv.RaftAddress, srv.Usurper = step.Address, ""
+		srv.Answering = srv.ID == s.Leader || step.Address == srv.Address && !f.down[srv.ID]
+		srv.HealthySince, srv.SilentSince = time.Time{}, time.Time{}
+	case ActionPromote:
+		srv.Suffrage = Voter
+	case ActionDemote:
+		srv.Suffrage, srv.demoted = NonVoter, true
+	case ActionTransfer:
+		if old := s.find(s.Leader); displaced(old) {
+			old.Answering = false
+		}
+		s.Leader = srv.ID
+	case ActionRemove:
+		s.Servers = slices.Delete(s.Servers, i, i+1)
+	}
+}

@@ -1,0 +1,354 @@
+package autopilot
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// A decision is what the planner makes of one State.
+type decision struct {
+	step     Step          // the next step; its Action is empty if there is none
+	heir     raft.ServerID // for a swap, the server to promote straight after the step
+	holds    []Hold
+	deadline time.Time // when the decision may change by time alone; zero if never
+}
+
+// steps returns the step and, for a swap, its second half.
+func (d *decision) steps() []Step {
+	if d.heir == "" {
+		return []Step{d.step}
+	}
+	reason := fmt.Sprintf("it is stable and takes over the vote of %s", d.step.ID)
+	return []Step{d.step, {Action: ActionPromote, ID: d.heir, Reason: reason}}
+}
+
+// planner holds one run of reconcile.
+type planner struct {
+	voterRegistry
+	decision
+	wanted []bool // by position in state.Servers: the proposal has it vote
+}
+
+// reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
+// loop, Forecast and the command line share it, and there is no other copy of the rules.
+func reconcile(s *State, proposal Proposal) decision {
+	p := newPlanner(s, proposal)
+	p.joinAndMove()
+	p.moveVotes()
+	p.moveLeadership(proposal.Leader)
+	p.prune()
+	return p.finish()
+}
+
+func newPlanner(s *State, proposal Proposal) *planner {
+	p := &planner{voterRegistry: newVoterRegistry(s), wanted: make([]bool, len(s.Servers))}
+	p.readProposal(proposal.Voters)
+	return p
+}
+
+// readProposal marks the wanted voters. A proposal that nobody could serve is set aside whole.
+func (p *planner) readProposal(voters []raft.ServerID) {
+	servers, usable, next := p.state.Servers, false, 0
+	for _, id := range voters {
+		i := next // proposals tend to be in the order of the State
+		if i >= len(servers) || servers[i].ID != id {
+			i = p.state.index(id)
+		}
+		if i < 0 {
+			p.note(Hold{Action: ActionPromote, ID: id, Rule: RuleBadProposal,
+				Reason: "the Promoter wants it to vote, but it is neither listed nor a member"})
+			continue
+		}
+		p.wanted[i], next = true, i+1
+		usable = usable || servers[i].Responsive && potentialVoter(&servers[i])
+	}
+	if usable {
+		return
+	}
+	p.note(Hold{Action: ActionDemote, ID: p.state.Leader, Rule: RuleBadProposal,
+		Reason: "the Promoter wants no responsive server that may vote, so every voter stays"})
+	for i := range servers {
+		p.wanted[i] = p.wanted[i] || servers[i].voter()
+	}
+}
+
+// moveVotes goes toward the proposal one vote at a time, in the order that keeps the number of
+// voters closest to odd: an even number needs a larger majority and tolerates no more failures.
+func (p *planner) moveVotes() {
+	if p.voters%2 == 0 {
+		p.demote(nil)
+		p.promote(nil)
+		return
+	}
+	outgoing := p.swapCandidate()
+	if !p.promote(outgoing) {
+		outgoing = nil
+	}
+	p.demote(outgoing)
+}
+
+// promote reports whether any promotion is due. If outgoing is not nil, each takes its vote.
+func (p *planner) promote(outgoing *ServerState) (due bool) {
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		if srv.voter() {
+			continue
+		}
+		m := move{action: ActionPromote, server: srv}
+		if h, unfit := unfitToVote(m); unfit {
+			// A server on its way to a vote is explained even before the Promoter asks for it.
+			if p.wanted[i] || h.Rule == RuleNotStable && srv.member() && srv.welcome() && !srv.Failed {
+				p.note(h)
+			}
+			continue
+		}
+		switch {
+		case !p.wanted[i]:
+			continue
+		case outgoing != nil:
+			p.swap(outgoing, m)
+		case p.passes(m):
+			p.take(m, "it is stable and the Promoter wants it to vote")
+		}
+		due = true
+	}
+	return due
+}
+
+func unfitToVote(m move) (Hold, bool) {
+	switch srv := m.server; {
+	case !srv.Eligible:
+		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but does not accept its node type"), true
+	case srv.conflict:
+		return m.hold(RuleListConflict, listedTwice), true
+	case !srv.Healthy:
+		return m.hold(RuleNotStable, srv.Reason), true
+	case !srv.Stable:
+		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
+		if srv.flaps > 0 {
+			h.Reason = "it has been healthy for less than its stabilization time, which is longer because it has flapped"
+		}
+		h.Until = srv.StableAt
+		return h, true
+	}
+	return Hold{}, false
+}
+
+// swapCandidate returns the unresponsive voter that is first to give up its vote, or nil.
+func (p *planner) swapCandidate() *ServerState {
+	if p.responsive == p.voters {
+		return nil
+	}
+	return p.best(func(i int, srv *ServerState) (rank, bool) {
+		return prefer(!p.state.unproven(srv), !p.wanted[i], !srv.Answering), srv.voter() && !srv.Responsive
+	})
+}
+
+// swap demotes an unresponsive voter to make a promotion. Promoting first would raise the majority
+// of three voters to three, and the cluster would stop if the newcomer died at that moment.
+func (p *planner) swap(outgoing *ServerState, promotion move) {
+	if !p.passes(promotion) {
+		return
+	}
+	m := move{action: ActionDemote, server: outgoing, heir: promotion.server}
+	if h, held := p.obstacle(m); held {
+		h.Action, h.ID = ActionPromote, promotion.server.ID
+		h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", outgoing.ID, h.Reason)
+		p.note(h)
+		return
+	}
+	if p.undecided() {
+		p.take(m, fmt.Sprintf("%s, and %s is ready to take its vote", outgoing.Reason, m.heir.ID))
+	}
+}
+
+// demote takes the votes that the proposal does not want, the unresponsive first. The leader's is
+// left to moveLeadership, and that of skip to its swap.
+func (p *planner) demote(skip *ServerState) {
+	for _, responsive := range [...]bool{false, true} {
+		for i := range p.state.Servers {
+			srv := &p.state.Servers[i]
+			if p.wanted[i] || !srv.voter() || srv.Responsive != responsive || srv == skip || srv.ID == p.state.Leader {
+				continue
+			}
+			if m := (move{action: ActionDemote, server: srv}); p.passes(m) {
+				p.take(m, whyUnwanted(srv))
+			}
+		}
+	}
+}
+
+func whyUnwanted(srv *ServerState) string {
+	switch {
+	case !srv.Eligible:
+		return "its node type may not vote"
+	case !srv.Healthy:
+		return srv.Reason
+	default:
+		return "the Promoter wants other voters"
+	}
+}
+
+// pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
+// first, as they cannot affect the quorum; stale before failed, as the application has let them go.
+func pruneClass(srv *ServerState) int {
+	switch {
+	case !srv.member() || !srv.Stale && !srv.Failed:
+		return 0
+	case srv.Stale && !srv.voter():
+		return 1
+	case srv.Stale:
+		return 2
+	case !srv.voter():
+		return 3
+	default:
+		return 4
+	}
+}
+
+// prune removes stale and failed servers. Within a class the unresponsive go first, so that a
+// working server is the one kept when MinQuorum allows only some to go.
+func (p *planner) prune() {
+	var due []*ServerState
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		unheard := srv.welcome() && p.state.unproven(srv) // as every joiner is at first; not worth a Hold
+		if pruneClass(srv) > 0 && !unheard && !srv.Superseded && srv.ID != p.state.Leader {
+			due = append(due, srv)
+		}
+	}
+	slices.SortStableFunc(due, func(a, b *ServerState) int {
+		return cmp.Or(pruneClass(a)-pruneClass(b), int(prefer(b.Responsive)-prefer(a.Responsive)))
+	})
+	for _, srv := range due {
+		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
+			p.take(m, whyPruned(srv))
+		}
+	}
+}
+
+func whyPruned(srv *ServerState) string {
+	switch {
+	case srv.Stale:
+		return "it is stale: it has been missing from the list for StaleGrace"
+	case srv.Status == StatusLeft:
+		return "it is listed as left"
+	default:
+		return "it has failed: it has been silent for DeadServerThreshold"
+	}
+}
+
+const listedTwice = "the list has two live records for it that disagree; drop one"
+
+// obstacle returns what holds m: a rule of the guard, or trouble with that one server.
+func (p *planner) obstacle(m move) (Hold, bool) {
+	if m.server.conflict && m.heir == nil && !m.byHand {
+		return m.hold(RuleListConflict, listedTwice), true
+	}
+	if h, held := p.check(m); held {
+		return h, true
+	}
+	if b := p.state.transfers; m.action == ActionTransfer && p.state.Time.Before(b.until) {
+		return b.hold(ActionTransfer, m.server.ID, RuleRetry, "the last transfer failed"), true
+	}
+	if b := m.server.block; b != nil && b.Action == m.action && (b.Until.IsZero() || p.state.Time.Before(b.Until)) {
+		return *b, true
+	}
+	return Hold{}, false
+}
+
+// passes reports whether m may be taken, and notes the Hold if not.
+func (p *planner) passes(m move) bool {
+	h, held := p.obstacle(m)
+	if held {
+		p.note(h)
+	}
+	return !held
+}
+
+func (p *planner) note(h Hold) { p.holds = append(p.holds, h) }
+
+func (p *planner) undecided() bool { return p.step.Action == "" }
+
+// take makes m the next step, unless an earlier one is.
+func (p *planner) take(m move, reason string) {
+	if !p.undecided() {
+		return
+	}
+	p.step = Step{Action: m.action, ID: m.server.ID, Address: m.address, Reason: reason}
+	if m.heir != nil {
+		p.heir = m.heir.ID
+	}
+}
+
+// finish withholds the step if nothing may change at all, and finds the next deadline.
+func (p *planner) finish() decision {
+	s := p.state
+	if !p.undecided() && (s.Problem != "" || s.Config.Paused) {
+		h := Hold{Action: p.step.Action, ID: p.step.ID, Rule: RuleDelegate, Reason: s.Problem}
+		if s.Problem == "" {
+			h.Rule, h.Reason = RulePaused, "the autopilot is paused; this is its next step, as "+p.step.Reason
+		}
+		p.note(h)
+		p.step, p.heir = Step{}, ""
+	}
+	slices.SortStableFunc(p.holds, compareHolds)
+	p.holds = slices.CompactFunc(p.holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
+
+	for i := range p.holds {
+		p.deadline = sooner(p.deadline, p.holds[i].Until, s.Time)
+	}
+	// A Promoter may change its mind at these times, with nothing held until then.
+	for i := range s.Servers {
+		switch srv := &s.Servers[i]; {
+		case srv.Stale:
+			p.deadline = sooner(p.deadline, srv.StaleSince.Add(s.Config.StaleGrace), s.Time)
+		case srv.Healthy && !srv.Stable:
+			p.deadline = sooner(p.deadline, srv.StableAt, s.Time)
+		case s.unproven(srv):
+			p.deadline = sooner(p.deadline, srv.provenAt, s.Time)
+		}
+	}
+	return p.decision
+}
+
+func compareHolds(a, b Hold) int {
+	return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Action, b.Action), cmp.Compare(a.Rule, b.Rule))
+}
+
+// sooner returns t if it is still to come and before deadline, where zero means never.
+func sooner(deadline, t, now time.Time) time.Time {
+	if t.After(now) && (deadline.IsZero() || t.Before(deadline)) {
+		return t
+	}
+	return deadline
+}
+
+// A rank orders servers by preference. Lower is better.
+type rank int64
+
+// prefer ranks by a list of wishes, of which each outweighs all that follow.
+func prefer(wishes ...bool) (r rank) {
+	for _, met := range wishes {
+		r <<= 1
+		if !met {
+			r |= 1
+		}
+	}
+	return r
+}
+
+// best returns the server that qualifies with the best rank and then the lowest ID, or nil.
+func (p *planner) best(assess func(int, *ServerState) (rank, bool)) (winner *ServerState) {
+	var top rank
+	for i := range p.state.Servers {
+		if r, ok := assess(i, &p.state.Servers[i]); ok && (winner == nil || r < top) {
+			winner, top = &p.state.Servers[i], r
+		}
+	}
+	return winner
+}

@@ -1,0 +1,76 @@
+package autopilot
+
+import "github.com/hashicorp/raft"
+
+// moveLeadership transfers leadership if the leader must go, or the proposal names another.
+func (p *planner) moveLeadership(named raft.ServerID) {
+	reason, waiting := p.leaderMustGo()
+	var target *ServerState
+	if named != "" && named != p.state.Leader {
+		if h, unfit := p.unfitToLead(named); unfit {
+			p.note(h)
+		} else if target = p.state.find(named); reason == "" {
+			reason = "the Promoter prefers it as leader"
+		}
+	}
+	if reason == "" {
+		return
+	}
+	if target == nil {
+		target = p.successor()
+	}
+	if m := (move{action: ActionTransfer, server: target}); target != nil && p.passes(m) {
+		p.take(m, reason)
+		return
+	}
+	p.holds = append(p.holds, waiting...)
+}
+
+// leaderMustGo says why the leader should hand over, if it should, with the steps that wait for
+// that. It must go only if nothing but its leadership holds its removal or demotion.
+func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
+	i := p.state.index(p.state.Leader)
+	leader := &p.state.Servers[i]
+	consider := func(action Action, why string) {
+		switch h, held := p.obstacle(move{action: action, server: leader}); {
+		case held && h.Rule == RuleLeader:
+			reason, waiting = why, append(waiting, h)
+		case held:
+			p.note(h)
+		}
+	}
+	if !p.wanted[i] {
+		consider(ActionDemote, "the leader is to lose its vote")
+	}
+	if pruneClass(leader) > 0 {
+		consider(ActionRemove, "the leader is to be removed")
+	}
+	return reason, waiting
+}
+
+// successor returns the voter that is best placed to take over from the leader, or nil.
+func (p *planner) successor() *ServerState {
+	return p.best(func(i int, srv *ServerState) (rank, bool) {
+		fit := srv.ID != p.state.Leader && p.wanted[i] && srv.voter() && srv.Healthy && !srv.conflict
+		return prefer(srv.Stable), fit
+	})
+}
+
+// unfitToLead checks a server that somebody else has named as the next leader. A transfer to a
+// non-voter causes an election, and one to a dead or lagging server blocks writes for seconds.
+func (p *planner) unfitToLead(id raft.ServerID) (Hold, bool) {
+	h := Hold{Action: ActionTransfer, ID: id, Rule: RuleBadProposal}
+	switch i := p.state.index(id); {
+	case i < 0:
+		h.Reason = "it is named as leader, but is neither listed nor a member"
+	case !p.state.Servers[i].voter():
+		h.Reason = "it is named as leader, but has no vote"
+	case !p.state.Servers[i].Healthy:
+		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
+	case !p.wanted[i]:
+		h.Reason = "it is named as leader, but the Promoter does not want it to vote"
+	default:
+		return Hold{}, false
+	}
+	return h, true
+}

@@ -1,0 +1,322 @@
+package autopilot
+
+import (
+	"fmt"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// votes is the arithmetic of one configuration.
+type votes struct {
+	voters     int
+	responsive int // of the voters
+}
+
+func countVotes(s *State) (v votes) {
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.voter() {
+			v = v.plus(srv, 1)
+		}
+	}
+	return v
+}
+
+// plus returns the votes with srv's vote added (1) or taken (-1).
+func (v votes) plus(srv *ServerState, n int) votes {
+	v.voters += n
+	if srv.Responsive {
+		v.responsive += n
+	}
+	return v
+}
+
+func (v votes) majority() int { return v.voters/2 + 1 }
+
+// tolerance is negative without a responsive majority.
+func (v votes) tolerance() int { return v.responsive - v.majority() }
+
+// A move is a step that has yet to pass the guard.
+type move struct {
+	action  Action
+	server  *ServerState
+	address raft.ServerAddress // for add and readdress
+	heir    *ServerState       // makes a demotion a swap: the heir gets the vote straight after
+	byHand  bool
+}
+
+// prunes reports whether m is a removal that the autopilot itself decided on.
+func (m move) prunes() bool { return m.action == ActionRemove && !m.byHand }
+
+func (m move) takesVote() bool {
+	return m.server.voter() && (m.action == ActionDemote || m.action == ActionRemove)
+}
+
+func (m move) hold(rule Rule, reason string) Hold {
+	return Hold{Action: m.action, ID: m.server.ID, Rule: rule, Reason: reason}
+}
+
+// voterRegistry counts who votes and who could, and guards every change against those counts.
+type voterRegistry struct {
+	state *State
+	votes
+	healthy   int // voters
+	potential int // voters, and non-voters that may vote
+	stale     int // members
+
+	holders map[raft.ServerAddress]*ServerState // built on first use
+}
+
+func newVoterRegistry(s *State) voterRegistry {
+	r := voterRegistry{state: s, votes: countVotes(s)}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if srv.voter() && srv.Healthy {
+			r.healthy++
+		}
+		if potentialVoter(srv) {
+			r.potential++
+		}
+		if srv.Stale {
+			r.stale++
+		}
+	}
+	return r
+}
+
+func potentialVoter(srv *ServerState) bool {
+	return srv.voter() || srv.member() && srv.Eligible
+}
+
+// holder returns the member that has an address in raft's configuration, or nil.
+func (r *voterRegistry) holder(address raft.ServerAddress) *ServerState {
+	if r.holders == nil {
+		r.holders = make(map[raft.ServerAddress]*ServerState, len(r.state.Servers))
+		for i := range r.state.Servers {
+			if srv := &r.state.Servers[i]; srv.member() {
+				r.holders[srv.RaftAddress] = srv
+			}
+		}
+	}
+	return r.holders[address]
+}
+
+// after returns the votes once m is done.
+func (r *voterRegistry) after(m move) votes {
+	v := r.votes
+	switch {
+	case m.action == ActionPromote:
+		v = v.plus(m.server, 1)
+	case m.takesVote():
+		v = v.plus(m.server, -1)
+	case m.action == ActionTransfer && displaced(r.state.find(r.state.Leader)):
+		v.responsive-- // nobody can reach the old leader where raft has it
+	}
+	return v
+}
+
+// guard has the rules that every change must pass, in order. Each returns why it holds the move,
+// or nothing.
+var guard = []struct {
+	rule  Rule
+	holds func(*voterRegistry, move) string
+}{
+	{RuleCleanupOff, (*voterRegistry).cleanupOff},
+	{RuleStillAnswering, (*voterRegistry).stillAnswering},
+	{RuleGrace, (*voterRegistry).grace},
+	{RuleListDoubt, (*voterRegistry).listDoubt},
+	{RuleAddressConflict, (*voterRegistry).addressConflict},
+	{RuleLiveQuorum, (*voterRegistry).liveQuorum},
+	{RuleMinQuorum, (*voterRegistry).minQuorum},
+	{RuleLastSpare, (*voterRegistry).lastSpare},
+	{RuleLeader, (*voterRegistry).leader},
+}
+
+// check returns the Hold of the first rule that applies to m.
+func (r *voterRegistry) check(m move) (Hold, bool) {
+	for _, g := range guard {
+		if reason := g.holds(r, m); reason != "" {
+			h := m.hold(g.rule, reason)
+			if g.rule == RuleGrace {
+				h.Until, _ = r.graceEnd(m)
+			}
+			return h, true
+		}
+	}
+	return Hold{}, false
+}
+
+// cleanupOff leaves removals to operators who have asked for that.
+func (r *voterRegistry) cleanupOff(m move) string {
+	if m.prunes() && !r.state.Config.CleanupDeadServers {
+		return "CleanupDeadServers is off; turn it on, or remove the server by hand"
+	}
+	return ""
+}
+
+// stillAnswering keeps a fault in the application's failure detector, such as a blocked gossip
+// port, from dismantling a cluster that raft finds in order.
+func (r *voterRegistry) stillAnswering(m move) string {
+	if srv := m.server; m.prunes() && !srv.Stale && srv.Status == StatusFailed && srv.Answering {
+		return "it is listed as failed, but it answers raft; check the application's failure detector"
+	}
+	return ""
+}
+
+// grace keeps a reboot or a short gap in the list from costing a member, and a leader that has
+// only just begun or resumed watching from taking its own ignorance for a server's silence.
+func (r *voterRegistry) grace(m move) string {
+	if end, reason := r.graceEnd(m); r.state.Time.Before(end) {
+		return reason
+	}
+	return ""
+}
+
+func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
+	srv, c := m.server, &r.state.Config
+	if !m.prunes() && m.action != ActionDemote {
+		return end, reason
+	}
+	switch {
+	case !m.prunes() || srv.Superseded:
+	case srv.Stale:
+		end, reason = srv.StaleSince.Add(c.StaleGrace), "it has been missing from the list for less than StaleGrace"
+	case srv.Status != StatusLeft:
+		end, reason = srv.SilentSince.Add(c.DeadServerThreshold), "it has been silent for less than DeadServerThreshold"
+	}
+	if r.state.unproven(srv) && end.Before(srv.provenAt) {
+		return srv.provenAt, "this leader has watched it for less than LastContactThreshold"
+	}
+	return end, reason
+}
+
+// listDoubt keeps a list that has not converged, as after a restart of discovery, from evicting
+// the live servers that it has yet to learn of.
+func (r *voterRegistry) listDoubt(m move) string {
+	if !m.prunes() || !m.server.Stale || !m.server.Answering {
+		return ""
+	}
+	need := min(3, r.stale)
+	if m.server.voter() {
+		need = max(need, r.state.Config.MinQuorum)
+	}
+	if r.healthy >= need {
+		return ""
+	}
+	return fmt.Sprintf("it answers, and the list has only %s where %d are needed to trust it; "+
+		"mend the list, or stop the server", count(r.healthy, "healthy voter"), need)
+}
+
+// addressConflict keeps one process from being counted as two members, and a second process with
+// a member's ID from taking the place of the one that holds the log.
+func (r *voterRegistry) addressConflict(m move) string {
+	if m.action != ActionAdd && m.action != ActionReaddress {
+		return ""
+	}
+	if holder := r.holder(m.address); holder != nil {
+		return fmt.Sprintf("%s belongs to %s in raft's configuration; correct the list, or remove %[2]s", m.address, holder.ID)
+	}
+	if m.action == ActionReaddress {
+		return r.stillAtOldAddress(m.server)
+	}
+	return ""
+}
+
+func (r *voterRegistry) stillAtOldAddress(srv *ServerState) string {
+	switch {
+	case displaced(srv), srv.RaftAddress == parkingAddress(srv.ID):
+		return ""
+	case srv.Answering:
+		return fmt.Sprintf("it is listed at %s but still answers at %s; correct the list, or stop the old process",
+			srv.Address, srv.RaftAddress)
+	case r.state.unproven(srv) && srv.Usurper == "":
+		return "it may still answer at its old address, which this leader has only begun to watch"
+	}
+	return ""
+}
+
+// displaced reports whether srv itself confirms the new address that it is listed at. The leader
+// can, and so can a server that is reached through a raft.ServerAddressProvider.
+func displaced(srv *ServerState) bool {
+	return srv.Answering && srv.OwnAddress == srv.Address && srv.Address != srv.RaftAddress
+}
+
+// liveQuorum keeps out any change that could not commit. Raft goes by a configuration as soon as
+// it is written, so such a change would leave the cluster without a leader, and cannot be undone.
+func (r *voterRegistry) liveQuorum(m move) string {
+	if m.action == ActionReaddress {
+		return r.parksTheMajority(m)
+	}
+	if r.tolerance() < 0 {
+		return fmt.Sprintf("only %d of %d voters are responsive, which is no majority; bring voters back", r.responsive, r.voters)
+	}
+	if v := r.after(m); v.tolerance() < 0 {
+		return fmt.Sprintf("only %d of %d voters would be responsive, which is no majority; bring back or remove the others first",
+			v.responsive, v.voters)
+	}
+	return ""
+}
+
+// parksTheMajority covers the one change of address that is no repair. Raft counts the replies of
+// voters that have each other's addresses, and parking one silences it.
+func (r *voterRegistry) parksTheMajority(m move) string {
+	if m.address != parkingAddress(m.server.ID) || !m.server.voter() || m.server.Usurper == "" {
+		return ""
+	}
+	heard := 0
+	for i := range r.state.Servers {
+		if srv := &r.state.Servers[i]; srv.voter() && (srv.Responsive || srv.Usurper != "") {
+			heard++
+		}
+	}
+	if heard > r.majority() {
+		return ""
+	}
+	return "it must be parked to untangle the addresses, and the other voters that reply are no majority; bring voters back"
+}
+
+// minQuorum keeps a series of failures, or a wrong list, from shrinking the cluster until one more
+// failure ends it. A swap gives the vote back at once, and a superseded server blocks its successor.
+func (r *voterRegistry) minQuorum(m move) string {
+	floor := r.state.Config.MinQuorum
+	switch {
+	case m.heir != nil, m.server.Superseded:
+		return ""
+	case m.takesVote() && r.voters-1 < floor:
+		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum", count(r.voters-1, "voter"), floor)
+	case m.action == ActionRemove && potentialVoter(m.server) && r.potential-1 < floor:
+		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum",
+			count(r.potential-1, "potential voter"), floor)
+	}
+	return ""
+}
+
+// lastSpare keeps a working vote from being given up while a dead one is kept: with five voters
+// and one dead, taking a live one would leave a cluster that the next failure stops.
+func (r *voterRegistry) lastSpare(m move) string {
+	if m.takesVote() && m.server.Responsive && r.responsive < r.voters && r.tolerance() > 0 && r.after(m).tolerance() == 0 {
+		return "the cluster could not take another failure without its vote; bring back or remove the unresponsive voters first"
+	}
+	return ""
+}
+
+// leader keeps the leader from taking its own vote, which shuts its raft down and leaves the
+// cluster to an election. The planner answers this Hold with a transfer if it can.
+func (r *voterRegistry) leader(m move) string {
+	switch {
+	case !m.takesVote() || m.server.ID != r.state.Leader:
+		return ""
+	case m.byHand:
+		return "it is the leader; transfer leadership first, then ask the new leader"
+	default:
+		return "it is the leader, and no healthy voter that stays can take over yet"
+	}
+}
+
+// count returns "1 voter" or "2 voters".
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}
