@@ -1,0 +1,130 @@
+package autopilot_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// onBothTransports runs a test in virtual time, and again on TCP.
+func onBothTransports(t *testing.T, o cluster.Options, test func(*testing.T, *cluster.Cluster)) {
+	o.Config = func(c *autopilot.Config) { c.ServerStabilizationTime = 500 * time.Millisecond }
+	t.Run("in memory", func(t *testing.T) { virtual(t, o, test) })
+	t.Run("TCP", func(t *testing.T) {
+		t.Parallel()
+		o.TCP = true
+		test(t, cluster.Start(t, o))
+	})
+}
+
+func TestNewIDAtADeadVotersAddressReplacesIt(t *testing.T) {
+	onBothTransports(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		leader, f := c.Leader().ID, c.Followers()
+		dead := c.Node(f[0])
+		c.State()
+		pause(c, true)
+		c.Kill(dead.ID)
+		killed := time.Now()
+		c.List.SetStatus(autopilot.StatusUnknown, dead.ID)
+		c.Add(autopilot.Server{ID: "d", Address: dead.Address})
+
+		s := c.Wait(time.Minute, is(dead.ID, func(s autopilot.ServerState) bool { return s.Superseded }))
+		old := server(s, dead.ID)
+		assert.Equal(t, raft.ServerID("d"), old.Usurper)
+		assert.Equal(t, "another server replies at its address", old.Reason)
+		assert.WithinRange(t, old.LastContact, killed.Add(-time.Minute), killed.Add(100*time.Millisecond))
+		assert.Zero(t, s.FailureTolerance)
+
+		pause(c, false)
+		c.WaitForVoters(time.Minute, leader, f[1], "d")
+		assert.Equal(t, []string{"remove " + string(dead.ID), "add d", "promote d"}, c.Trace())
+	})
+}
+
+func TestClaimWithoutAReplyEvictsNobody(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		dead := c.Node(c.Followers()[0])
+		c.Kill(dead.ID)
+		c.List.SetStatus(autopilot.StatusFailed, dead.ID)
+		c.List.Set(autopilot.Server{ID: "d", Address: dead.Address})
+		time.Sleep(time.Minute)
+		assert.Empty(t, c.Trace())
+		assert.True(t, held("d", autopilot.RuleAddressConflict)(c.State()))
+	})
+}
+
+func TestMovedServerKeepsItsVote(t *testing.T) {
+	onBothTransports(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		id := c.Followers()[0]
+		moved := c.Move(id, "")
+		c.Wait(time.Minute, is(id, func(s autopilot.ServerState) bool { return s.Healthy && s.RaftAddress == moved.Address }))
+		c.WaitForVoters(time.Second, "a", "b", "c")
+		assert.Equal(t, []string{"readdress " + string(id)}, c.Trace())
+	})
+}
+
+func exchange(c *cluster.Cluster, x, y raft.ServerID) {
+	atX, atY := c.Node(x).Address, c.Node(y).Address
+	c.Kill(x, y)
+	c.Move(x, atY)
+	c.Move(y, atX)
+}
+
+func TestExchangedAddressesAreUntangled(t *testing.T) {
+	onBothTransports(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		f := c.Followers()
+		exchange(c, f[0], f[1])
+		c.Wait(time.Minute, func(s autopilot.State) bool {
+			return s.Healthy && server(s, f[0]).RaftAddress == c.Node(f[0]).Address && server(s, f[1]).RaftAddress == c.Node(f[1]).Address
+		})
+		c.WaitForVoters(time.Second, "a", "b", "c")
+		assert.NoError(t, c.Apply([]byte("x")))
+	})
+}
+
+func TestVoterIsNotParkedIfTheMajorityNeedsItsReplies(t *testing.T) {
+	virtual(t, cluster.Options{Servers: five}, func(t *testing.T, c *cluster.Cluster) {
+		f := c.Followers()
+		pause(c, true)
+		exchange(c, f[0], f[1])
+		time.Sleep(2 * time.Second)
+		c.Kill(f[2], f[3])
+		time.Sleep(time.Second)
+		pause(c, false)
+		time.Sleep(time.Minute)
+		assert.Empty(t, c.Trace())
+		require.NoError(t, c.Apply([]byte("x")))
+		assert.Contains(t, holdOf(c.State(), f[0], autopilot.RuleLiveQuorum).Reason, "parked")
+
+		c.Restart(f[2])
+		c.Wait(time.Minute, func(s autopilot.State) bool { return s.FailureTolerance == 1 })
+	})
+}
+
+func TestWrongAddressForALiveServerIsHeld(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		leader, f := c.Leader(), c.Followers()
+		for _, id := range []raft.ServerID{leader.ID, f[0]} {
+			c.List.Edit(id, func(s *autopilot.Server) { s.Address = "typo-" + s.Address })
+		}
+		c.Slow(f[0], 50*time.Millisecond)
+		require.NoError(t, leader.Autopilot.Transfer(t.Context(), f[1])) // a new leader has yet to hear from it
+		time.Sleep(time.Minute)
+		assert.Equal(t, []string{"transfer " + string(f[1])}, c.Trace())
+		assert.Contains(t, holdOf(c.State(), f[0], autopilot.RuleAddressConflict).Reason, "still answers")
+	})
+}
+
+func TestLoneLeaderMovesToItsOwnAddress(t *testing.T) {
+	virtual(t, cluster.Options{Servers: cluster.Servers("a")}, func(t *testing.T, c *cluster.Cluster) {
+		moved := c.Move("a", "")
+		c.Wait(time.Minute, is("a", func(s autopilot.ServerState) bool { return s.RaftAddress == moved.Address }))
+		assert.Equal(t, []string{"readdress a"}, c.Trace())
+	})
+}

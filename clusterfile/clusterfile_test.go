@@ -1,0 +1,147 @@
+package clusterfile_test
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"unicode/utf16"
+
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/clusterfile"
+)
+
+const clean = `config:
+  min_quorum: 2
+leader: "1"
+servers:
+  - id: "1"
+  - id: "007"
+    status: failed
+    suffrage: non-voter
+    tags: {rack: "1.10"}
+`
+
+func read(t *testing.T, text string) clusterfile.Cluster {
+	t.Helper()
+	c, err := clusterfile.Read(strings.NewReader(text))
+	require.NoError(t, err)
+	return c
+}
+
+func TestReadsFilesAsPeopleSaveThem(t *testing.T) {
+	want := read(t, clean)
+	require.Equal(t, []raft.ServerID{"007"}, want.Down)
+	require.Equal(t, []raft.ServerID{"007"}, want.State.With(autopilot.NonVoter))
+	require.Equal(t, "1.10", want.State.Servers[0].Tags["rack"])
+
+	wide := []byte{0xff, 0xfe}
+	for _, unit := range utf16.Encode([]rune(clean)) {
+		wide = append(wide, byte(unit), byte(unit>>8))
+	}
+	const json = "{\n\t\"config\": {\"min_quorum\": 2}, \"leader\": 1, \"servers\": [{\"id\": 1, \"lag\": null},\n" +
+		`{"id": "007", "status": "failed", "suffrage": "non-voter", "tags": {"rack": 1.10}}]}`
+	for name, text := range map[string]string{
+		"CRLF":            strings.ReplaceAll(clean, "\n", "\r\n"),
+		"byte-order mark": "\ufeff" + clean,
+		"UTF-16":          string(wide),
+		"letter case":     strings.NewReplacer("failed", "FAILED", "non-voter", "Non-Voter").Replace(clean),
+		"raft's spelling": strings.ReplaceAll(clean, "non-voter", "Nonvoter"),
+		"numeric IDs":     strings.ReplaceAll(clean, `"`, ""),
+		"document marks":  "---\n" + clean + "---\n",
+		"merge key":       strings.ReplaceAll(clean, "status: failed", "<<: &dead {status: failed}"),
+		"null":            clean + "    lag: null\n",
+		"3.0 for 3":       strings.ReplaceAll(clean, "quorum: 2", "quorum: 2.0"),
+		"JSON":            json,
+		"JSON with mark":  "\ufeff" + json,
+	} {
+		assert.Equal(t, want, read(t, text), name)
+	}
+}
+
+func TestReadsEveryJSONEscape(t *testing.T) {
+	c := read(t, `{"leader": "a\/\ud83d\ude00", "servers": [{"id": "a/😀"}]}`)
+	assert.Equal(t, raft.ServerID("a/😀"), c.State.Leader)
+}
+
+func TestErrorsNameThePlace(t *testing.T) {
+	const head = "leader: a\nservers:\n  - id: a\n"
+	for text, want := range map[string]string{
+		"":                         "the file is empty",
+		"# only a comment\n":       "the file is empty",
+		"[a, b]":                   "line 1: expected keys and values",
+		"leader: a\n":              `line 1: "servers" is missing`,
+		"servers: [{id: a}]":       `line 1: "leader" is missing`,
+		"leader: a\nservers: a":    "line 2: servers: expected a list",
+		"leader: a\nservers: []":   `line 1: leader: "a" is not among the servers`,
+		"leader: a\n\tservers: []": "line 2: found a tab character",
+
+		head + "leeder:\n  b: c":                            `line 4: unknown key "leeder"; the keys are config, leader, servers`,
+		head + "    stauts: left":                           `line 4: servers[0]: unknown key "stauts"`,
+		head + "config: {quorum: 3}":                        `line 4: config: unknown key "quorum"`,
+		head + "leader: b":                                  `line 4: mapping key "leader" already defined at line 1`,
+		head + "  - id: a":                                  `line 4: servers[1]: the ID "a" is already that of servers[0], on line 3`,
+		head + "  - status: left":                           `line 4: servers[1]: "id" is missing`,
+		head + "  - id: ''":                                 "line 4: servers[1].id: it is empty",
+		head + "  - id: [b]":                                "line 4: servers[1].id: expected a single value",
+		head + "  - b":                                      "line 4: servers[1]: expected keys and values",
+		head + "    suffrage: non-voter":                    `line 1: leader: "a" is no voter`,
+		head + "    status: dead":                           `line 4: servers[0].status: "dead" is none of [alive unknown failed left stale]`,
+		head + "    status:":                                `line 4: servers[0].status: "" is none of`,
+		"```yaml\n" + head:                                  "neither YAML nor JSON: found character that cannot start any token, such as",
+		head + "    answering: maybe":                       `line 4: servers[0].answering: "maybe" is neither true nor false`,
+		head + "    answering: false":                       `line 3: servers[0]: "a" is the leader, which always answers`,
+		head + "    lag: -1":                                `line 4: servers[0].lag: "-1" is no whole number of 0 or more`,
+		head + "    for: 1d":                                `line 4: servers[0].for: "1d" is no duration`,
+		head + "    tags: {zone: [a]}":                      `line 4: servers[0].tags."zone": expected a single value`,
+		head + "config: {stale_grace: 30}":                  "line 4: config.stale_grace: the duration 30 has no unit",
+		head + "config: {stale_grace: -1s}":                 "line 4: config.stale_grace: the duration -1s is negative",
+		head + "config: {min_quorum: 0}":                    "line 4: config.min_quorum: MinQuorum must be at least 1, not 0",
+		head + "config: {min_quorum: 2.5}":                  `line 4: config.min_quorum: "2.5" is no whole number`,
+		head + "  - {id: b, address: 'a:8300'}":             `line 4: servers[1]: "a" and "b" cannot both be at "a:8300"`,
+		head + "  - {id: b, status: stale, suffrage: none}": `line 4: servers[1]: "b" is neither listed`,
+		head + "---\n" + head:                               "line 4: a second document",
+
+		"{\"leader\": \"a\",\n\"servers\": [\n{\"id\": \"a\",\n\"for\": 5}]}": "line 4: servers[0].for: the duration 5 has no unit",
+		"{\"leader\": \"a\",\n\"leader\": \"b\"}":                             `line 2: mapping key "leader" already defined at line 1`,
+	} {
+		_, err := clusterfile.Read(strings.NewReader(text))
+		if assert.ErrorContains(t, err, want, text) {
+			assert.NotContains(t, err.Error(), "\n")
+		}
+	}
+}
+
+// blanks never ends.
+type blanks struct{}
+
+func (blanks) Read(b []byte) (int, error) {
+	clear(b)
+	return len(b), nil
+}
+
+func TestRefusesFilesOver64MiB(t *testing.T) {
+	_, err := clusterfile.Read(io.MultiReader(strings.NewReader(clean), blanks{}))
+	assert.EqualError(t, err, "the file is larger than 64 MiB")
+}
+
+func Example() {
+	c, err := clusterfile.Read(strings.NewReader(`
+leader: a
+servers: [{id: a}, {id: b}, {id: c}, {id: d, status: failed, for: 2m}]`))
+	if err != nil {
+		panic(err)
+	}
+	outlook, err := c.Forecast(nil)
+	if err != nil {
+		panic(err)
+	}
+	for _, step := range outlook.Steps {
+		fmt.Println(step.Action, step.ID, "in", step.Time.Sub(outlook.Start))
+	}
+	// Output: remove d in 3m0s
+}

@@ -1,0 +1,11 @@
+package monitor
+
+// Watched reports whether Watch has begun.
+func (m *Monitor) Watched() bool { return len(*m.watchers.Load()) > 0 }
+
+// Peers returns how many servers the Monitor keeps a record of.
+func (m *Monitor) Peers() int {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return len(m.peers)
+}

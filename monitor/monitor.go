@@ -1,0 +1,128 @@
+// Package monitor tells an autopilot how the other servers are doing.
+//
+// [Wrap] learns that from the replies to raft's own heartbeats and appends, and sends nothing
+// itself. Only the leader's transport need be wrapped, but any server may come to lead. [Poll] is
+// for applications that would rather ask each server through an RPC of their own.
+package monitor
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// Monitor listens to a raft transport. It is an autopilot.Monitor.
+type Monitor struct {
+	inner raft.Transport
+
+	watchers atomic.Pointer[[]*watcher] // replaced, never changed
+
+	mu      sync.RWMutex
+	term    uint64
+	peers   map[raft.ServerID]*peer
+	sweepAt int // the number of peers at which those that have left are dropped
+}
+
+type watcher struct{ autopilot.Reporter }
+
+// Wrap returns a Monitor for a transport. Give raft the Monitor's Transport in place of inner.
+func Wrap(inner raft.Transport) *Monitor {
+	m := &Monitor{inner: inner, peers: map[raft.ServerID]*peer{}}
+	m.watchers.Store(new([]*watcher))
+	return m
+}
+
+// Transport returns the transport to pass to raft.NewRaft.
+func (m *Monitor) Transport() raft.Transport {
+	t := transport{Transport: m.inner, monitor: m}
+	// Claiming pre-vote falsely elects no leader. Hiding it lets a partitioned server drive the term up.
+	if preVote, ok := m.inner.(raft.WithPreVote); ok {
+		return preVoteTransport{t, preVote}
+	}
+	return t
+}
+
+// Watch reports every reply to r until ctx ends. The autopilot calls it.
+func (m *Monitor) Watch(ctx context.Context, r autopilot.Reporter) {
+	w := &watcher{r}
+	m.editWatchers(func(ws []*watcher) []*watcher { return append(ws, w) })
+	<-ctx.Done()
+	m.editWatchers(func(ws []*watcher) []*watcher {
+		return slices.DeleteFunc(ws, func(other *watcher) bool { return other == w })
+	})
+}
+
+func (m *Monitor) editWatchers(edit func([]*watcher) []*watcher) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	ws := edit(slices.Clone(*m.watchers.Load()))
+	m.watchers.Store(&ws)
+}
+
+// peer returns the record for a call that raft is about to make. What was known of the server in
+// another term or at another address is dropped. It is kept whether or not anybody watches, as an
+// idle follower may not confirm its log again for a while.
+func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64) *peer {
+	m.mu.RLock()
+	p, current := m.peers[id], m.term == term
+	m.mu.RUnlock()
+	if p != nil && current && p.address == address {
+		return p
+	}
+
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	fresh := &peer{monitor: m, id: id, address: address}
+	if term < m.term {
+		fresh.retired.Store(true) // a straggler from an earlier term
+		return fresh
+	}
+	if term > m.term {
+		m.term = term
+		m.retire(func(raft.ServerID) bool { return true })
+	}
+	if p = m.peers[id]; p != nil && p.address == address {
+		return p
+	} else if p != nil {
+		p.retired.Store(true)
+	}
+	m.sweep()
+	m.peers[id] = fresh
+	return fresh
+}
+
+// sweep drops the servers that have left, as raft does not tell its transport.
+func (m *Monitor) sweep() {
+	ws := *m.watchers.Load()
+	if len(m.peers) < m.sweepAt || len(ws) == 0 {
+		return
+	}
+	// A server that has only just joined may be missing from Members, so none goes at first sight.
+	stays := map[raft.ServerID]bool{}
+	for _, s := range ws[len(ws)-1].Members() {
+		stays[s.ID] = true
+	}
+	m.retire(func(id raft.ServerID) bool {
+		p := m.peers[id]
+		gone := p.missed && !stays[id]
+		p.missed = !stays[id]
+		return gone
+	})
+	m.sweepAt = len(m.peers) + len(stays) + 64
+}
+
+func (m *Monitor) retire(gone func(raft.ServerID) bool) {
+	maps.DeleteFunc(m.peers, func(id raft.ServerID, p *peer) bool {
+		if !gone(id) {
+			return false
+		}
+		p.retired.Store(true)
+		return true
+	})
+}

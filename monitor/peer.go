@@ -1,0 +1,125 @@
+package monitor
+
+import (
+	"bytes"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// stalledAfter is the number of failed appends in a row after which raft waits more than half a
+// second, and up to ten, before the next. Heartbeats resume at once when the server is back, but
+// until an append gets through it can help commit nothing.
+const stalledAfter = 8
+
+// A peer is what one term's traffic to one server at one address has shown.
+type peer struct {
+	monitor *Monitor
+	id      raft.ServerID
+	address raft.ServerAddress
+	retired atomic.Bool // the term or the address has changed, so its replies mean nothing
+	missed  bool        // from the members at the last sweep; under monitor.mu
+
+	mu       sync.Mutex
+	stats    autopilot.Stats // LastIndex is the match index: what it is known to share with the leader
+	rawAddr  []byte          // stats.Address as it came
+	usurper  raft.ServerID   // who sent the last reply, if not this server
+	failures int             // of appends, in a row
+	install  *install        // the snapshot under way
+	wasted   bool            // an install counted as contact and failed, and nothing has replied since
+}
+
+// A mark is what was known of a peer when a call to it began.
+type mark struct {
+	match   uint64
+	install *install // if its data was flowing
+}
+
+func (p *peer) mark() mark {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return mark{p.stats.LastIndex, p.install}
+}
+
+// isHeartbeat tells heartbeats from appends. Their Success says nothing about the log.
+func isHeartbeat(req *raft.AppendEntriesRequest) bool {
+	return len(req.Entries) == 0 && req.PrevLogEntry == 0 && req.LeaderCommitIndex == 0
+}
+
+// appended takes in the outcome of a heartbeat or an append.
+//
+// The follower's LastLog alone would pass a divergent log, however long, and the match index alone
+// a wiped disk. So only an accepted append raises the match index, and any sign of loss resets it.
+func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	heartbeat := isHeartbeat(req)
+	if err != nil {
+		if !heartbeat {
+			if p.failures++; p.failures >= stalledAfter {
+				p.stats.LastIndex = 0
+			}
+		}
+		return
+	}
+	if !p.identify(&resp.RPCHeader) {
+		p.stats.LastIndex = 0
+		p.report(autopilot.Stats{ID: p.usurper})
+		return
+	}
+
+	p.stats.Term, p.wasted = resp.Term, false
+	switch {
+	case !resp.Success, heartbeat && resp.LastLog < before.match:
+		p.stats.LastIndex = 0
+	case !heartbeat:
+		p.stats.LastIndex = max(p.stats.LastIndex, req.PrevLogEntry+uint64(len(req.Entries)))
+	}
+	if !heartbeat {
+		p.failures = 0
+	}
+	if before.install != nil {
+		before.install.heartbeatsFlow = true
+	}
+	p.report(p.stats)
+}
+
+// identify reports whether a reply is this server's own. Raft itself never checks.
+func (p *peer) identify(h *raft.RPCHeader) bool {
+	switch {
+	case len(h.ID) == 0: // too old a raft to tell
+		p.stats.ID = ""
+	case string(h.ID) == string(p.id):
+		p.stats.ID = p.id
+	default:
+		if string(h.ID) != string(p.usurper) {
+			p.usurper = raft.ServerID(h.ID)
+		}
+		return false
+	}
+	p.usurper = ""
+	if !bytes.Equal(h.Addr, p.rawAddr) {
+		p.rawAddr = bytes.Clone(h.Addr)
+		p.stats.Address = p.monitor.inner.DecodePeer(h.Addr)
+	}
+	return true
+}
+
+func (p *peer) usurped() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.usurper != ""
+}
+
+// report is called with p.mu held, so that a heartbeat and an append cannot overtake each other.
+func (p *peer) report(stats autopilot.Stats) {
+	if p.retired.Load() {
+		return
+	}
+	for _, w := range *p.monitor.watchers.Load() {
+		w.Report(p.id, p.address, stats)
+	}
+}

@@ -1,0 +1,68 @@
+package monitor
+
+import (
+	"io"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// An install is a snapshot on its way to a server. It counts as contact, because a server that is
+// loading one answers no heartbeats on some transports.
+//
+// Raft also sends snapshots to dead servers, again and again. So an install counts only once its
+// data is being read, not after another has failed in silence, and not where heartbeats can speak
+// for the server.
+type install struct {
+	io.Reader
+	peer *peer
+
+	// Under peer.mu.
+	over           bool
+	timer          *time.Timer
+	heartbeatsFlow bool
+}
+
+func (in *install) Read(b []byte) (int, error) {
+	p := in.peer
+	p.mu.Lock()
+	if in.timer == nil && !in.over {
+		p.install, p.stats.Loading = in, true
+		in.timer = time.AfterFunc(0, in.vouch)
+	}
+	p.mu.Unlock()
+	return in.Reader.Read(b)
+}
+
+// vouch reports the server as answering, and does so again before that wears off.
+func (in *install) vouch() {
+	p := in.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if in.over || in.heartbeatsFlow || p.wasted || p.usurper != "" {
+		return
+	}
+	p.report(p.stats)
+	next := 50 * time.Millisecond // until somebody watches
+	for _, w := range *p.monitor.watchers.Load() {
+		next = min(next, w.Interval())
+	}
+	in.timer.Reset(next)
+}
+
+func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, err error) {
+	p := in.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	in.over, p.install, p.stats.Loading = true, nil, false
+	if in.timer != nil {
+		in.timer.Stop()
+		p.wasted = err != nil
+	}
+	// The reply has no ID, so it is left to the next heartbeat to report.
+	if err == nil && resp.Success && p.usurper == "" {
+		p.stats.LastIndex, p.failures = req.LastLogIndex, 0
+	} else {
+		p.stats.LastIndex = 0
+	}
+}

@@ -1,0 +1,106 @@
+package monitor
+
+import (
+	"io"
+	"sync"
+
+	"github.com/hashicorp/raft"
+)
+
+// transport passes every call on, and shows the monitor the leader's calls and their replies.
+type transport struct {
+	raft.Transport
+	monitor *Monitor
+}
+
+type preVoteTransport struct {
+	transport
+	raft.WithPreVote
+}
+
+// Close implements raft.WithClose, so that raft's Shutdown still closes the inner transport.
+func (t transport) Close() error {
+	if c, ok := t.Transport.(raft.WithClose); ok {
+		return c.Close()
+	}
+	return nil
+}
+
+func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	p := t.monitor.peer(id, target, req.Term)
+	before := p.mark()
+	err := t.Transport.AppendEntries(id, target, req, resp)
+	p.appended(req, resp, err, before)
+	return err
+}
+
+func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
+	in := &install{Reader: data, peer: t.monitor.peer(id, target, req.Term)}
+	err := t.Transport.InstallSnapshot(id, target, req, resp, in)
+	in.finish(req, resp, err)
+	return err
+}
+
+func (t transport) AppendEntriesPipeline(id raft.ServerID, target raft.ServerAddress) (raft.AppendPipeline, error) {
+	// Raft opens a pipeline only after a plain append, so the peer is known unless it has just moved.
+	t.monitor.mu.RLock()
+	p := t.monitor.peers[id]
+	t.monitor.mu.RUnlock()
+	if p == nil || p.address != target || p.usurped() {
+		return nil, raft.ErrPipelineReplicationNotSupported
+	}
+	inner, err := t.Transport.AppendEntriesPipeline(id, target)
+	if err != nil {
+		return nil, err // unwrapped: raft compares it with ==
+	}
+	pipe := &pipeline{inner: inner, peer: p, replies: make(chan raft.AppendFuture, 1), closed: make(chan struct{})}
+	go pipe.relay()
+	return pipe, nil
+}
+
+// A pipeline relays the replies of an inner one, and ends it where raft would leave it stuck.
+type pipeline struct {
+	inner   raft.AppendPipeline
+	peer    *peer
+	replies chan raft.AppendFuture // never closed: raft would read a nil future from it
+	closed  chan struct{}
+	once    sync.Once
+}
+
+func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (raft.AppendFuture, error) {
+	// After a change of address raft moves its heartbeats, but keeps the pipeline at the old one for
+	// as long as any process answers there. An error makes it open a new one.
+	if p.peer.retired.Load() {
+		return nil, raft.ErrPipelineShutdown
+	}
+	return p.inner.AppendEntries(req, resp)
+}
+
+func (p *pipeline) Consumer() <-chan raft.AppendFuture { return p.replies }
+
+func (p *pipeline) Close() error {
+	p.once.Do(func() { close(p.closed) })
+	return p.inner.Close()
+}
+
+func (p *pipeline) relay() {
+	for {
+		select {
+		case f := <-p.inner.Consumer():
+			err := f.Error() // Response is not valid before this
+			p.peer.appended(f.Request(), f.Response(), err, mark{})
+			// Raft stops reading after a failed reply, while its sender may be waiting for room in the
+			// pipeline, for good (hashicorp/raft#612). Closing the inner one frees the sender.
+			if err != nil || !f.Response().Success || p.peer.usurped() {
+				_ = p.inner.Close() // the failed reply is what raft acts on
+			}
+			select {
+			case p.replies <- f:
+			case <-p.closed:
+				return
+			}
+		case <-p.closed:
+			return
+		}
+	}
+}
