@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,6 +28,8 @@ type Autopilot struct {
 	changed  signal // what State returns has changed
 	journal  journal
 	memory   memory
+
+	lastLeader raft.ServerID // the latest that Run has seen; only Run's goroutine uses it
 }
 
 // An Option changes how an Autopilot works.
@@ -141,10 +144,12 @@ func (a *Autopilot) follow(ctx context.Context, calls *sync.WaitGroup) {
 		l.end()
 		a.current.Store(nil)
 	}
-	if err != nil {
+	if follower := (NotLeaderError{}); errors.As(err, &follower) {
+		a.lastLeader = cmp.Or(follower.Leader, a.lastLeader)
 		return
 	}
 	l := a.newLeadership(ctx, t, calls)
+	a.lastLeader = t.id
 	a.current.Store(l)
 	calls.Go(l.run)
 }
@@ -217,7 +222,7 @@ func (l *leadership) pass() time.Time {
 	if self := state.find(l.id); self == nil || !self.voter() {
 		return next // other code has taken this server's vote, and it is about to step down
 	}
-	proposal := l.view.promoter.propose(*state)
+	proposal := l.view.promoter.propose(state)
 	d := reconcile(state, proposal)
 	l.publish(state, d.holds)
 	l.advance(state, proposal, d)

@@ -1,8 +1,12 @@
 package autopilot
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"time"
+
+	"github.com/hashicorp/raft"
 )
 
 // Config is what operators decide. Start from DefaultConfig: the zero value is not valid.
@@ -22,6 +26,20 @@ type Config struct {
 	StaleGrace time.Duration
 	// DeadServerThreshold is how long a failed server must be silent before it is pruned.
 	DeadServerThreshold time.Duration
+
+	// TargetVoters is how many servers vote; the others stand by. With 0 it is the number of zones,
+	// and without zones every server votes.
+	TargetVoters int
+	// ZoneTag names the tag that holds a server's redundancy zone. Votes are spread over the zones.
+	ZoneTag string
+	// UpgradeMigration moves the votes to the highest version once it has enough servers. It needs
+	// TargetVoters or ZoneTag.
+	UpgradeMigration bool
+	// VersionTag names a tag to use in place of Server.Version.
+	VersionTag string
+
+	// Drained names servers that are to hand over leadership and, if they can be spared, their votes.
+	Drained []raft.ServerID
 	// Paused makes the autopilot observe and plan, and change nothing unless asked by hand.
 	Paused bool
 }
@@ -52,13 +70,28 @@ func (c Config) Validate() error {
 		return fmt.Errorf("StaleGrace must be 0s or more, not %s", c.StaleGrace)
 	case c.DeadServerThreshold < 0:
 		return fmt.Errorf("DeadServerThreshold must be 0s or more, not %s", c.DeadServerThreshold)
+	case c.TargetVoters != 0 && c.TargetVoters < c.MinQuorum:
+		return fmt.Errorf("TargetVoters must be 0 or at least MinQuorum (%d), not %d", c.MinQuorum, c.TargetVoters)
+	case slices.Contains(c.Drained, ""):
+		return errors.New("the list Drained must not have an empty ID")
 	}
 	return nil
 }
 
-func (c Config) clone() Config { return c }
+// clone returns a copy with Drained sorted, so that the order of that list never matters.
+func (c Config) clone() Config {
+	c.Drained = slices.Compact(slices.Sorted(slices.Values(c.Drained)))
+	return c
+}
 
-func (c Config) equal(o Config) bool { return c == o }
+func (c Config) equal(o Config) bool {
+	return c.CleanupDeadServers == o.CleanupDeadServers && c.MinQuorum == o.MinQuorum &&
+		c.LastContactThreshold == o.LastContactThreshold && c.MaxTrailingLogs == o.MaxTrailingLogs &&
+		c.ServerStabilizationTime == o.ServerStabilizationTime && c.StaleGrace == o.StaleGrace &&
+		c.DeadServerThreshold == o.DeadServerThreshold && c.TargetVoters == o.TargetVoters && c.ZoneTag == o.ZoneTag &&
+		c.UpgradeMigration == o.UpgradeMigration && c.VersionTag == o.VersionTag &&
+		slices.Equal(c.Drained, o.Drained) && c.Paused == o.Paused
+}
 
 // pulse is the longest that the leader goes without looking at the cluster.
 func (c Config) pulse() time.Duration {

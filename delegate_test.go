@@ -77,6 +77,7 @@ func TestBadListChangesNothing(t *testing.T) {
 func TestInvalidConfigChangesNothing(t *testing.T) {
 	for field, spoil := range map[string]func(*autopilot.Config){
 		"MinQuorum":               func(c *autopilot.Config) { c.MinQuorum = 0 },
+		"TargetVoters":            func(c *autopilot.Config) { c.TargetVoters = 2 },
 		"LastContactThreshold":    func(c *autopilot.Config) { c.LastContactThreshold = 0 },
 		"ServerStabilizationTime": func(c *autopilot.Config) { c.ServerStabilizationTime = -1 },
 		"StaleGrace":              func(c *autopilot.Config) { c.StaleGrace = -1 },

@@ -48,7 +48,7 @@ func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error
 	out := Outlook{Start: s.Time, Steps: []Step{}}
 	for limit := 100 + 10*len(s.Servers); len(out.Steps) < limit; {
 		judge(&f.state)
-		d := reconcile(&f.state, f.propose(f.state))
+		d := reconcile(&f.state, f.propose(&f.state))
 		switch {
 		case d.step.Action != "":
 			for _, step := range d.steps() {
@@ -59,7 +59,7 @@ func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error
 		case !d.deadline.IsZero():
 			f.state.Time = d.deadline
 		default:
-			f.state.Holds, f.state.Steps = append([]Hold{}, d.holds...), []Step{}
+			f.state.Holds, f.state.Steps, f.state.Zones = append([]Hold{}, d.holds...), []Step{}, listZones(&f.state)
 			out.End = f.state
 			return out, nil
 		}

@@ -71,6 +71,16 @@ func TestNoProposalGetsPastTheGuard(t *testing.T) {
 	}
 }
 
+func TestNoProposalGivesAVoteToAReplicaOrADrainingServer(t *testing.T) {
+	outlook, err := parse(t, `{leader: a, servers: [{id: a}, {id: b, drain: true}, {id: c},
+		{id: r, suffrage: non-voter, read_replica: true}, {id: x, suffrage: non-voter, drain: true}]}`).
+		Forecast(wanting("b", "a", "b", "c", "r", "x"))
+	require.NoError(t, err)
+	steps, holds := names(outlook)
+	assert.Empty(t, steps)
+	assert.Equal(t, []string{"transfer b: bad-proposal", "promote r: bad-proposal", "promote x: bad-proposal"}, holds)
+}
+
 func TestForecastEndsIfThePromoterNeverSettles(t *testing.T) {
 	_, err := parse(t, "{leader: a, servers: [{id: a}, {id: b}]}").Forecast(proposing{propose: func(s autopilot.State) autopilot.Proposal {
 		return autopilot.Proposal{Voters: []raft.ServerID{"a", "b"}, Leader: map[raft.ServerID]raft.ServerID{"a": "b", "b": "a"}[s.Leader]}

@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -13,6 +14,7 @@ func judge(s *State) {
 	s.Healthy = true
 	for i := range s.Servers {
 		srv := &s.Servers[i]
+		readRecord(&s.Config, srv)
 		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging
 		srv.Healthy = srv.Responsive && srv.welcome()
 		srv.Failed = !srv.Stale && (!srv.Status.live() || srv.Status == StatusUnknown && srv.member() && !srv.Answering)
@@ -31,16 +33,57 @@ func judge(s *State) {
 
 	votes := countVotes(s)
 	s.FailureTolerance = max(0, votes.tolerance())
-	shorthanded := votes.voters < s.Config.MinQuorum
+	shorthanded, orphaned, reserve := votes.voters < s.Config.MinQuorum, orphaned(s, votes), -votes.majority()
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
 		srv.Stable, srv.StableAt = false, time.Time{}
 		if srv.Healthy && !srv.conflict {
 			srv.StableAt = srv.HealthySince.Add(stabilization(s.Config, srv, shorthanded))
+			if orphaned && readySinceElection(s, srv) {
+				srv.StableAt = srv.HealthySince
+			}
 			srv.Stable = !s.Time.Before(srv.StableAt)
 		}
+		if couldServe(srv) {
+			reserve++
+		}
 	}
+	s.OptimisticFailureTolerance = max(0, reserve)
+	nameZoneRoles(s)
+}
+
+// readRecord works out what a server's record means under a Config.
+func readRecord(c *Config, srv *ServerState) {
+	_, drained := slices.BinarySearch(c.Drained, srv.ID)
+	srv.Draining, srv.Zone = srv.Drain || drained, ""
+	if c.ZoneTag != "" {
+		srv.Zone = srv.Tags[c.ZoneTag]
+	}
+	noteVersion(c, srv)
+}
+
+// orphaned reports whether a swap is due for the last leader. Its death is what set this leader's
+// clocks to zero, and the standbys that it watched should not have to prove themselves again.
+// Where every server votes, a non-voter is no standby but a joiner, which has proved nothing yet.
+func orphaned(s *State, v votes) bool {
+	if v.responsive == v.voters || v.voters%2 == 0 || s.Config.TargetVoters == 0 && s.Config.ZoneTag == "" {
+		return false
+	}
+	last := s.find(s.lastLeader)
+	return last != nil && last.voter() && !last.Answering && !s.unproven(last)
+}
+
+func readySinceElection(s *State, srv *ServerState) bool {
+	return srv.veteran && !srv.voter() && srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
+}
+
+// departing reports whether the application has let srv go: it has left, or is stale past its grace.
+func (s *State) departing(srv *ServerState) bool {
+	if srv.Stale {
+		return s.Time.Sub(srv.StaleSince) >= s.Config.StaleGrace
+	}
+	return srv.Status == StatusLeft
 }
 
 // runClock keeps since at the time when a condition began, and zero while it does not hold.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"slices"
+	"strconv"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -12,6 +13,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
 	"github.com/autopilot/autopilot"
@@ -32,6 +35,52 @@ func virtual(t *testing.T, o cluster.Options, test func(*testing.T, *cluster.Clu
 		}()
 		test(t, c)
 	})
+}
+
+// writing has a client write throughout a test, and checks at the end that every write that was
+// acknowledged is in the leader's FSM.
+func writing(t *testing.T, c *cluster.Cluster, every time.Duration) {
+	ctx, stop := context.WithCancel(context.Background())
+	var (
+		client       sync.WaitGroup
+		acknowledged []string
+	)
+	client.Go(func() {
+		for i := 0; ctx.Err() == nil; i++ {
+			if command := strconv.Itoa(i); c.Apply([]byte(command)) == nil {
+				acknowledged = append(acknowledged, command)
+			}
+			time.Sleep(every)
+		}
+	})
+	t.Cleanup(func() {
+		stop()
+		client.Wait()
+		require.NoError(t, c.Leader().Raft.Barrier(0).Error())
+		applied := map[string]bool{}
+		for _, command := range c.Leader().FSM.(*raft.MockFSM).Logs() {
+			applied[string(command)] = true
+		}
+		assert.NotEmpty(t, acknowledged)
+		assert.Empty(t, slices.DeleteFunc(acknowledged, func(command string) bool { return applied[command] }), "writes were lost")
+	})
+}
+
+// lead makes a server the leader, and returns when every server is stable.
+func lead(t *testing.T, c *cluster.Cluster, id raft.ServerID) {
+	t.Helper()
+	require.NoError(t, c.Leader().Autopilot.Transfer(t.Context(), id))
+	c.Wait(time.Minute, allStable)
+}
+
+func allStable(s autopilot.State) bool {
+	return !slices.ContainsFunc(s.Servers, func(srv autopilot.ServerState) bool { return !srv.Stable })
+}
+
+// since returns a function that gives the changes made from now on.
+func since(c *cluster.Cluster) func() []string {
+	n := len(c.Trace())
+	return func() []string { return c.Trace()[n:] }
 }
 
 var five = cluster.Servers("a", "b", "c", "d", "e")

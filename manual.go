@@ -24,6 +24,33 @@ func (a *Autopilot) Transfer(ctx context.Context, id raft.ServerID) error {
 	return a.byHand(ctx, ActionTransfer, id)
 }
 
+// HandOver has this server give up leadership, as it should before it shuts down. It returns nil
+// once it does not lead, and so at once on a follower. While the guard holds the transfer it keeps
+// trying until ctx ends, unless there is no other voter. Call it before you stop Run.
+func (a *Autopilot) HandOver(ctx context.Context) error {
+	var cause error // the last refusal, which says more than a deadline does
+	for {
+		err := a.Transfer(ctx, "")
+		if a.raft.State() != raft.Leader {
+			return nil
+		}
+		if ctx.Err() == nil {
+			cause = err
+		}
+		if s, stateErr := a.State(); errors.Is(err, ErrNotRunning) || stateErr == nil && countVotes(&s).voters == 1 {
+			return err
+		}
+		select {
+		case <-time.After(50 * time.Millisecond):
+		case <-ctx.Done():
+			if cause == nil {
+				return err
+			}
+			return fmt.Errorf("%w: %w", ctx.Err(), cause)
+		}
+	}
+}
+
 // A request is a step asked for by hand. The loop works on one at a time, ahead of its own steps.
 type request struct {
 	ctx    context.Context

@@ -26,7 +26,6 @@ type view struct {
 	edition uint64        // counts the changes of list and members
 
 	log      []logMark
-	started  time.Time
 	gap      time.Duration // how long the leader had not looked before this pass, if too long
 	deadline time.Time     // when the first answering server turns silent unless it replies
 }
@@ -50,11 +49,11 @@ type logMark struct {
 func newView(l *leadership, now time.Time) *view {
 	return &view{
 		state: State{
-			Time: now, Term: l.term, Leader: l.id, Config: DefaultConfig(),
+			Time: now, Elected: now, lastLeader: l.lastLeader, Term: l.term, Leader: l.id, Config: DefaultConfig(),
 			Problem: "waiting for the FSM to catch up and for the Delegate's first answer",
 		},
 		contacts: l.contacts, memory: &l.memory, promoter: &proposer{Promoter: l.promoter},
-		address: l.address, started: now,
+		address: l.address,
 	}
 }
 
@@ -133,6 +132,7 @@ func (v *view) merge(members []raft.Server) {
 		} else {
 			// A member that was never listed counts as a potential voter: it may be one.
 			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true})
+			servers[len(servers)-1].veteran = v.edition == 0
 			tracks = append(tracks, &track{reputation: v.memory.reputation(id)})
 		}
 		v.mergeServer(&servers[len(servers)-1], tracks[len(tracks)-1], listed, member)
@@ -278,7 +278,7 @@ func (v *view) rate() {
 // their chance to answer, it would say that nothing is healthy.
 func (v *view) settled() bool {
 	s := &v.state
-	if s.Time.Sub(v.started) >= s.Config.LastContactThreshold {
+	if s.Time.Sub(s.Elected) >= s.Config.LastContactThreshold {
 		return true
 	}
 	return v.list != nil && !slices.ContainsFunc(s.Servers, func(srv ServerState) bool { return s.unproven(&srv) })

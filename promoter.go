@@ -1,6 +1,11 @@
 package autopilot
 
-import "github.com/hashicorp/raft"
+import (
+	"cmp"
+	"slices"
+
+	"github.com/hashicorp/raft"
+)
 
 // A Promoter decides who may vote and who should. It states a goal and the autopilot finds a safe
 // way there, so no Promoter can cost a quorum.
@@ -22,33 +27,121 @@ type Proposal struct {
 	Voters []raft.ServerID
 	// Leader is the voter that should lead, or empty if any will do.
 	Leader raft.ServerID
+	// Upgrade is shown in the State. A Promoter that migrates nothing leaves it empty.
+	Upgrade Upgrade
 }
 
 // NodeType is a Promoter's name for a kind of server.
 type NodeType string
 
-// TypeVoter is a server that votes, or will once it is stable.
-const TypeVoter NodeType = "voter"
+// The built-in types. With Config.ZoneTag, the State shows a TypeVoter by its role in its zone.
+const (
+	TypeVoter          NodeType = "voter" // it votes, or may
+	TypeReadReplica    NodeType = "read-replica"
+	TypeZoneVoter      NodeType = "zone-voter"
+	TypeZoneStandby    NodeType = "zone-standby"
+	TypeZoneExtraVoter NodeType = "zone-extra-voter" // it holds a vote lent by another zone
+)
 
-// DefaultPromoter is the built-in Promoter. Embed it to change part of what it does: Propose goes
-// by ServerState.Eligible, and so respects the NodeType and IsPotentialVoter of the type around it.
+func mayVote(t NodeType) bool {
+	return t == TypeVoter || t == TypeZoneVoter || t == TypeZoneStandby || t == TypeZoneExtraVoter
+}
+
+// DefaultPromoter is the built-in Promoter. It knows standbys, zones, upgrades, read replicas,
+// draining and leader priority.
+//
+// Embed it to change part of what it does: Propose goes by ServerState.Eligible, and so respects
+// the NodeType and IsPotentialVoter of the type around it.
 type DefaultPromoter struct{}
 
-// NodeType returns TypeVoter.
-func (DefaultPromoter) NodeType(Server) NodeType { return TypeVoter }
+// NodeType returns TypeReadReplica or TypeVoter.
+func (DefaultPromoter) NodeType(s Server) NodeType {
+	if s.ReadReplica {
+		return TypeReadReplica
+	}
+	return TypeVoter
+}
 
-// IsPotentialVoter accepts TypeVoter.
-func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return t == TypeVoter }
+// IsPotentialVoter accepts TypeVoter and the zone types.
+func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return mayVote(t) }
 
-// Propose wants every eligible server that votes already or is stable.
+// Propose chooses among the eligible servers that vote already, or are stable and not draining.
 func (DefaultPromoter) Propose(s State) Proposal {
-	voters := make([]raft.ServerID, 0, len(s.Servers))
+	candidates := make([]int, 0, len(s.Servers)) // positions in s.Servers
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable) {
-			voters = append(voters, srv.ID)
+		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.Draining) {
+			candidates = append(candidates, i)
 		}
 	}
-	return Proposal{Voters: voters}
+	size := size(&s)
+	m := planMigration(&s, size)
+	if size == 0 {
+		candidates = spareDraining(&s, candidates)
+	} else if len(candidates) > size {
+		candidates = choose(&s, candidates, size, &m)
+	}
+
+	p := Proposal{Voters: make([]raft.ServerID, len(candidates)), Upgrade: m.Upgrade}
+	leader := s.find(s.Leader)
+	for n, i := range candidates {
+		srv := &s.Servers[i]
+		p.Voters[n] = srv.ID
+		if leader != nil && srv.LeaderPriority > leader.LeaderPriority && srv.voter() && srv.Stable && !srv.Draining && !m.outgoing(srv.ID) {
+			leader, p.Leader = srv, srv.ID
+		}
+	}
+	return p
+}
+
+// spareDraining drops the draining candidates that MinQuorum can spare, the least useful first.
+func spareDraining(s *State, candidates []int) []int {
+	var draining []int
+	for _, i := range candidates {
+		if s.Servers[i].Draining {
+			draining = append(draining, i)
+		}
+	}
+	use := func(i int) rank { return prefer(!s.Servers[i].Responsive, s.Servers[i].ID != s.Leader) }
+	slices.SortStableFunc(draining, func(a, b int) int { return cmp.Compare(use(a), use(b)) })
+	spared := draining[:min(len(draining), max(0, len(candidates)-s.Config.MinQuorum))]
+	return slices.DeleteFunc(candidates, func(i int) bool { return slices.Contains(spared, i) })
+}
+
+// choose picks the voters one at a time. Zones come before versions and incumbency, so a dead
+// zone's vote is lent out and handed back; incumbency comes before IDs, so nothing moves for no gain.
+func choose(s *State, candidates []int, size int, m *migration) []int {
+	type option struct {
+		position        int
+		fitness, tenure rank
+		zone            int // index in chosenIn
+	}
+	options, zones := make([]option, len(candidates)), map[zoneKey]int{}
+	for n, i := range candidates {
+		srv := &s.Servers[i]
+		zone := n // a zone goes by its first candidate
+		if first, known := zones[zoneOf(srv)]; known {
+			zone = first
+		} else if srv.Zone != "" {
+			zones[zoneOf(srv)] = n
+		}
+		options[n] = option{
+			position: i, zone: zone,
+			fitness: prefer(srv.Responsive, !srv.Draining, !s.departing(srv)),
+			tenure:  prefer(m.rightVersion(i, srv), srv.voter(), srv.ID == s.Leader),
+		}
+	}
+
+	chosen, chosenIn := candidates[:0], make([]int, len(options))
+	for range size {
+		best := slices.MinFunc(options, func(a, b option) int { // of equals, the lowest ID
+			return cmp.Or(int(a.fitness-b.fitness), chosenIn[a.zone]-chosenIn[b.zone], int(a.tenure-b.tenure))
+		})
+		chosen = append(chosen, best.position)
+		chosenIn[best.zone]++
+		options = slices.DeleteFunc(options, func(o option) bool { return o == best })
+	}
+	slices.Sort(chosen)
+	return chosen
 }
 
 // proposer calls a Promoter on a copy of the State, so that one that sorts, filters or edits its
@@ -58,13 +151,18 @@ type proposer struct {
 	scratch []ServerState
 }
 
-func (p *proposer) propose(s State) Proposal {
+// propose also puts the Promoter's account of the upgrade into the State.
+func (p *proposer) propose(state *State) Proposal {
+	s := *state
 	if _, builtIn := p.Promoter.(DefaultPromoter); !builtIn {
 		p.scratch = append(p.scratch[:0], s.Servers...)
 		s.Servers, s.Config = p.scratch, s.Config.clone()
 	}
-	s.Holds, s.Steps = nil, nil
-	return p.Propose(s)
+	s.Holds, s.Steps, s.Zones, s.Upgrade = nil, nil, nil, Upgrade{}
+	proposal := p.Propose(s)
+	state.Upgrade = proposal.Upgrade
+	state.Upgrade.Status = cmp.Or(state.Upgrade.Status, UpgradeDisabled)
+	return proposal
 }
 
 // classify asks the Promoter what kind of server s is.

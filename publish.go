@@ -96,7 +96,7 @@ func (l *leadership) publish(s *State, holds []Hold) {
 	s.Holds, s.Steps = holds, l.journal.recent()
 	news := !p.shown || p.edition != l.view.edition || !sameInSubstance(&p.state, s)
 	if news {
-		s.Revision = l.revision.Add(1)
+		s.Revision, s.Zones = l.revision.Add(1), listZones(s)
 		logChanges(l.log, &p.state, s)
 	}
 
@@ -114,13 +114,14 @@ func (l *leadership) publish(s *State, holds []Hold) {
 // sameInSubstance compares two States of one list and one raft configuration, but for clocks and
 // log indexes. The other words follow from those it compares.
 func sameInSubstance(a, b *State) bool {
-	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) {
+	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) ||
+		a.Upgrade.Status != b.Upgrade.Status || a.Upgrade.Reason != b.Upgrade.Reason || a.Upgrade.TargetVersion != b.Upgrade.TargetVersion {
 		return false
 	}
 	for i := range a.Servers {
 		x, y := &a.Servers[i], &b.Servers[i]
 		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Stale != y.Stale || x.Stable != y.Stable ||
-			x.Superseded != y.Superseded || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
+			x.Superseded != y.Superseded || x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
 			return false
 		}
 	}
@@ -143,9 +144,15 @@ func logChanges(log hclog.Logger, old, s *State) {
 	default:
 		log.Info("the Delegate answers again")
 	}
+	if u := s.Upgrade; u.Status != old.Upgrade.Status && u.Reason != "" {
+		log.Info("upgrade", "status", u.Status, "version", u.TargetVersion, "reason", u.Reason)
+	}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		was := old.find(srv.ID)
+		if srv.Warning != "" && (was == nil || was.Warning != srv.Warning) {
+			log.Warn("server has a bad record", "id", srv.ID, "warning", srv.Warning)
+		}
 		switch {
 		case srv.Healthy && was != nil && !was.Healthy:
 			log.Info("server is healthy", "id", srv.ID)

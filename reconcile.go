@@ -30,7 +30,8 @@ func (d *decision) steps() []Step {
 type planner struct {
 	voterRegistry
 	decision
-	wanted []bool // by position in state.Servers: the proposal has it vote
+	upgrade Upgrade
+	wanted  []bool // by position in state.Servers: the proposal has it vote
 }
 
 // reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
@@ -45,7 +46,7 @@ func reconcile(s *State, proposal Proposal) decision {
 }
 
 func newPlanner(s *State, proposal Proposal) *planner {
-	p := &planner{voterRegistry: newVoterRegistry(s), wanted: make([]bool, len(s.Servers))}
+	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, wanted: make([]bool, len(s.Servers))}
 	p.readProposal(proposal.Voters)
 	return p
 }
@@ -73,123 +74,6 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 		Reason: "the Promoter wants no responsive server that may vote, so every voter stays"})
 	for i := range servers {
 		p.wanted[i] = p.wanted[i] || servers[i].voter()
-	}
-}
-
-// moveVotes goes toward the proposal one vote at a time, in the order that keeps the number of
-// voters closest to odd: an even number needs a larger majority and tolerates no more failures.
-func (p *planner) moveVotes() {
-	if p.voters%2 == 0 {
-		p.demote(nil)
-		p.promote(nil)
-		return
-	}
-	outgoing := p.swapCandidate()
-	if !p.promote(outgoing) {
-		outgoing = nil
-	}
-	p.demote(outgoing)
-}
-
-// promote reports whether any promotion is due. If outgoing is not nil, each takes its vote.
-func (p *planner) promote(outgoing *ServerState) (due bool) {
-	for i := range p.state.Servers {
-		srv := &p.state.Servers[i]
-		if srv.voter() {
-			continue
-		}
-		m := move{action: ActionPromote, server: srv}
-		if h, unfit := unfitToVote(m); unfit {
-			// A server on its way to a vote is explained even before the Promoter asks for it.
-			if p.wanted[i] || h.Rule == RuleNotStable && srv.member() && srv.welcome() && !srv.Failed {
-				p.note(h)
-			}
-			continue
-		}
-		switch {
-		case !p.wanted[i]:
-			continue
-		case outgoing != nil:
-			p.swap(outgoing, m)
-		case p.passes(m):
-			p.take(m, "it is stable and the Promoter wants it to vote")
-		}
-		due = true
-	}
-	return due
-}
-
-func unfitToVote(m move) (Hold, bool) {
-	switch srv := m.server; {
-	case !srv.Eligible:
-		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but does not accept its node type"), true
-	case srv.conflict:
-		return m.hold(RuleListConflict, listedTwice), true
-	case !srv.Healthy:
-		return m.hold(RuleNotStable, srv.Reason), true
-	case !srv.Stable:
-		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
-		if srv.flaps > 0 {
-			h.Reason = "it has been healthy for less than its stabilization time, which is longer because it has flapped"
-		}
-		h.Until = srv.StableAt
-		return h, true
-	}
-	return Hold{}, false
-}
-
-// swapCandidate returns the unresponsive voter that is first to give up its vote, or nil.
-func (p *planner) swapCandidate() *ServerState {
-	if p.responsive == p.voters {
-		return nil
-	}
-	return p.best(func(i int, srv *ServerState) (rank, bool) {
-		return prefer(!p.state.unproven(srv), !p.wanted[i], !srv.Answering), srv.voter() && !srv.Responsive
-	})
-}
-
-// swap demotes an unresponsive voter to make a promotion. Promoting first would raise the majority
-// of three voters to three, and the cluster would stop if the newcomer died at that moment.
-func (p *planner) swap(outgoing *ServerState, promotion move) {
-	if !p.passes(promotion) {
-		return
-	}
-	m := move{action: ActionDemote, server: outgoing, heir: promotion.server}
-	if h, held := p.obstacle(m); held {
-		h.Action, h.ID = ActionPromote, promotion.server.ID
-		h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", outgoing.ID, h.Reason)
-		p.note(h)
-		return
-	}
-	if p.undecided() {
-		p.take(m, fmt.Sprintf("%s, and %s is ready to take its vote", outgoing.Reason, m.heir.ID))
-	}
-}
-
-// demote takes the votes that the proposal does not want, the unresponsive first. The leader's is
-// left to moveLeadership, and that of skip to its swap.
-func (p *planner) demote(skip *ServerState) {
-	for _, responsive := range [...]bool{false, true} {
-		for i := range p.state.Servers {
-			srv := &p.state.Servers[i]
-			if p.wanted[i] || !srv.voter() || srv.Responsive != responsive || srv == skip || srv.ID == p.state.Leader {
-				continue
-			}
-			if m := (move{action: ActionDemote, server: srv}); p.passes(m) {
-				p.take(m, whyUnwanted(srv))
-			}
-		}
-	}
-}
-
-func whyUnwanted(srv *ServerState) string {
-	switch {
-	case !srv.Eligible:
-		return "its node type may not vote"
-	case !srv.Healthy:
-		return srv.Reason
-	default:
-		return "the Promoter wants other voters"
 	}
 }
 
@@ -222,7 +106,7 @@ func (p *planner) prune() {
 		}
 	}
 	slices.SortStableFunc(due, func(a, b *ServerState) int {
-		return cmp.Or(pruneClass(a)-pruneClass(b), int(prefer(b.Responsive)-prefer(a.Responsive)))
+		return cmp.Or(pruneClass(a)-pruneClass(b), unresponsiveFirst(a, b))
 	})
 	for _, srv := range due {
 		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
@@ -340,15 +224,4 @@ func prefer(wishes ...bool) (r rank) {
 		}
 	}
 	return r
-}
-
-// best returns the server that qualifies with the best rank and then the lowest ID, or nil.
-func (p *planner) best(assess func(int, *ServerState) (rank, bool)) (winner *ServerState) {
-	var top rank
-	for i := range p.state.Servers {
-		if r, ok := assess(i, &p.state.Servers[i]); ok && (winner == nil || r < top) {
-			winner, top = &p.state.Servers[i], r
-		}
-	}
-	return winner
 }

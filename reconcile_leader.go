@@ -1,6 +1,10 @@
 package autopilot
 
-import "github.com/hashicorp/raft"
+import (
+	"cmp"
+
+	"github.com/hashicorp/raft"
+)
 
 // moveLeadership transfers leadership if the leader must go, or the proposal names another.
 func (p *planner) moveLeadership(named raft.ServerID) {
@@ -10,7 +14,7 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 		if h, unfit := p.unfitToLead(named); unfit {
 			p.note(h)
 		} else if target = p.state.find(named); reason == "" {
-			reason = "the Promoter prefers it as leader"
+			reason = p.whyPreferred(target)
 		}
 	}
 	if reason == "" {
@@ -26,8 +30,15 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 	p.holds = append(p.holds, waiting...)
 }
 
+func (p *planner) whyPreferred(srv *ServerState) string {
+	if srv.LeaderPriority > p.state.find(p.state.Leader).LeaderPriority {
+		return "it has a higher LeaderPriority than the leader"
+	}
+	return "the Promoter prefers it as leader"
+}
+
 // leaderMustGo says why the leader should hand over, if it should, with the steps that wait for
-// that. It must go only if nothing but its leadership holds its removal or demotion.
+// that. It must go if it is draining, or if nothing but its leadership holds its removal or demotion.
 func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	i := p.state.index(p.state.Leader)
 	leader := &p.state.Servers[i]
@@ -40,20 +51,35 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 		}
 	}
 	if !p.wanted[i] {
-		consider(ActionDemote, "the leader is to lose its vote")
+		consider(ActionDemote, "the leader is to lose its vote: "+p.whyUnwanted(leader))
 	}
 	if pruneClass(leader) > 0 {
 		consider(ActionRemove, "the leader is to be removed")
 	}
+	if leader.Draining {
+		reason = "the leader is draining"
+		if len(waiting) == 0 {
+			waiting = []Hold{{Action: ActionTransfer, ID: leader.ID, Rule: RuleLeader,
+				Reason: "it is draining, and no healthy voter that stays can take over yet"}}
+		}
+	}
 	return reason, waiting
 }
 
-// successor returns the voter that is best placed to take over from the leader, or nil.
-func (p *planner) successor() *ServerState {
-	return p.best(func(i int, srv *ServerState) (rank, bool) {
-		fit := srv.ID != p.state.Leader && p.wanted[i] && srv.voter() && srv.Healthy && !srv.conflict
-		return prefer(srv.Stable), fit
-	})
+// successor returns the voter that is best placed to take over from the leader, or nil. It is the
+// one least likely to have to hand over again.
+func (p *planner) successor() (best *ServerState) {
+	lasting := func(srv *ServerState) rank { return prefer(!p.upgrade.outgoing(srv.ID), srv.Stable) }
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		if srv.ID == p.state.Leader || !p.wanted[i] || !srv.voter() || !srv.Healthy || srv.Draining || srv.conflict {
+			continue
+		}
+		if best == nil || cmp.Or(cmp.Compare(lasting(srv), lasting(best)), cmp.Compare(best.LeaderPriority, srv.LeaderPriority)) < 0 {
+			best = srv
+		}
+	}
+	return best
 }
 
 // unfitToLead checks a server that somebody else has named as the next leader. A transfer to a
@@ -67,6 +93,8 @@ func (p *planner) unfitToLead(id raft.ServerID) (Hold, bool) {
 		h.Reason = "it is named as leader, but has no vote"
 	case !p.state.Servers[i].Healthy:
 		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
+	case p.state.Servers[i].Draining:
+		h.Reason = "it is named as leader, but is draining"
 	case !p.wanted[i]:
 		h.Reason = "it is named as leader, but the Promoter does not want it to vote"
 	default:

@@ -18,8 +18,16 @@ type Server struct {
 	Address raft.ServerAddress `json:"address"`
 	Status  Status             `json:"status"`
 
-	// Tags are the application's own, for a Promoter to read.
+	// Version is the semantic version that the server runs, for Config.UpgradeMigration.
+	Version string `json:"version,omitempty"`
+	// Tags are the application's own. Config.ZoneTag and Config.VersionTag name two of them.
 	Tags map[string]string `json:"tags,omitempty"`
+	// ReadReplica keeps the server from ever voting.
+	ReadReplica bool `json:"read_replica,omitempty"`
+	// Drain has the server hand over leadership and, if it can be spared, its vote.
+	Drain bool `json:"drain,omitempty"`
+	// LeaderPriority draws leadership to the stable voter that has the highest.
+	LeaderPriority int `json:"leader_priority,omitempty"`
 }
 
 func (s Server) clone() Server {
@@ -83,7 +91,9 @@ type State struct {
 	Time     time.Time     `json:"time"`
 	Term     uint64        `json:"term"`
 	Leader   raft.ServerID `json:"leader"`
-	Config   Config        `json:"config"`
+	// Elected is when this leader began to watch. None of its clocks is older.
+	Elected time.Time `json:"elected,omitzero"`
+	Config  Config    `json:"config"`
 
 	// Problem says why nothing is being changed when the Delegate fails or its answer is invalid.
 	// Config and the servers' records are then the last good ones.
@@ -93,6 +103,13 @@ type State struct {
 	Healthy bool `json:"healthy"`
 	// FailureTolerance is the number of responsive voters beyond a majority.
 	FailureTolerance int `json:"failure_tolerance"`
+	// OptimisticFailureTolerance is healthy voters and standbys beyond a majority: how many servers
+	// may fail one by one, with time for a standby to step in after each.
+	OptimisticFailureTolerance int `json:"optimistic_failure_tolerance"`
+	// Zones has the redundancy zones, sorted by name.
+	Zones []Zone `json:"zones,omitempty"`
+	// Upgrade is the Promoter's account of the migration between versions.
+	Upgrade Upgrade `json:"upgrade"`
 
 	// Servers has every server that is listed or in raft's configuration, sorted by ID.
 	Servers []ServerState `json:"servers"`
@@ -101,8 +118,9 @@ type State struct {
 	// Steps has the last 64 changes that this process made, oldest first.
 	Steps []Step `json:"steps"`
 
-	identified bool    // the statistics tell who replies at an address
-	transfers  backoff // after a transfer of leadership has failed
+	identified bool          // the statistics tell who replies at an address
+	transfers  backoff       // after a transfer of leadership has failed
+	lastLeader raft.ServerID // before this one, if known
 }
 
 // ServerState is one server as the leader sees it.
@@ -138,6 +156,10 @@ type ServerState struct {
 	// What follows from the facts.
 
 	NodeType NodeType `json:"node_type"`
+	// Zone is the value of the tag that Config.ZoneTag names.
+	Zone string `json:"zone,omitempty"`
+	// Draining means named in Config.Drained, or set to Drain.
+	Draining bool `json:"draining"`
 	// Eligible means the Promoter accepts its type as a voter.
 	Eligible bool `json:"eligible"`
 	// Responsive means answering and not lagging.
@@ -153,7 +175,10 @@ type ServerState struct {
 	Superseded bool `json:"superseded"`
 	// Reason says why the server is not healthy.
 	Reason string `json:"reason,omitempty"`
+	// Warning says what is wrong with its record, such as a version that does not parse.
+	Warning string `json:"warning,omitempty"`
 
+	version parsedVersion
 	history
 }
 
@@ -163,6 +188,7 @@ type history struct {
 	block    *Hold     // a step that failed or waits for the application
 	flaps    uint8     // times its stabilization time was doubled
 	conflict bool      // listed twice, with live records that disagree
+	veteran  bool      // a member since before the election
 	demoted  bool      // by this leader
 	loading  bool      // a snapshot
 }
@@ -221,6 +247,12 @@ func (s State) clone() State {
 	for i := range s.Servers {
 		s.Servers[i].Server = s.Servers[i].clone()
 	}
+	s.Zones = slices.Clone(s.Zones)
+	for i := range s.Zones {
+		z := &s.Zones[i]
+		z.Servers, z.Voters = slices.Clone(z.Servers), slices.Clone(z.Voters)
+	}
+	s.Upgrade.New, s.Upgrade.Old = slices.Clone(s.Upgrade.New), slices.Clone(s.Upgrade.Old)
 	s.Holds = append([]Hold{}, s.Holds...)
 	s.Steps = append([]Step{}, s.Steps...)
 	return s

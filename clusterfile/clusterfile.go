@@ -83,6 +83,11 @@ func readConfig(v value, c *autopilot.Config) error {
 		{"server_stabilization_time", duration(&c.ServerStabilizationTime)},
 		{"stale_grace", duration(&c.StaleGrace)},
 		{"dead_server_threshold", duration(&c.DeadServerThreshold)},
+		{"target_voters", integer(&c.TargetVoters)},
+		{"zone_tag", optional(&c.ZoneTag)},
+		{"upgrade_migration", boolean(&c.UpgradeMigration)},
+		{"version_tag", optional(&c.VersionTag)},
+		{"drained", texts(&c.Drained)},
 		{"paused", boolean(&c.Paused)},
 	}
 	// The defaults are valid, so the key after which the Config is not is the one to name.
@@ -139,7 +144,11 @@ func (c *Cluster) readServer(v value) (autopilot.ServerState, error) {
 		field{"for", duration(&age)},
 		field{"address", text(&s.Address)},
 		field{"raft_address", text(&s.RaftAddress)},
+		field{"version", optional(&s.Version)},
 		field{"tags", tags(&s.Tags)},
+		field{"read_replica", boolean(&s.ReadReplica)},
+		field{"drain", boolean(&s.Drain)},
+		field{"leader_priority", integer(&s.LeaderPriority)},
 	)
 	if err != nil {
 		return s, err

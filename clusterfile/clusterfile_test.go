@@ -101,6 +101,8 @@ func TestErrorsNameThePlace(t *testing.T) {
 		head + "config: {stale_grace: 30}":                  "line 4: config.stale_grace: the duration 30 has no unit",
 		head + "config: {stale_grace: -1s}":                 "line 4: config.stale_grace: the duration -1s is negative",
 		head + "config: {min_quorum: 0}":                    "line 4: config.min_quorum: MinQuorum must be at least 1, not 0",
+		head + "config: {target_voters: 4, min_quorum: 5}":  "line 4: config.target_voters: TargetVoters must be 0 or at least MinQuorum (5), not 4",
+		head + "config: {drained: a}":                       "line 4: config.drained: expected a list",
 		head + "config: {min_quorum: 2.5}":                  `line 4: config.min_quorum: "2.5" is no whole number`,
 		head + "  - {id: b, address: 'a:8300'}":             `line 4: servers[1]: "a" and "b" cannot both be at "a:8300"`,
 		head + "  - {id: b, status: stale, suffrage: none}": `line 4: servers[1]: "b" is neither listed`,

@@ -171,6 +171,32 @@ func text[T ~string](to *T) func(value) error {
 	})
 }
 
+func optional(to *string) func(value) error {
+	return scalar(func(v value, s string) error {
+		if !isNull(v.Node) {
+			*to = s
+		}
+		return nil
+	})
+}
+
+func texts[T ~string](to *[]T) func(value) error {
+	return func(v value) error {
+		if v.Kind != yaml.SequenceNode && !isNull(v.Node) {
+			return v.errorf("expected a list, such as [a, b]")
+		}
+		*to = nil
+		for i := range v.Content {
+			var item T
+			if err := text(&item)(v.item(i)); err != nil {
+				return err
+			}
+			*to = append(*to, item)
+		}
+		return nil
+	}
+}
+
 func oneOf[T ~string](to *T, words ...T) func(value) error {
 	return scalar(func(v value, s string) error {
 		bare := strings.NewReplacer("-", "", "_", "", " ", "").Replace // raft itself prints "Nonvoter"
@@ -239,17 +265,11 @@ func tags(to *map[string]string) func(value) error {
 		}
 		*to = make(map[string]string, len(entries))
 		for _, key := range slices.Sorted(maps.Keys(entries)) {
-			n := entries[key]
-			read := scalar(func(v value, s string) error {
-				if isNull(v.Node) {
-					s = ""
-				}
-				(*to)[key] = s
-				return nil
-			})
-			if err := read(v.child(strconv.Quote(key), &n)); err != nil {
+			n, tag := entries[key], ""
+			if err := optional(&tag)(v.child(strconv.Quote(key), &n)); err != nil {
 				return err
 			}
+			(*to)[key] = tag
 		}
 		return nil
 	}

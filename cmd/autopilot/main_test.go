@@ -58,6 +58,7 @@ func TestIDsStayText(t *testing.T) {
 }
 
 func TestJSONHasListsEvenWhenEmpty(t *testing.T) {
-	assert.JSONEq(t, `{"steps": [], "held": [], "leader": "a", "voters": ["a"], "non_voters": [], "failure_tolerance": 0}`,
+	assert.JSONEq(t, `{"steps": [], "held": [], "leader": "a", "voters": ["a"], "non_voters": [], "failure_tolerance": 0,
+		"optimistic_failure_tolerance": 0, "node_types": {"a": "voter"}, "upgrade": {"status": "disabled"}}`,
 		invoke("{leader: a, servers: [{id: a}]}", "plan", "-", "--json").stdout)
 }

@@ -64,6 +64,12 @@ type planJSON struct {
 	Voters           []raft.ServerID `json:"voters"`
 	NonVoters        []raft.ServerID `json:"non_voters"`
 	FailureTolerance int             `json:"failure_tolerance"`
+
+	OptimisticFailureTolerance int                                  `json:"optimistic_failure_tolerance"`
+	NodeTypes                  map[raft.ServerID]autopilot.NodeType `json:"node_types"`
+	Zones                      []autopilot.Zone                     `json:"zones,omitempty"`
+	Upgrade                    autopilot.Upgrade                    `json:"upgrade"`
+	Warnings                   map[raft.ServerID]string             `json:"warnings,omitempty"`
 }
 
 type stepJSON struct {
@@ -86,6 +92,13 @@ func writePlanJSON(w io.Writer, o autopilot.Outlook) error {
 	p := planJSON{
 		Steps: []stepJSON{}, Held: []holdJSON{}, Leader: end.Leader,
 		Voters: end.With(autopilot.Voter), NonVoters: end.With(autopilot.NonVoter), FailureTolerance: end.FailureTolerance,
+		OptimisticFailureTolerance: end.OptimisticFailureTolerance, Zones: end.Zones, Upgrade: end.Upgrade,
+		NodeTypes: map[raft.ServerID]autopilot.NodeType{}, Warnings: map[raft.ServerID]string{},
+	}
+	for _, s := range end.Servers {
+		if p.NodeTypes[s.ID] = s.NodeType; s.Warning != "" {
+			p.Warnings[s.ID] = s.Warning
+		}
 	}
 	for _, s := range o.Steps {
 		p.Steps = append(p.Steps, stepJSON{s.Time.Sub(o.Start).Seconds(), s.Action, s.ID, s.Address, s.Reason})
@@ -122,21 +135,39 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 	}
 	writeSection(w, "Held", rows)
 
-	rows = nil
+	var unhealthy, warnings [][]string
 	for _, s := range end.Servers {
 		if !s.Healthy {
-			rows = append(rows, []string{string(s.ID), s.Reason})
+			unhealthy = append(unhealthy, []string{string(s.ID), s.Reason})
+		}
+		if s.Warning != "" {
+			warnings = append(warnings, []string{string(s.ID), s.Warning})
 		}
 	}
-	writeSection(w, "Not healthy", rows)
-
-	writeSection(w, "In the end", [][]string{
-		{"leader", string(end.Leader)},
-		{"voters", joinIDs(end.With(autopilot.Voter))},
-		{"non-voters", joinIDs(end.With(autopilot.NonVoter))},
-		{"failure tolerance", fmt.Sprint(end.FailureTolerance)},
-	})
+	writeSection(w, "Not healthy", unhealthy)
+	writeSection(w, "Warnings", warnings)
+	writeSection(w, "In the end", summary(end))
 	w.Truncate(w.Len() - 1)
+}
+
+func summary(s autopilot.State) [][]string {
+	tolerance := fmt.Sprint(s.FailureTolerance)
+	if s.OptimisticFailureTolerance > s.FailureTolerance {
+		tolerance += fmt.Sprintf(" (%d one at a time, as standbys step in)", s.OptimisticFailureTolerance)
+	}
+	rows := [][]string{
+		{"leader", string(s.Leader)},
+		{"voters", describe(s, s.With(autopilot.Voter))},
+		{"non-voters", describe(s, s.With(autopilot.NonVoter))},
+		{"failure tolerance", tolerance},
+	}
+	for _, z := range s.Zones {
+		rows = append(rows, []string{"zone " + z.Name, fmt.Sprintf("%s; can lose %d", describe(s, z.Servers), z.FailureTolerance)})
+	}
+	if u := s.Upgrade; u.Reason != "" {
+		rows = append(rows, []string{strings.TrimSpace("upgrade " + u.TargetVersion), fmt.Sprintf("%s: %s", u.Status, u.Reason)})
+	}
+	return rows
 }
 
 // writeSection writes a table under a title, or nothing if it has no rows.
@@ -156,10 +187,18 @@ func writeSection(w *bytes.Buffer, title string, rows [][]string) {
 	w.WriteString("\n")
 }
 
-func joinIDs(ids []raft.ServerID) string {
+// describe lists servers, with what sets any of them apart.
+func describe(s autopilot.State, ids []raft.ServerID) string {
 	names := make([]string, len(ids))
 	for i, id := range ids {
+		srv, _ := s.Server(id)
 		names[i] = string(id)
+		if srv.NodeType == autopilot.TypeReadReplica || srv.NodeType == autopilot.TypeZoneExtraVoter {
+			names[i] += fmt.Sprintf(" (%s)", srv.NodeType)
+		}
+		if srv.Draining {
+			names[i] += " (draining)"
+		}
 	}
 	return cmp.Or(strings.Join(names, ", "), "none")
 }

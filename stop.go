@@ -1,0 +1,48 @@
+package autopilot
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/hashicorp/raft"
+)
+
+// SafeToStop tells whether the cluster keeps a quorum if these servers stop now, and why. It counts
+// only stable voters, so a server that has just restarted must prove itself before the next may go.
+//
+// It reserves nothing: two callers may each be told that their own server can stop.
+func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
+	stopsVoter := false
+	for _, id := range ids {
+		srv := s.find(id)
+		if srv == nil {
+			return false, fmt.Sprintf("there is no server %q", id)
+		}
+		stopsVoter = stopsVoter || srv.voter()
+	}
+	if len(ids) > 0 && !stopsVoter {
+		return true, "no voter would stop"
+	}
+
+	v, remaining, doubt := countVotes(&s), 0, ""
+	for i := range s.Servers {
+		switch srv := &s.Servers[i]; {
+		case !srv.voter() || slices.Contains(ids, srv.ID):
+		case srv.Stable:
+			remaining++
+		case srv.Healthy:
+			doubt += fmt.Sprintf("; %q is healthy but not yet stable", srv.ID)
+		default:
+			doubt += fmt.Sprintf("; %q is unhealthy, as %s", srv.ID, srv.Reason)
+		}
+	}
+	reason = fmt.Sprintf("%s of %d would remain, and a majority is %d", count(remaining, "stable voter"), v.voters, v.majority())
+	switch {
+	case remaining < v.majority():
+		return false, reason + doubt
+	case slices.Contains(ids, s.Leader):
+		return true, reason + fmt.Sprintf("; %q leads, so hand over first to avoid an election", s.Leader)
+	default:
+		return true, reason
+	}
+}

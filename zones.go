@@ -1,0 +1,145 @@
+package autopilot
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/hashicorp/raft"
+)
+
+// Zone is one redundancy zone: the potential voters that share a value of Config.ZoneTag.
+type Zone struct {
+	Name    string          `json:"name"`
+	Servers []raft.ServerID `json:"servers"`
+	Voters  []raft.ServerID `json:"voters"`
+	// FailureTolerance is how many of its healthy servers it can lose and still have one.
+	FailureTolerance int `json:"failure_tolerance"`
+}
+
+// A zoneKey names a zone. A server without a zone is a zone of its own.
+type zoneKey struct {
+	name   string
+	server raft.ServerID
+}
+
+func zoneOf(srv *ServerState) zoneKey {
+	if srv.Zone == "" {
+		return zoneKey{server: srv.ID}
+	}
+	return zoneKey{name: srv.Zone}
+}
+
+// size returns how many voters the built-in Promoter wants, or 0 if it wants every candidate.
+func size(s *State) int {
+	switch c := &s.Config; {
+	case c.TargetVoters > 0:
+		return c.TargetVoters
+	case c.ZoneTag != "":
+		return max(countZones(s), c.MinQuorum)
+	default:
+		return 0
+	}
+}
+
+// countZones returns the number of zones that should have a vote. A dead zone counts until it is
+// pruned, so that its vote is lent out. A zone whose servers are still on their way in keeps a vote
+// that exists but earns no new one, which would be lent out only to be handed back.
+func countZones(s *State) int {
+	established := map[zoneKey]bool{}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if !srv.member() || !srv.Eligible || s.departing(srv) {
+			continue
+		}
+		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.unproven(srv))
+		unplaced := srv.Stale && srv.Zone == "" // its tags went with its record
+		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !unplaced
+	}
+	n := 0
+	for _, counts := range established {
+		if counts {
+			n++
+		}
+	}
+	return max(n, min(len(established), countVotes(s).voters))
+}
+
+// nameZoneRoles refines TypeVoter by what each server is to its zone. Of the voters beyond a zone's
+// even share, those that would be the first to give their votes back count as holding lent ones.
+func nameZoneRoles(s *State) {
+	share, voters := 0, map[string]int{}
+	if s.Config.ZoneTag != "" {
+		zones := max(1, countZones(s))
+		share = (size(s) + zones - 1) / zones
+		if leader := s.find(s.Leader); leader != nil {
+			voters[leader.Zone]++
+		}
+	}
+	for i := range s.Servers {
+		switch srv := &s.Servers[i]; {
+		case !mayVote(srv.NodeType):
+		case srv.Zone == "":
+			srv.NodeType = TypeVoter
+		case !srv.voter():
+			srv.NodeType = TypeZoneStandby
+		case srv.ID == s.Leader:
+			srv.NodeType = TypeZoneVoter
+		case voters[srv.Zone] < share:
+			srv.NodeType = TypeZoneVoter
+			voters[srv.Zone]++
+		default:
+			srv.NodeType = TypeZoneExtraVoter
+		}
+	}
+}
+
+// listZones returns the named zones, sorted.
+func listZones(s *State) []Zone {
+	byName := map[string]*Zone{}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if srv.Zone == "" || !potentialVoter(srv) {
+			continue
+		}
+		z := byName[srv.Zone]
+		if z == nil {
+			z = &Zone{Name: srv.Zone, Voters: []raft.ServerID{}, FailureTolerance: -1}
+			byName[srv.Zone] = z
+		}
+		z.Servers = append(z.Servers, srv.ID)
+		if srv.voter() {
+			z.Voters = append(z.Voters, srv.ID)
+		}
+		if couldServe(srv) {
+			z.FailureTolerance++
+		}
+	}
+	var zones []Zone
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		z := byName[name]
+		z.FailureTolerance = max(0, z.FailureTolerance)
+		zones = append(zones, *z)
+	}
+	return zones
+}
+
+// couldServe reports whether srv is a healthy voter, or a healthy standby.
+func couldServe(srv *ServerState) bool {
+	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.Draining)
+}
+
+// sortByZone orders the servers that are to gain (1) or lose (-1) a vote so that votes stay spread
+// at every step on the way: the zone with the fewest gains first, and the one with the most loses
+// first. The leader's zone gains last, as the leader's own vote is the last to go.
+func (p *planner) sortByZone(servers []*ServerState, direction int) {
+	if len(servers) < 2 || p.state.Config.ZoneTag == "" {
+		return
+	}
+	weight := map[zoneKey]int{zoneOf(p.state.find(p.state.Leader)): 1}
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive {
+			weight[zoneOf(srv)] += 2
+		}
+	}
+	slices.SortStableFunc(servers, func(a, b *ServerState) int { return direction * (weight[zoneOf(a)] - weight[zoneOf(b)]) })
+}
