@@ -13,7 +13,7 @@ import (
 //
 //  1. The Delegate has been read again, and the index of raft's configuration learnt.
 //  2. The servers that the step relies on have replied since then.
-//  3. The application has done its part, such as RemoveFailedServer. That starts a new attempt.
+//  3. The application has done its part, such as a hook. That starts a new attempt.
 type attempt struct {
 	action   Action
 	id, heir raft.ServerID
@@ -44,8 +44,10 @@ func (l *leadership) advance(s *State, proposal Proposal, d decision) {
 		l.view.gap > 0,
 		!at.confirmed.IsZero() && s.Time.Sub(at.confirmed) >= s.Config.LastContactThreshold:
 		l.begin(d, req)
-	case l.confirmed(s, at) && l.witnessed(s, at) && l.errandsDone(s, at):
-		l.submit(s, at, d.steps())
+	case l.confirmed(s, at) && l.witnessed(s, at):
+		if steps := l.withErrands(s, at, d.steps()); steps != nil {
+			l.submit(s, at, steps)
+		}
 	}
 }
 
@@ -141,10 +143,13 @@ func (l *leadership) submit(s *State, at *attempt, steps []Step) {
 		if err != nil {
 			err = fmt.Errorf("%s %q: %w", steps[done].Action, steps[done].ID, err)
 		}
-		if at.request != nil {
+		if at.request != nil && (err != nil || steps[0].Action == at.action) { // a removal may begin with a demotion
 			at.request.answer(err)
 		}
 		l.post(func() { l.conclude(at, steps, done, err) })
+		if at.request != nil && l.ctx.Err() != nil {
+			at.request.answer(l.explain(raft.ErrLeadershipLost))
+		}
 	})
 }
 
@@ -196,7 +201,9 @@ func (l *leadership) conclude(at *attempt, steps []Step, done int, err error) {
 		}
 	}
 	if err != nil {
-		at.action, at.id = steps[done].Action, steps[done].ID
+		if done > 0 { // the second half of a swap
+			at.action, at.id = steps[done].Action, steps[done].ID
+		}
 		l.fail(at, err)
 	}
 	l.setAttempt(nil)

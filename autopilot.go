@@ -11,21 +11,24 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Autopilot manages one raft cluster while this server leads it. It is safe for concurrent use.
 type Autopilot struct {
-	raft         Raft
-	delegate     Delegate
-	monitor      Monitor
-	promoter     Promoter
-	log          hclog.Logger
-	pollInterval time.Duration
+	raft                Raft
+	delegate            Delegate
+	monitor             Monitor
+	promoter            Promoter
+	log                 hclog.Logger
+	pollInterval        time.Duration
+	joinHook, leaveHook Hook
 
 	running  atomic.Bool
 	current  atomic.Pointer[leadership]
 	revision atomic.Uint64
-	changed  signal // what State returns has changed
+	changed  signal.Signal // what State returns has changed
 	journal  journal
 	memory   memory
 
@@ -88,7 +91,7 @@ func (a *Autopilot) Run(ctx context.Context) error {
 		a.current.Store(nil)
 		drain(&calls)
 		a.running.Store(false)
-		a.changed.raise()
+		a.changed.Raise()
 	}()
 
 	// LeaderCh belongs to the application. An Observer gives no initial state and drops events when
@@ -109,6 +112,13 @@ func (a *Autopilot) Run(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// Refresh has the leader ask the Delegate now, and not at its next poll. It does not wait.
+func (a *Autopilot) Refresh() {
+	if l := a.current.Load(); l != nil {
+		l.askForReading()
+	}
 }
 
 func concernsLeadership(o *raft.Observation) bool {
@@ -135,7 +145,7 @@ func drain(calls *sync.WaitGroup) {
 
 // follow ends and begins leaderships to match raft.
 func (a *Autopilot) follow(ctx context.Context, calls *sync.WaitGroup) {
-	defer a.changed.raise()
+	defer a.changed.Raise()
 	t, err := currentTenure(a.raft)
 	if l := a.current.Load(); l != nil {
 		if l.tenure == t {
@@ -226,6 +236,7 @@ func (l *leadership) pass() time.Time {
 	d := reconcile(state, proposal)
 	l.publish(state, d.holds)
 	l.advance(state, proposal, d)
+	l.rejoin(state)
 	return sooner(sooner(next, d.deadline, state.Time), l.view.deadline, state.Time)
 }
 

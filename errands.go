@@ -3,7 +3,6 @@ package autopilot
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -30,21 +29,25 @@ func (b *backoff) fail(err error, now time.Time, first, limit time.Duration) {
 	b.failures++
 }
 
-func (b backoff) hold(action Action, id raft.ServerID, rule Rule, what string) Hold {
+func (b *backoff) hold(action Action, id raft.ServerID, rule Rule, what string) Hold {
 	return Hold{Action: action, ID: id, Rule: rule, Reason: what + ": " + b.cause, Until: b.until}
 }
 
 // errands is the work under way for one server.
 type errands struct {
-	release errand // Delegate.RemoveFailedServer
-	retry   retry
+	release     errand // Delegate.RemoveFailedServer
+	join, leave errand // the hooks
+	retry       retry
 }
 
 // An errand is a call to the application that a step has to wait for.
 type errand struct {
 	backoff
+	name          string
+	rule          Rule      // of the Hold while it fails or is slow
 	started       time.Time // zero if it was never tried
 	running, done bool
+	cancel        context.CancelFunc
 }
 
 // A retry is a step that raft failed.
@@ -53,7 +56,17 @@ type retry struct {
 	action Action
 }
 
-func (e *errands) busy(action Action) bool { return action == ActionRemove && e.release.running }
+// busy reports whether the step must wait for a call that is running.
+func (e *errands) busy(action Action) bool {
+	switch action {
+	case ActionAdd:
+		return e.join.running || e.leave.running
+	case ActionRemove:
+		return e.join.running || e.leave.running || e.release.running
+	default:
+		return false
+	}
+}
 
 // released reports whether srv is off the list only because the autopilot asked for that. It then
 // keeps its class, and does not wait out StaleGrace as well.
@@ -61,70 +74,117 @@ func (e *errands) released(srv *ServerState) bool {
 	return !e.release.started.IsZero() && (srv.Status == StatusLeft || srv.Status != StatusAlive && !srv.Answering)
 }
 
-// errandsDone reports whether the application has done its part for a step, and starts it if not.
-func (l *leadership) errandsDone(s *State, at *attempt) bool {
+// forget ends the errands of a server that is no longer a member, or no longer there.
+func (e *errands) forget() {
+	e.release.drop()
+	e.join.drop()
+	e.leave.drop()
+	e.retry = retry{}
+}
+
+// drop forgets an errand. One that is running is told to stop, and counts until it has.
+func (e *errand) drop() {
+	if e.running {
+		e.cancel()
+	} else {
+		*e = errand{}
+	}
+}
+
+// withErrands returns what to submit for a step once the application has done its part. Until then
+// it returns nothing, and starts that part.
+func (l *leadership) withErrands(s *State, at *attempt, steps []Step) []Step {
 	srv, t := s.find(at.id), l.view.track(at.id)
 	switch {
-	case at.action != ActionRemove || !t.listed:
-		return true
-	case !t.release.done:
+	case at.action == ActionAdd && srv.unjoined:
+		l.startJoinHook(s, srv, t)
+	case at.action != ActionRemove:
+		return steps
+	case t.listed && !t.release.done:
 		record := srv.clone()
-		l.start(&t.release, at, func() error {
-			_, err := within(l.ctx, l.calls.Go, func(ctx context.Context) (bool, error) {
+		l.start(&t.release, "RemoveFailedServer", RuleDelegate, at.request, func(ctx context.Context) error {
+			_, err := within(ctx, l.calls.Go, func(ctx context.Context) (bool, error) {
 				return true, l.delegate.RemoveFailedServer(ctx, record)
 			})
 			return err
 		})
-		return false
-	case srv.welcome():
-		l.settle(&t.release, at, errStillListed)
-		poke(l.contacts.wake)
-		return false
+	case t.listed && srv.welcome():
+		l.settle(&t.release, at.request, errStillListed)
+	case l.leaveHook == nil || t.leave.done && !srv.voter():
+		return steps
+	case srv.voter():
+		t.leave, srv.leaving, srv.hadVote = errand{}, true, true
+		return []Step{{Action: ActionDemote, ID: srv.ID, Reason: "it is to be removed after its leave hook, as " + steps[0].Reason}}
+	default:
+		l.startLeaveHook(s, srv, t, at.request)
 	}
-	return true
+	l.setAttempt(nil)
+	poke(l.contacts.wake)
+	return nil
 }
 
 var errStillListed = errors.New("the Delegate still lists it, so it would be added again")
 
 // start runs an errand off the loop. The step is planned afresh when it is over.
-func (l *leadership) start(e *errand, at *attempt, call func() error) {
-	e.started, e.running = time.Now(), true
-	l.setAttempt(nil)
+func (l *leadership) start(e *errand, name string, rule Rule, req *request, call func(context.Context) error) {
+	ctx, cancel := context.WithCancel(l.ctx)
+	e.name, e.rule, e.started, e.running, e.cancel = name, rule, time.Now(), true, cancel
 	l.calls.Go(func() {
-		err := call()
-		l.post(func() { l.settle(e, at, err) })
+		defer cancel()
+		err := ctx.Err()
+		if err == nil {
+			err = call(ctx)
+		}
+		dropped := ctx.Err() != nil
+		l.post(func() {
+			if e.running = false; dropped {
+				*e = errand{}
+				return
+			}
+			l.settle(e, req, err)
+		})
 	})
 }
 
-func (l *leadership) settle(e *errand, at *attempt, err error) {
-	e.running, e.done = false, err == nil
-	if l.attempt == at {
-		l.setAttempt(nil)
+// settle records how an errand went. A success keeps the count of failures, as it may yet turn out
+// to have had no effect.
+func (l *leadership) settle(e *errand, req *request, err error) {
+	if e.done = err == nil; e.done {
+		return
 	}
-	switch {
-	case err == nil:
-	case at.request != nil:
-		at.request.answer(Hold{Action: at.action, ID: at.id, Rule: RuleDelegate, Reason: fmt.Sprintf("%s: %v", releaseFailed, err)})
-	default:
-		e.fail(err, time.Now(), firstRetry, lastRetry)
+	e.fail(err, time.Now(), firstRetry, lastRetry)
+	if req != nil {
+		h, _ := e.block(req.id, req.action, time.Now())
+		req.answer(h)
 	}
 }
 
-const releaseFailed = "RemoveFailedServer did not succeed"
+// beingRemoved reports whether a request by hand is under way to remove a server.
+func (l *leadership) beingRemoved(id raft.ServerID) bool {
+	r := l.request
+	return r != nil && r.action == ActionRemove && r.id == id && !r.answered.Load()
+}
 
-// reviewErrands tells the planner which steps wait for an errand or a retry.
+// reviewErrands drops what has been overtaken by events, and tells the planner which steps wait.
 func (l *leadership) reviewErrands(s *State) {
 	for i, t := range l.view.tracks {
 		srv := &s.Servers[i]
-		if t.release.started.IsZero() && t.retry.failures == 0 {
+		if !srv.leaving && t.release.started.IsZero() && t.join.started.IsZero() && t.leave.started.IsZero() && t.retry.failures == 0 {
 			srv.block = nil
 			continue
 		}
-		requested := l.request != nil && l.request.id == srv.ID
-		if !srv.Failed && !t.release.running && !requested {
-			t.release = errand{} // it is back
+		requested := l.beingRemoved(srv.ID)
+		if !srv.Failed && !requested && !t.release.running {
+			t.release = errand{}
 		}
-		if h, held := t.block(srv.ID, s.Time); !held {
+		if srv.welcome() && !srv.Failed && !requested { // it is back
+			t.leave.drop()
+			srv.leaving, srv.hadVote = t.leave.running, false
+		}
+		if t.join.running && !l.worthJoining(s, srv) {
+			t.join.drop() // it would keep the removal waiting
+		}
+		if h, held := t.block(srv, s.Time); !held {
 			srv.block = nil
 		} else if srv.block == nil || *srv.block != h {
 			srv.block = &h
@@ -132,20 +192,46 @@ func (l *leadership) reviewErrands(s *State) {
 	}
 }
 
-func (t *track) block(id raft.ServerID, now time.Time) (Hold, bool) {
-	switch e := &t.release; {
-	case e.running && e.failures == 0 && now.Sub(e.started) < patience:
-	case e.running && e.failures == 0:
-		return Hold{Action: ActionRemove, ID: id, Rule: RuleDelegate, Reason: "RemoveFailedServer has not returned yet"}, true
-	case e.running:
-		h := e.hold(ActionRemove, id, RuleDelegate, releaseFailed)
-		h.Until = time.Time{}
+// block returns the Hold for whatever keeps the next step for srv waiting.
+func (t *track) block(srv *ServerState, now time.Time) (Hold, bool) {
+	arrival := ActionPromote
+	if !srv.member() {
+		arrival = ActionAdd
+	}
+	due := arrival
+	if srv.member() && (!srv.welcome() || srv.Failed || srv.leaving || !t.release.started.IsZero()) {
+		due = ActionRemove
+	}
+	if t.listed || t.release.running {
+		if h, held := t.release.block(srv.ID, ActionRemove, now); held {
+			return h, true
+		}
+	}
+	if h, held := t.leave.block(srv.ID, due, now); held {
 		return h, true
-	case t.listed && now.Before(e.until):
-		return e.hold(ActionRemove, id, RuleDelegate, releaseFailed), true
+	}
+	if !t.join.running {
+		due = arrival // a join hook that has failed is no reason to keep a server
+	}
+	if h, held := t.join.block(srv.ID, due, now); held {
+		return h, true
 	}
 	if now.Before(t.retry.until) {
-		return t.retry.hold(t.retry.action, id, RuleRetry, "raft failed the last attempt"), true
+		return t.retry.hold(t.retry.action, srv.ID, RuleRetry, "raft failed the last attempt"), true
+	}
+	return Hold{}, false
+}
+
+func (e *errand) block(id raft.ServerID, action Action, now time.Time) (Hold, bool) {
+	switch {
+	case e.failures > 0 && (e.running || now.Before(e.until)):
+		h := e.hold(action, id, e.rule, e.name+" did not succeed")
+		if e.running {
+			h.Until = time.Time{}
+		}
+		return h, true
+	case e.running && (action != ActionRemove || now.Sub(e.started) >= patience):
+		return Hold{Action: action, ID: id, Rule: e.rule, Reason: e.name + " has not returned yet"}, true
 	}
 	return Hold{}, false
 }

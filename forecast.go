@@ -111,7 +111,7 @@ func (f *forecast) prepare(down []raft.ServerID) error {
 }
 
 func (f *forecast) prepareServer(srv *ServerState) error {
-	if err := srv.validate(); err != nil {
+	if err := srv.Validate(); err != nil {
 		return err
 	}
 	switch srv.Suffrage {
@@ -121,6 +121,12 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 		srv.RaftAddress, srv.Answering, srv.Stale = "", false, false
 	default:
 		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
+	}
+	// A call to the application that is failing or stuck stays so. Any other succeeds.
+	if b := srv.block; b == nil {
+		srv.unjoined = false
+	} else if b.Rule != RuleRetry {
+		srv.block = &Hold{Action: b.Action, ID: b.ID, Rule: b.Rule, Reason: b.Reason}
 	}
 	if !srv.Stale || srv.NodeType == "" {
 		f.classify(srv)

@@ -38,7 +38,7 @@ func judge(s *State) {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
 		srv.Stable, srv.StableAt = false, time.Time{}
-		if srv.Healthy && !srv.conflict {
+		if srv.Healthy && !srv.conflict && !srv.unjoined && !srv.leaving {
 			srv.StableAt = srv.HealthySince.Add(stabilization(s.Config, srv, shorthanded))
 			if orphaned && readySinceElection(s, srv) {
 				srv.StableAt = srv.HealthySince

@@ -32,7 +32,7 @@ func (l *listing) update(servers []Server) (*listing, error) {
 	}
 	sorted := make([]*Server, len(servers))
 	for i := range servers {
-		if err := servers[i].validate(); err != nil {
+		if err := servers[i].Validate(); err != nil {
 			return nil, err
 		}
 		sorted[i] = &servers[i]
@@ -86,7 +86,8 @@ func compareRecords(a, b *Server) int {
 	return cmp.Or(cmp.Compare(liveness(a.Status), liveness(b.Status)), cmp.Compare(fmt.Sprint(*a), fmt.Sprint(*b)))
 }
 
-func (s *Server) validate() error {
+// Validate returns an error if the record has no ID, no address or an invalid status.
+func (s Server) Validate() error {
 	switch {
 	case s.ID == "":
 		return fmt.Errorf("the server at %q has no ID", s.Address)

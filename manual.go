@@ -72,7 +72,7 @@ func (r *request) answer(err error) {
 func (a *Autopilot) byHand(ctx context.Context, action Action, id raft.ServerID) error {
 	r := &request{ctx: ctx, action: action, id: id, result: make(chan error, 1)}
 	for ctx.Err() == nil {
-		changed := a.changed.next()
+		changed := a.changed.Next()
 		l, err := a.leadership()
 		var requests chan *request
 		if err == nil {

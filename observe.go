@@ -17,6 +17,7 @@ type view struct {
 	contacts *contacts
 	memory   *memory
 	promoter *proposer
+	joinHook bool
 	address  raft.ServerAddress // of the leader's own transport
 
 	reading uint64        // the number of the latest reading
@@ -53,7 +54,7 @@ func newView(l *leadership, now time.Time) *view {
 			Problem: "waiting for the FSM to catch up and for the Delegate's first answer",
 		},
 		contacts: l.contacts, memory: &l.memory, promoter: &proposer{Promoter: l.promoter},
-		address: l.address,
+		address: l.address, joinHook: l.joinHook != nil,
 	}
 }
 
@@ -125,10 +126,12 @@ func (v *view) merge(members []raft.Server) {
 			id, member, sorted = sorted[0].ID, &sorted[0], sorted[1:]
 		}
 		for len(old) > 0 && old[0].ID < id {
+			oldTracks[0].forget()
 			old, oldTracks = old[1:], oldTracks[1:]
 		}
 		if len(old) > 0 && old[0].ID == id {
 			servers, tracks = append(servers, old[0]), append(tracks, oldTracks[0])
+			old, oldTracks = old[1:], oldTracks[1:]
 		} else {
 			// A member that was never listed counts as a potential voter: it may be one.
 			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true})
@@ -136,6 +139,9 @@ func (v *view) merge(members []raft.Server) {
 			tracks = append(tracks, &track{reputation: v.memory.reputation(id)})
 		}
 		v.mergeServer(&servers[len(servers)-1], tracks[len(tracks)-1], listed, member)
+	}
+	for _, t := range oldTracks {
+		t.forget()
 	}
 	v.state.Servers, v.tracks = servers, tracks
 	v.merged, v.members = v.list, members
@@ -149,7 +155,8 @@ func (v *view) mergeServer(srv *ServerState, t *track, listed *record, member *r
 	switch {
 	case member == nil:
 		if srv.member() {
-			*srv, t.errands = ServerState{Server: srv.Server}, errands{}
+			*srv = ServerState{Server: srv.Server}
+			t.forget()
 		}
 		srv.Suffrage = NonMember
 	case member.Suffrage == raft.Voter:
@@ -207,7 +214,7 @@ func (v *view) listen(lastIndex uint64) {
 	c.config, c.floor, s.identified = s.Config, floor, !c.anonymous
 	for i, t := range v.tracks {
 		srv, k := &s.Servers[i], t.contact
-		if !srv.member() {
+		if srv.unjoined = v.joinHook && !srv.voter() && !t.join.done; !srv.member() {
 			continue
 		}
 		c.figures(srv, k, s.Time, lastIndex)

@@ -39,7 +39,7 @@ func (a *Autopilot) Subscribe(ctx context.Context) iter.Seq2[State, error] {
 			lastErr  error
 		)
 		for ctx.Err() == nil {
-			changed := a.changed.next()
+			changed := a.changed.Next()
 			if s, err := a.State(); s.Revision != revision || !errors.Is(err, lastErr) {
 				if revision, lastErr = s.Revision, err; !yield(s, err) {
 					return
@@ -107,7 +107,7 @@ func (l *leadership) publish(s *State, holds []Hold) {
 	p.state.Servers = append(p.state.Servers, s.Servers...)
 	p.mu.Unlock()
 	if news {
-		l.changed.raise()
+		l.changed.Raise()
 	}
 }
 
@@ -190,29 +190,4 @@ func (j *journal) recent() []Step {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.steps
-}
-
-// A signal wakes any number of waiters. The zero value is ready.
-type signal struct {
-	mu     sync.Mutex
-	raised chan struct{}
-}
-
-// next returns a channel that is closed when the signal is next raised.
-func (s *signal) next() <-chan struct{} {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.raised == nil {
-		s.raised = make(chan struct{})
-	}
-	return s.raised
-}
-
-func (s *signal) raise() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.raised != nil {
-		close(s.raised)
-		s.raised = nil
-	}
 }

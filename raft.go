@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Raft is the part of *raft.Raft that the autopilot uses. Tests wrap it to inject faults.
@@ -104,14 +106,14 @@ func change(ctx context.Context, r Raft, action Action, to endpoint, prevIndex u
 
 // transfer hands leadership over, and returns once it is known who leads. Raft reports success as
 // soon as this server steps down, whoever wins the election that follows.
-func transfer(ctx context.Context, r Raft, changed *signal, from tenure, to endpoint) error {
+func transfer(ctx context.Context, r Raft, changed *signal.Signal, from tenure, to endpoint) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, errCallTimeout)
 	defer cancel()
 	if _, err := await(ctx, func() (uint64, error) { return 0, r.LeadershipTransferToServer(to.id, to.address).Error() }); err != nil {
 		return err
 	}
 	for {
-		next := changed.next()
+		next := changed.Next()
 		switch _, leader := r.LeaderWithID(); {
 		case leader == to.id:
 			return nil

@@ -80,14 +80,14 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 // pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
 // first, as they cannot affect the quorum; stale before failed, as the application has let them go.
 func pruneClass(srv *ServerState) int {
-	switch {
+	switch voter := srv.voter() || srv.hadVote; {
 	case !srv.member() || !srv.Stale && !srv.Failed:
 		return 0
-	case srv.Stale && !srv.voter():
+	case srv.Stale && !voter:
 		return 1
 	case srv.Stale:
 		return 2
-	case !srv.voter():
+	case !voter:
 		return 3
 	default:
 		return 4

@@ -29,6 +29,10 @@ func (p *planner) promote(outgoing *ServerState) bool {
 		if srv.voter() {
 			continue
 		}
+		if b := srv.block; b != nil && b.Rule == RuleHook && b.Action == ActionPromote {
+			p.note(*b)
+			continue
+		}
 		// A server that may be on its way to a vote is explained even before the Promoter asks for it.
 		switch h, unfit := unfitToVote(move{action: ActionPromote, server: srv}); {
 		case unfit && (p.wanted[i] || h.Rule == RuleNotStable && srv.member() && srv.welcome() && !srv.Failed):
@@ -69,6 +73,8 @@ func unfitToVote(m move) (Hold, bool) {
 		return m.hold(RuleListConflict, listedTwice), true
 	case !srv.Healthy:
 		return m.hold(RuleNotStable, srv.Reason), true
+	case srv.unjoined || srv.leaving:
+		return m.hold(RuleNotStable, "the join hook has not succeeded for it yet"), true
 	case !srv.Stable:
 		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
 		if srv.flaps > 0 {

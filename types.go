@@ -190,6 +190,9 @@ type history struct {
 	conflict bool      // listed twice, with live records that disagree
 	veteran  bool      // a member since before the election
 	demoted  bool      // by this leader
+	unjoined bool      // it has no vote, and the join hook has yet to succeed for it
+	leaving  bool      // its removal has begun with a demotion or the leave hook
+	hadVote  bool      // until that demotion
 	loading  bool      // a snapshot
 }
 
@@ -318,6 +321,7 @@ const (
 	RuleBadProposal  Rule = "bad-proposal"  // the Promoter asks for what cannot be
 	RuleListConflict Rule = "list-conflict" // listed twice, with live records that disagree
 	RuleDelegate     Rule = "delegate"      // the Delegate fails, is slow or keeps the server listed
+	RuleHook         Rule = "hook"          // the join hook or the leave hook fails or is slow
 	RuleRetry        Rule = "retry"         // raft failed the step, which will be tried again
 	RulePaused       Rule = "paused"        // Config.Paused is set; this is the next step
 )

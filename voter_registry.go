@@ -84,8 +84,9 @@ func newVoterRegistry(s *State) voterRegistry {
 	return r
 }
 
+// potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass the floor.
 func potentialVoter(srv *ServerState) bool {
-	return srv.voter() || srv.member() && srv.Eligible
+	return srv.voter() || srv.member() && srv.Eligible && !srv.leaving
 }
 
 // holder returns the member that has an address in raft's configuration, or nil.
@@ -197,7 +198,7 @@ func (r *voterRegistry) listDoubt(m move) string {
 		return ""
 	}
 	need := min(3, r.stale)
-	if m.server.voter() {
+	if m.server.voter() || m.server.hadVote {
 		need = max(need, r.state.Config.MinQuorum)
 	}
 	if r.healthy >= need {

@@ -74,6 +74,18 @@ func Read(r io.Reader) (Cluster, error) {
 	return c, nil
 }
 
+// ReadConfig reads a file that has the keys of a cluster file's config, and returns base with those set.
+func ReadConfig(r io.Reader, base autopilot.Config) (autopilot.Config, error) {
+	root, err := parse(r)
+	if err == nil {
+		err = readConfig(root, &base)
+	}
+	if err != nil {
+		return autopilot.Config{}, err
+	}
+	return base, nil
+}
+
 func readConfig(v value, c *autopilot.Config) error {
 	fields := []field{
 		{"cleanup_dead_servers", boolean(&c.CleanupDeadServers)},
@@ -90,19 +102,23 @@ func readConfig(v value, c *autopilot.Config) error {
 		{"drained", texts(&c.Drained)},
 		{"paused", boolean(&c.Paused)},
 	}
-	// The defaults are valid, so the key after which the Config is not is the one to name.
+	// The key to name is the last one that made the Config invalid. A later one may mend it.
+	var culprit value
 	for i, f := range fields {
 		fields[i].read = func(v value) error {
-			if err := f.read(v); err != nil {
-				return err
+			if c.Validate() == nil || culprit.Node == nil {
+				culprit = v
 			}
-			if err := c.Validate(); err != nil {
-				return v.errorf("%v", err)
-			}
-			return nil
+			return f.read(v)
 		}
 	}
-	return v.fields(fields...)
+	if err := v.fields(fields...); err != nil {
+		return err
+	}
+	if err := c.Validate(); err != nil {
+		return cmp.Or(culprit, v).errorf("%v", err)
+	}
+	return nil
 }
 
 func (c *Cluster) readServers(list value) error {

@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // List is a Delegate that says whatever the test tells it to, true or not.
@@ -17,12 +18,12 @@ type List struct {
 	config   autopilot.Config
 	servers  map[raft.ServerID]autopilot.Server
 	released []raft.ServerID
-	changed  chan struct{}
+	changed  signal.Signal
 }
 
 // NewList returns a List with no servers.
 func NewList(config autopilot.Config) *List {
-	return &List{config: config, servers: map[raft.ServerID]autopilot.Server{}, changed: make(chan struct{})}
+	return &List{config: config, servers: map[raft.ServerID]autopilot.Server{}}
 }
 
 // Set adds records, or replaces those with the same IDs.
@@ -80,8 +81,7 @@ func (l *List) change(edit func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	edit()
-	close(l.changed)
-	l.changed = make(chan struct{})
+	l.changed.Raise()
 }
 
 // Config implements autopilot.Delegate.
@@ -108,8 +108,4 @@ func (l *List) RemoveFailedServer(_ context.Context, s autopilot.Server) error {
 }
 
 // Changed implements autopilot.Notifier.
-func (l *List) Changed() <-chan struct{} {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.changed
-}
+func (l *List) Changed() <-chan struct{} { return l.changed.Next() }

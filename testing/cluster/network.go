@@ -10,6 +10,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // timeout is how long a call may take.
@@ -26,7 +28,7 @@ type network struct {
 	calls sync.WaitGroup // raft's Shutdown does not wait for those of a transfer
 
 	mu         sync.Mutex
-	changed    chan struct{}
+	changed    signal.Signal
 	ports      map[raft.ServerAddress]*port // every address given out; nil ports in memory
 	links      map[raft.ServerAddress]*link // the nodes that are up
 	partitions [][]raft.ServerID
@@ -36,7 +38,7 @@ type network struct {
 
 func newNetwork(tcp bool) *network {
 	return &network{
-		tcp: tcp, changed: make(chan struct{}),
+		tcp:   tcp,
 		ports: map[raft.ServerAddress]*port{}, links: map[raft.ServerAddress]*link{},
 		cuts: map[[2]raft.ServerID]bool{}, delays: map[raft.ServerID]time.Duration{},
 	}
@@ -46,8 +48,7 @@ func (n *network) change(edit func()) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	edit()
-	close(n.changed)
-	n.changed = make(chan struct{})
+	n.changed.Raise()
 }
 
 func (n *network) close() {
@@ -117,7 +118,7 @@ func (n *network) carry(from, to *link) error {
 	var deadline <-chan time.Time
 	for {
 		n.mu.Lock()
-		down, blocked, changed := from.down || to.down, n.blocked(from, to), n.changed
+		down, blocked, changed := from.down || to.down, n.blocked(from, to), n.changed.Next()
 		delay := n.delays[from.id] + n.delays[to.id]
 		n.mu.Unlock()
 		switch {
@@ -184,7 +185,7 @@ func (l *link) detach() {
 func (l *link) awaitThaw() {
 	for {
 		l.net.mu.Lock()
-		frozen, changed := l.frozen, l.net.changed
+		frozen, changed := l.frozen, l.net.changed.Next()
 		l.net.mu.Unlock()
 		if !frozen {
 			return
