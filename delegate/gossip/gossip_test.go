@@ -1,0 +1,241 @@
+package gossip_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/hashicorp/serf/serf"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/delegate/gossip"
+)
+
+var (
+	_ autopilot.Notifier         = (*gossip.Gossip)(nil)
+	_ raft.ServerAddressProvider = (*gossip.Gossip)(nil)
+)
+
+func quick(c *serf.Config) {
+	m := c.MemberlistConfig
+	m.ProbeInterval, m.ProbeTimeout, m.GossipInterval = 300*time.Millisecond, 150*time.Millisecond, 20*time.Millisecond
+	c.LeavePropagateDelay = 100 * time.Millisecond
+}
+
+func options(id raft.ServerID, join ...*gossip.Gossip) gossip.Options {
+	o := gossip.Options{Self: autopilot.Server{ID: id, Address: raft.ServerAddress(id + ":8300")}, Bind: "127.0.0.1:0", Tune: quick}
+	for _, g := range join {
+		o.Join = append(o.Join, g.Addr())
+	}
+	return o
+}
+
+func start(t *testing.T, o gossip.Options) *gossip.Gossip {
+	t.Helper()
+	g, err := gossip.Start(o)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, g.Close()) })
+	return g
+}
+
+// lists waits until g's list reads as want, such as "a alive, b failed".
+func lists(t *testing.T, g *gossip.Gossip, want string) {
+	t.Helper()
+	require.EventuallyWithT(t, func(t *assert.CollectT) {
+		servers, err := g.KnownServers(context.Background())
+		require.NoError(t, err)
+		var got []string
+		for _, s := range servers {
+			got = append(got, fmt.Sprint(s.ID, " ", s.Status))
+		}
+		assert.Equal(t, want, strings.Join(got, ", "))
+	}, 30*time.Second, 10*time.Millisecond)
+}
+
+func TestRecordsTravelWhole(t *testing.T) {
+	t.Parallel()
+	a := start(t, options("a"))
+	o := options("b", a)
+	o.Self.Version, o.Self.ReadReplica, o.Self.LeaderPriority, o.Self.Tags = "1.2.0", true, -3, map[string]string{"zone": "é"}
+	b := start(t, o)
+	lists(t, a, "a alive, b alive")
+	want := o.Self
+	want.Status = autopilot.StatusAlive
+	got, _ := a.Server("b")
+	assert.Equal(t, want, got)
+
+	changed := a.Changed()
+	require.NoError(t, b.Update(func(s *autopilot.Server) { s.Drain = true }))
+	<-changed
+	require.Eventually(t, func() bool { s, _ := a.Server("b"); return s.Drain }, 30*time.Second, 10*time.Millisecond)
+
+	require.ErrorContains(t, b.Update(func(s *autopilot.Server) { s.ID = "c" }), "cannot change its ID")
+	require.ErrorContains(t, b.Update(func(s *autopilot.Server) { s.Tags["big"] = strings.Repeat("x", 512) }), "512")
+	got, _ = b.Server("b")
+	assert.Equal(t, want.Tags, got.Tags)
+}
+
+func TestLeavingIsNotFailing(t *testing.T) {
+	t.Parallel()
+	a := start(t, options("a"))
+	b, c := start(t, options("b", a)), start(t, options("c", a))
+	lists(t, a, "a alive, b alive, c alive")
+	require.ErrorContains(t, a.RemoveFailedServer(t.Context(), autopilot.Server{ID: "c"}), "alive in the gossip")
+
+	require.NoError(t, b.Leave())
+	_, err := b.KnownServers(t.Context())
+	require.ErrorContains(t, err, "no longer gossiping")
+	require.NoError(t, c.Close())
+	lists(t, a, "a alive, b left, c failed")
+
+	require.NoError(t, a.RemoveFailedServer(t.Context(), autopilot.Server{ID: "c"}))
+	lists(t, a, "a alive, b left")
+	start(t, options("c", a))
+	lists(t, a, "a alive, b left, c alive")
+}
+
+// reserve returns an address that refuses to talk until it is given up.
+func reserve(t *testing.T) (address string, giveUp func()) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	go func() {
+		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+			conn.Close()
+		}
+	}()
+	t.Cleanup(func() { l.Close() })
+	return l.Addr().String(), func() { l.Close() }
+}
+
+func TestNoListUntilJoinedAndSynced(t *testing.T) {
+	t.Parallel()
+	seed, giveUp := reserve(t)
+	own, giveUpOwn := reserve(t)
+	o := options("b")
+	o.Bind, o.Join = own, []string{own, seed} // joining itself proves nothing
+	giveUpOwn()
+	b := start(t, o)
+	assert.Never(t, func() bool { _, err := b.KnownServers(t.Context()); return err == nil }, 1500*time.Millisecond, 10*time.Millisecond)
+
+	giveUp()
+	o = options("a")
+	o.Bind = seed
+	start(t, o)
+	lists(t, b, "a alive, b alive")
+
+	o = options("only")
+	o.Alone = func() bool { return true }
+	lists(t, start(t, o), "only alive")
+}
+
+func TestMovedServerIsFoundAtItsNewAddressAtOnce(t *testing.T) {
+	t.Parallel()
+	a := start(t, options("a"))
+	start(t, options("b", a)).Close()
+	b := start(t, options("b", a))
+	lists(t, b, "a alive, b alive")
+
+	time.Sleep(2 * time.Millisecond) // start times have a resolution of one
+	o := options("b", a)
+	o.Self.Address = "another:8300"
+	start(t, o)
+	lists(t, a, "a alive, b alive, b alive") // both run, so the autopilot holds b
+	address, err := a.ServerAddr("b")
+	require.NoError(t, err)
+	assert.Equal(t, o.Self.Address, address)
+
+	require.NoError(t, b.Close())
+	lists(t, a, "a alive, b alive")
+}
+
+func TestKeyKeepsStrangersOut(t *testing.T) {
+	t.Parallel()
+	keyed := func(o gossip.Options, key string) gossip.Options { o.Key = []byte(key); return o }
+	a := start(t, keyed(options("a"), "0123456789abcdef"))
+	stranger, plain := start(t, keyed(options("x", a), "fedcba9876543210")), start(t, options("y", a))
+	start(t, keyed(options("b", a), "0123456789abcdef"))
+	lists(t, a, "a alive, b alive")
+	assert.Never(t, func() bool {
+		return slices.ContainsFunc([]*gossip.Gossip{stranger, plain}, func(g *gossip.Gossip) bool { _, known := g.Server("a"); return known })
+	}, time.Second, 10*time.Millisecond)
+}
+
+func TestMalformedTagsAffectThatMemberAlone(t *testing.T) {
+	t.Parallel()
+	a := start(t, options("a"))
+	raw := func(name string, tags map[string]string) *serf.Serf {
+		c := serf.DefaultConfig()
+		quick(c)
+		c.NodeName, c.Tags, c.Logger = name, tags, log.New(io.Discard, "", 0)
+		c.MemberlistConfig.BindAddr, c.MemberlistConfig.BindPort, c.MemberlistConfig.Logger = "127.0.0.1", 0, c.Logger
+		s, err := serf.Create(c)
+		require.NoError(t, err)
+		t.Cleanup(func() { assert.NoError(t, s.Shutdown()) })
+		_, err = s.Join([]string{a.Addr()}, true)
+		require.NoError(t, err)
+		return s
+	}
+	raw("no tags", nil)
+	raw("no address", map[string]string{"ap.id": "x"})
+	raw("bad flag", map[string]string{"ap.id": "y", "ap.raft": "y:1", "ap.replica": "maybe"})
+	spoilt := raw("good at first", map[string]string{"ap.id": "z", "ap.raft": "z:1", "ap.replica": "1", "ap.later": "skipped"})
+	lists(t, a, "a alive, z alive")
+
+	require.NoError(t, spoilt.SetTags(map[string]string{"ap.id": "z", "ap.raft": "z:2", "ap.priority": "high"}))
+	start(t, options("b", a))
+	lists(t, a, "a alive, b alive, z alive")
+	z, _ := a.Server("z")
+	assert.Equal(t, autopilot.Server{ID: "z", Address: "z:1", Status: autopilot.StatusAlive, ReadReplica: true}, z)
+}
+
+func TestBadOptionsAreNamed(t *testing.T) {
+	for want, spoil := range map[string]func(*gossip.Options){
+		"has no ID":                     func(o *gossip.Options) { o.Self.ID = "" },
+		"reserved":                      func(o *gossip.Options) { o.Self.Tags = map[string]string{"ap.id": "x"} },
+		"the address to bind":           func(o *gossip.Options) { o.Bind = "" },
+		"the address to join":           func(o *gossip.Options) { o.Join = []string{"127.0.0.1"} },
+		"a host to advertise is needed": func(o *gossip.Options) { o.Bind = "0.0.0.0:0" },
+		"key size":                      func(o *gossip.Options) { o.Key = []byte("short") },
+	} {
+		o := options("a")
+		spoil(&o)
+		_, err := gossip.Start(o)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func Example() {
+	// Pass a to autopilot.New, and to raft's transport as its ServerAddressProvider.
+	a, err := gossip.Start(gossip.Options{Self: autopilot.Server{ID: "a", Address: "127.0.0.1:8300"}, Bind: "127.0.0.1:0"})
+	if err != nil {
+		panic(err)
+	}
+	defer a.Close()
+	b, err := gossip.Start(gossip.Options{
+		Self: autopilot.Server{ID: "b", Address: "127.0.0.1:8301", Tags: map[string]string{"zone": "west"}},
+		Bind: "127.0.0.1:0", Join: []string{a.Addr()},
+	})
+	if err != nil {
+		panic(err)
+	}
+	defer b.Close()
+
+	for {
+		changed := a.Changed()
+		if s, known := a.Server("b"); known {
+			fmt.Println(s.ID, "is", s.Status, "in", s.Tags["zone"])
+			return
+		}
+		<-changed
+	}
+	// Output: b is alive in west
+}

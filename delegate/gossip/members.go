@@ -1,0 +1,137 @@
+package gossip
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/hashicorp/serf/serf"
+
+	"github.com/autopilot/autopilot"
+)
+
+// A member is one process that has announced itself. A server that moved has two for a while.
+type member struct {
+	autopilot.Server // no ID if its tags have never been readable
+	started          time.Time
+	problem          string // with its latest tags
+	forgotten        bool   // pruned, and not listed until it is alive again
+}
+
+func (m *member) alive() bool { return m.Status == autopilot.StatusAlive }
+
+// refresh reads serf's members. One whose tags are malformed keeps its last good record, if any.
+func (g *Gossip) refresh() {
+	defer g.changed.Raise()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	members, byID := map[string]*member{}, map[raft.ServerID]*member{}
+	for _, sm := range g.serf.Members() {
+		m := new(member)
+		if old := g.members[sm.Name]; old != nil {
+			*m = *old
+		}
+		if s, started, err := decode(sm.Tags); err == nil {
+			m.Server, m.started, m.problem = s, started, ""
+		} else if m.problem != err.Error() {
+			m.problem = err.Error()
+			g.options.Logger.Warn("ignoring the tags of a member", "member", sm.Name, "error", err)
+		}
+		m.Status = statusOf(sm.Status)
+		m.forgotten = m.forgotten && !m.alive()
+		members[sm.Name] = m
+		if other := byID[m.ID]; m.ID != "" && (other == nil || m.outranks(other)) {
+			byID[m.ID] = m
+		}
+	}
+	g.members, g.byID = members, byID
+}
+
+// outranks reports whether m speaks for its ID in place of another process with that ID.
+func (m *member) outranks(other *member) bool {
+	if m.alive() != other.alive() {
+		return m.alive()
+	}
+	return cmp.Or(m.started.Compare(other.started), cmp.Compare(m.Address, other.Address)) > 0
+}
+
+func statusOf(s serf.MemberStatus) autopilot.Status {
+	switch s {
+	case serf.StatusFailed:
+		return autopilot.StatusFailed
+	case serf.StatusLeft:
+		return autopilot.StatusLeft
+	default: // a member that is said to be leaving may yet refute that
+		return autopilot.StatusAlive
+	}
+}
+
+// KnownServers implements autopilot.Delegate. It fails until this server has exchanged its list
+// with another, so that a leader that has just restarted removes nobody. Two live processes with
+// one ID are both listed, which has the autopilot hold that server.
+func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
+	switch state := g.serf.State(); {
+	case state != serf.SerfAlive:
+		return nil, fmt.Errorf("gossip: this server is no longer gossiping (%s)", state)
+	case !g.synced.Load() && (g.options.Alone == nil || !g.options.Alone()):
+		return nil, errors.New("gossip: this server has not joined the others yet")
+	}
+	g.mu.RLock()
+	defer g.mu.RUnlock()
+	var servers []autopilot.Server
+	for _, m := range g.members {
+		if m.ID != "" && !m.forgotten && (m.alive() || g.byID[m.ID] == m) {
+			servers = append(servers, m.record())
+		}
+	}
+	slices.SortFunc(servers, func(a, b autopilot.Server) int {
+		return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Address, b.Address))
+	})
+	return servers, nil
+}
+
+func (m *member) record() autopilot.Server {
+	s := m.Server
+	s.Tags = maps.Clone(s.Tags)
+	return s
+}
+
+// Server returns the latest record of a server, for its tags. It works before the list is synced.
+func (g *Gossip) Server(id raft.ServerID) (autopilot.Server, bool) {
+	g.mu.RLock()
+	defer g.mu.RUnlock()
+	if m := g.byID[id]; m != nil {
+		return m.record(), true
+	}
+	return autopilot.Server{}, false
+}
+
+// ServerAddr implements raft.ServerAddressProvider. For a server that gossip has not heard of,
+// raft falls back on the address in its configuration.
+func (g *Gossip) ServerAddr(id raft.ServerID) (raft.ServerAddress, error) {
+	g.mu.RLock()
+	defer g.mu.RUnlock()
+	if m := g.byID[id]; m != nil {
+		return m.Address, nil
+	}
+	return "", fmt.Errorf("gossip: server %q is not known", id)
+}
+
+// RemoveFailedServer implements autopilot.Delegate. Serf is not told, so that it keeps trying to
+// reach a server that was only cut off.
+func (g *Gossip) RemoveFailedServer(_ context.Context, s autopilot.Server) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	m := g.byID[s.ID]
+	if m != nil && m.alive() {
+		return errors.New("it is alive in the gossip; have it leave, or stop it")
+	} else if m != nil {
+		m.forgotten = true
+	}
+	return nil
+}
