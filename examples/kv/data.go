@@ -1,0 +1,138 @@
+package main
+
+import (
+	"cmp"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
+	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
+)
+
+// format is the version of all that kv stores: node.json, each command in the log, and snapshots.
+const format = 1
+
+func checkFormat(what string, version int) error {
+	if version != format {
+		return fmt.Errorf("%s has the format %d, and this kv reads only %d", what, version, format)
+	}
+	return nil
+}
+
+// data is the data folder: node.json, raft.db and snapshots/.
+type data struct {
+	dir       string
+	id        raft.ServerID
+	bolt      *raftboltdb.BoltStore
+	cache     *raft.LogCache
+	snapshots *raft.FileSnapshotStore
+}
+
+type nodeFile struct {
+	Format int           `json:"format"`
+	ID     raft.ServerID `json:"id"`
+}
+
+// openData opens the folder for the server id or, if that is empty, for whichever it belongs to.
+func openData(dir string, id raft.ServerID, log hclog.Logger) (*data, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	// bbolt's lock is the folder's.
+	bolt, err := raftboltdb.New(raftboltdb.Options{Path: filepath.Join(dir, "raft.db"), BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	if errors.Is(err, bolterrors.ErrTimeout) {
+		return nil, fmt.Errorf("%s is in use by another process", dir)
+	} else if err != nil {
+		return nil, fmt.Errorf("opening %s: %w", dir, err)
+	}
+	d := &data{dir: dir, bolt: bolt}
+	if d.cache, err = raft.NewLogCache(512, bolt); err == nil {
+		d.snapshots, err = raft.NewFileSnapshotStoreWithLogger(dir, 2, log.Named("snapshots"))
+	}
+	if err == nil {
+		err = d.identify(id)
+	}
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func (d *data) close() { _ = d.bolt.Close() } // every write has been synced
+
+func (d *data) hasState() (bool, error) { return raft.HasExistingState(d.bolt, d.bolt, d.snapshots) }
+
+func (d *data) identify(id raft.ServerID) error {
+	path := filepath.Join(d.dir, "node.json")
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return d.claim(path, cmp.Or(id, raft.ServerID(strings.ToLower(rand.Text()[:12]))))
+	} else if err != nil {
+		return err
+	}
+	var node nodeFile
+	if err := json.Unmarshal(text, &node); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	switch err := checkFormat(path, node.Format); {
+	case err != nil:
+		return err
+	case node.ID == "":
+		return fmt.Errorf("%s has no id", path)
+	case id != "" && id != node.ID:
+		return fmt.Errorf("%s belongs to the server %q, not to %q", d.dir, node.ID, id)
+	}
+	d.id = node.ID
+	return nil
+}
+
+// claim writes node.json, whole or not at all.
+func (d *data) claim(path string, id raft.ServerID) error {
+	if used, err := d.hasState(); err != nil {
+		return err
+	} else if used {
+		return fmt.Errorf("%s has raft state but no node.json to say whose; restore that file, or empty the folder", d.dir)
+	}
+	f, err := os.Create(path + ".new")
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(json.NewEncoder(f).Encode(nodeFile{format, id}), f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	d.id = id
+	return os.Rename(f.Name(), path)
+}
+
+// recoverCluster replaces raft's configuration by the one in peers.json, if an operator has put
+// that file there after a lost quorum.
+func (d *data) recoverCluster(conf *raft.Config, transport raft.Transport) error {
+	path := filepath.Join(d.dir, "peers.json")
+	members, err := raft.ReadConfigJSON(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+	case !slices.ContainsFunc(members.Servers, func(s raft.Server) bool { return s.ID == d.id }):
+		err = fmt.Errorf("it does not name this server, %q", d.id)
+	default:
+		err = raft.RecoverCluster(conf, newFSM(), d.bolt, d.bolt, d.snapshots, transport, members)
+	}
+	if err != nil {
+		return fmt.Errorf("recovering from %s: %w", path, err)
+	}
+	conf.Logger.Warn("recovered from peers.json", "servers", members.Servers)
+	return os.Remove(path) // or the next restart would undo every change since
+}

@@ -1,0 +1,148 @@
+//go:build unix
+
+package main
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestKeysOnAnyNode(t *testing.T) {
+	t.Parallel()
+	leader := start(t, t.TempDir(), "--bootstrap", "--advertise", "localhost")
+	follower := start(t, t.TempDir(), "--join", leader.gossip, "--advertise", "localhost", "--read-replica")
+	assert.Regexp(t, "^localhost:", follower.raft)
+	follower.expect(http.StatusOK, "alive", "GET", "/livez", "")
+	follower.expect(http.StatusServiceUnavailable, "not part of a cluster yet", "GET", "/readyz", "")
+	follower.ready()
+
+	big := strings.Repeat("x", 1<<20)
+	for path, value := range map[string]string{"a": "1", "empty": "", "a//b/../c%3F%20é": "\x00\xff<script>", "big": big} {
+		follower.expect(http.StatusNotFound, "no such key", "GET", "/kv/"+path, "")
+		follower.expect(http.StatusNoContent, "", "PUT", "/kv/"+path, value)
+		for _, p := range []*process{leader, follower} {
+			status, got := p.do("GET", "/kv/"+path, "")
+			assert.True(t, status == http.StatusOK && got == value, "%s: %d", path, status)
+		}
+	}
+	follower.expect(http.StatusNoContent, "", "DELETE", "/kv/a", "")
+	leader.expect(http.StatusNotFound, "", "GET", "/kv/a", "")
+
+	follower.expect(http.StatusRequestEntityTooLarge, "1 MiB", "PUT", "/kv/a", big+"x")
+	follower.expect(http.StatusMethodNotAllowed, "", "POST", "/kv/a", "")
+	for _, key := range []string{"", "%ff", strings.Repeat("k", 1025)} {
+		follower.expect(http.StatusBadRequest, "a key is", "PUT", "/kv/"+key, "")
+	}
+
+	leader.expect(http.StatusConflict, "no healthy voter", "POST", "/leave", "")
+	follower.expect(http.StatusOK, "removed", "POST", "/leave", "")
+	follower.expect(http.StatusServiceUnavailable, "has been removed", "GET", "/readyz", "")
+}
+
+func refuses(t *testing.T, why, dir string, args ...string) {
+	t.Helper()
+	p := spawn(t, dir, args...)
+	<-p.exited
+	assert.False(t, p.cmd.ProcessState.Success())
+	assert.Contains(t, p.log.String(), why)
+}
+
+func TestNothingStartsASecondCluster(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	a := start(t, dir, "--bootstrap", "--id", "a").ready()
+	a.expect(http.StatusNoContent, "", "PUT", "/kv/k", "v")
+	refuses(t, "in use by another process", dir)
+
+	b := start(t, t.TempDir(), "--bootstrap", "--join", a.gossip)
+	b.logs("not bootstrapping")
+	b.ready().expect(http.StatusOK, "v", "GET", "/kv/k", "")
+	b.expect(http.StatusAccepted, "still a member", "POST", "/leave", "") // MinQuorum is 3
+	b.stop(syscall.SIGKILL)
+	a.stop(syscall.SIGTERM)
+	assert.True(t, a.cmd.ProcessState.Success())
+
+	refuses(t, `belongs to the server "a", not to "b"`, dir, "--bootstrap", "--id", "b")
+	a = a.again()
+	a.logs("not bootstrapping.*this server has state")
+	a.stop(syscall.SIGKILL)
+
+	write(t, dir, "node.json", `{"format": 2, "id": "a"}`)
+	refuses(t, "has the format 2", dir)
+	require.NoError(t, os.Remove(filepath.Join(dir, "node.json")))
+	refuses(t, "no node.json", dir, "--bootstrap")
+}
+
+func TestBootstrapExpectWaitsForAgreement(t *testing.T) {
+	t.Parallel()
+	a := start(t, t.TempDir(), "--id", "a", "--bootstrap-expect", "2")
+	start(t, t.TempDir(), "--id", "r", "--bootstrap-expect", "2", "--read-replica", "--join", a.gossip)
+	a.logs("1 of 2 servers have met")
+	start(t, t.TempDir(), "--id", "b", "--bootstrap-expect", "3", "--join", a.gossip)
+	a.logs(`has --bootstrap-expect 3, and this server has 2`)
+	a.expect(http.StatusServiceUnavailable, "not part of a cluster", "GET", "/readyz", "")
+}
+
+func TestBadFlagsAreNamed(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	refuses(t, "line 1: stale_grace: the duration 30 has no unit", dir, "--config", write(t, dir, "c.yaml", "stale_grace: 30"))
+	refuses(t, "can't be used together", dir, "--bootstrap", "--bootstrap-expect", "3")
+	refuses(t, "cannot --bootstrap", dir, "--bootstrap", "--read-replica")
+	refuses(t, "without a port", dir, "--advertise", "localhost:1")
+	refuses(t, "the address to join", dir, "--join", "localhost")
+	refuses(t, "not base64", dir, "--gossip-key", "?")
+}
+
+func TestRecoveryWithPeersJSON(t *testing.T) {
+	t.Parallel()
+	nodes := trio(t, "--config", write(t, t.TempDir(), "c.yaml", "server_stabilization_time: 1s"))
+	survivor := nodes[0]
+	survivor.expect(http.StatusNoContent, "", "PUT", "/kv/k", "v")
+	for _, p := range nodes { // the write is certain to be on a majority only, and this must be on all
+		eventually(t, "replication", func() bool {
+			db, err := os.ReadFile(filepath.Join(p.dir, "raft.db"))
+			return err == nil && strings.Contains(string(db), `"key":"k"`)
+		})
+	}
+	nodes[1].stop(syscall.SIGKILL)
+	nodes[2].stop(syscall.SIGKILL)
+	eventually(t, "the quorum is lost", func() bool {
+		_, reason := survivor.do("GET", "/readyz", "")
+		return strings.Contains(reason, "no leader")
+	})
+	survivor.stop(syscall.SIGTERM)
+
+	const peers = `[{"id": %q, "address": %q}]`
+	write(t, survivor.dir, "peers.json", fmt.Sprintf(peers, "typo", survivor.raft))
+	refuses(t, "does not name this server", survivor.dir)
+	file := write(t, survivor.dir, "peers.json", fmt.Sprintf(peers, survivor.id, survivor.raft))
+	survivor = survivor.again().ready()
+	assert.NoFileExists(t, file)
+	survivor.expect(http.StatusOK, "v", "GET", "/kv/k", "")
+
+	// The newcomer gets the data, and the Config, by the snapshot that recovery made.
+	newcomer := start(t, t.TempDir(), "--join", survivor.gossip).ready()
+	survivor.logs("action=promote id=" + newcomer.id + " reason")
+	survivor.stop(syscall.SIGTERM)
+	survivor.again().ready()
+	newcomer.expect(http.StatusOK, "v", "GET", "/kv/k", "")
+}
+
+func TestStoredFormatsOfALaterVersionAreRefused(t *testing.T) {
+	f := newFSM()
+	assert.PanicsWithValue(t, "kv: log entry 7: it has the format 2, and this kv reads only 1", func() {
+		f.Apply(&raft.Log{Index: 7, Data: []byte(`{"format": 2, "op": "put", "key": "k"}`)})
+	})
+	assert.ErrorContains(t, f.Restore(io.NopCloser(strings.NewReader(`{"format": 2}`))), "the snapshot has the format 2")
+}

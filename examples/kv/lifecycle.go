@@ -1,0 +1,73 @@
+package main
+
+import (
+	"context"
+	"net/http"
+	"time"
+)
+
+// serveReady speaks for this node alone, so that one server's trouble does not take all out of service.
+func (s *server) serveReady(w http.ResponseWriter, _ *http.Request) {
+	if reason := s.notReady(); reason != "" {
+		reply(w, http.StatusServiceUnavailable, "not ready: "+reason)
+		return
+	}
+	reply(w, http.StatusOK, "ready")
+}
+
+func (s *server) notReady() string {
+	const backlog = 1000 // entries
+	switch _, leader := s.raft.LeaderWithID(); {
+	case s.stopping.Load():
+		return "it is shutting down"
+	case len(s.members()) == 0:
+		return "it is not part of a cluster yet"
+	case s.left.Load() && !s.isMember():
+		return "it has left, and has been removed from the cluster"
+	case s.left.Load():
+		return "it has left, and waits to be removed"
+	case !s.isMember():
+		return "it is not in raft's configuration: it has been removed, or has not been added yet"
+	case leader == "":
+		return "no leader is in touch with it: there is none, or this server is cut off or has been removed"
+	case s.raft.AppliedIndex()+backlog < s.raft.CommitIndex():
+		return "it is catching up"
+	}
+	return ""
+}
+
+// shunLeadership hands over whenever this server is elected after it has left. Without gossip it
+// could not add the replacement that its own removal waits for.
+func (s *server) shunLeadership(ctx context.Context) {
+	for sleep(ctx, time.Second) {
+		if !s.left.Load() {
+			continue
+		}
+		if err := s.pilot.HandOver(ctx); err != nil {
+			s.log.Warn("this server has left, and still leads", "error", err)
+		}
+	}
+}
+
+// serveLeave takes this server out of the cluster for good. The process runs on, as the guard may
+// need its vote until there is a replacement.
+func (s *server) serveLeave(w http.ResponseWriter, r *http.Request) {
+	ctx, cancel := context.WithTimeout(r.Context(), 10*time.Second)
+	defer cancel()
+	err := s.pilot.HandOver(ctx)
+	if err == nil {
+		err = s.gossip.Leave()
+	}
+	if err != nil {
+		reply(w, http.StatusConflict, "it cannot leave: "+err.Error())
+		return
+	}
+	s.left.Store(true)
+	for s.isMember() {
+		if !sleep(ctx, 50*time.Millisecond) {
+			reply(w, http.StatusAccepted, "it has left, but is still a member; the leader's holds say why. Keep it running")
+			return
+		}
+	}
+	reply(w, http.StatusOK, "it has been removed, and can be stopped")
+}
