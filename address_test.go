@@ -128,3 +128,56 @@ func TestLoneLeaderMovesToItsOwnAddress(t *testing.T) {
 		assert.Equal(t, []string{"readdress a"}, c.Trace())
 	})
 }
+
+func TestNewIDAtAVotersAddressElectsNoLeaderThatLacksAWrite(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		lead(t, c, "a")
+		c.Partition("c")
+		require.NoError(t, c.Apply([]byte("on a and b only")))
+		c.Kill("a", "b")
+		c.Heal()
+		c.Add(autopilot.Server{ID: "d", Address: c.Node("b").Address})
+		time.Sleep(30 * time.Second)
+		require.NotEqual(t, raft.Leader, c.Node("c").Raft.State())
+
+		c.Restart("a")
+		require.NoError(t, c.Leader().Raft.Barrier(0).Error())
+		assert.Len(t, c.Leader().FSM.(*raft.MockFSM).Logs(), 1)
+	})
+}
+
+func TestWrongListDoesNotMakeAnOutagePermanent(t *testing.T) {
+	virtual(t, cluster.Options{Config: func(c *autopilot.Config) { c.LastContactThreshold = 300 * time.Millisecond }}, func(t *testing.T, c *cluster.Cluster) {
+		lead(t, c, "a")
+		changes := since(c)
+		c.Kill("b", "c")
+		for _, id := range []raft.ServerID{"b", "c"} {
+			c.List.Edit(id, func(s *autopilot.Server) { s.Address = "typo-" + s.Address })
+		}
+		s := c.Wait(time.Second, held("b", autopilot.RuleLiveQuorum))
+		assert.Contains(t, holdOf(s, "b", autopilot.RuleLiveQuorum).Reason, "nothing confirms that it has moved")
+		time.Sleep(10 * time.Second)
+		assert.Empty(t, changes())
+	})
+}
+
+func TestNonVoterAtAVotersAddressAcknowledgesNoWrite(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		standby(c, "x")
+		lead(t, c, "a")
+		exchange(c, "b", "x")
+		time.Sleep(2 * time.Second)
+		c.Partition("c")
+		assert.Error(t, c.Apply([]byte("on a and x only")), "b and c could elect a leader without it")
+	})
+}
+
+func TestLeaderAtAnotherMembersAddressDoesNotDeposeItself(t *testing.T) {
+	virtual(t, cluster.Options{Servers: alone}, func(t *testing.T, c *cluster.Cluster) {
+		standby(c, "x")
+		exchange(c, "a", "x")
+		term := c.State().Term
+		pause(c, false)
+		assert.Equal(t, term, c.WaitForVoters(time.Minute, "a", "x").Term)
+	})
+}

@@ -33,9 +33,9 @@ func (l *leadership) advance(s *State, proposal Proposal, d decision) {
 	if at.inFlight() {
 		return
 	}
-	var req *request
-	if byHand, due := l.considerRequest(s, proposal); due {
-		d, req = byHand, l.request
+	req, byHand := l.nextRequest(s, proposal)
+	if req != nil {
+		d = byHand
 	}
 	switch step := d.step; {
 	case step.Action == "" || l.view.track(step.ID).busy(step.Action):
@@ -90,10 +90,12 @@ func (l *leadership) confirmed(s *State, at *attempt) bool {
 }
 
 // needsWitnesses reports whether the step would do harm if a server that counts as responsive has
-// died since its last reply, which may be a whole LastContactThreshold ago.
+// died since its last reply, which may be a whole LastContactThreshold ago. Even the vote of an
+// unresponsive server may be the one that the cluster needs next.
 func (at *attempt) needsWitnesses(s *State) bool {
 	m := move{action: at.action, server: s.find(at.id)}
-	return at.heir != "" || at.action == ActionPromote || at.action == ActionTransfer || m.takesVote() && m.server.Responsive
+	return at.action == ActionPromote || at.action == ActionTransfer || m.takesVote() ||
+		at.action == ActionReaddress && s.unconfirmed(m.server)
 }
 
 // witnessed reports whether the server that is to gain a vote or the lead has just replied, and so
@@ -110,7 +112,7 @@ func (l *leadership) witnessed(s *State, at *attempt) bool {
 		if !replied && (srv.ID == at.heir || srv.ID == at.id && gains) {
 			return false
 		}
-		if srv.ID == at.id && gains || srv.ID != at.id && srv.voter() {
+		if srv.ID == at.id && (gains || at.action == ActionReaddress) || srv.ID != at.id && srv.voter() {
 			fresh.voters++
 			if replied {
 				fresh.responsive++

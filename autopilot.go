@@ -184,7 +184,7 @@ type leadership struct {
 	// Only the loop uses these.
 	view    *view
 	attempt *attempt
-	request *request
+	open    []*request
 }
 
 func (a *Autopilot) newLeadership(ctx context.Context, t tenure, calls *sync.WaitGroup) *leadership {
@@ -201,7 +201,7 @@ func (a *Autopilot) newLeadership(ctx context.Context, t tenure, calls *sync.Wai
 func (l *leadership) run() {
 	l.log.Info("managing the cluster", "term", l.term)
 	defer l.log.Info("no longer managing the cluster", "term", l.term)
-	defer l.dropRequest()
+	defer l.dropRequests()
 	defer l.end()
 
 	l.memory.elected()
@@ -218,7 +218,7 @@ func (l *leadership) run() {
 		case <-l.contacts.wake:
 		case news := <-l.posts:
 			news()
-		case r := <-l.openRequests():
+		case r := <-l.intake():
 			l.take(r)
 		case <-l.ctx.Done():
 		}

@@ -54,14 +54,18 @@ func TestRunReturnsDespiteAFutureThatNeverResolves(t *testing.T) {
 		stop := run(t, a)
 		b := c.Add(alive("b"))
 		close(b.FSM.(*gatedFSM).gate)
-		s := c.Wait(time.Second, is("b", healthy))
-		require.Empty(t, s.Steps, "raft has not answered")
+		c.Wait(time.Second, is("b", healthy))
+		require.Empty(t, a.FSM.(*gatedFSM).Logs(), "raft cannot have answered")
 		c.Kill("b")
 		c.Wait(time.Second, is("b", silent)) // health is tracked all the same
 		stop()
 
 		stop = run(t, a)
 		assert.Contains(t, c.State().Problem, "waiting for the FSM")
+		assertHeld(t, a.Autopilot.Remove(t.Context(), "b"), autopilot.RuleDelegate, "waiting for the FSM")
+		stop() // with the barrier unanswered too
+
+		stop = run(t, a)
 		close(a.FSM.(*gatedFSM).gate)
 		close(c.Restart("b").FSM.(*gatedFSM).gate)
 		c.WaitForVoters(time.Minute, "a", "b")
@@ -269,7 +273,7 @@ func TestRunEndsWithRaftAndRunsOnlyOnce(t *testing.T) {
 }
 
 func TestNewNamesWhatIsMissing(t *testing.T) {
-	r, d, m := new(raft.Raft), cluster.NewList(autopilot.DefaultConfig()), monitor.Wrap(nil)
+	r, d, m := new(raft.Raft), cluster.NewList(autopilot.DefaultConfig()), monitor.Poll(nil)
 	errorOf := func(_ *autopilot.Autopilot, err error) error { return err }
 	assert.ErrorContains(t, errorOf(autopilot.New((*raft.Raft)(nil), d, m)), "raft is nil")
 	assert.ErrorContains(t, errorOf(autopilot.New(r, nil, m)), "Delegate is nil")

@@ -70,8 +70,14 @@ func (l *leadership) readDelegate() {
 // replicated Config may lack a pause or a higher MinQuorum.
 func (l *leadership) awaitFSM() bool {
 	for l.ctx.Err() == nil {
-		if _, err := await(l.ctx, func() (uint64, error) { return 0, l.raft.Barrier(enqueueTimeout).Error() }); err == nil {
-			return true
+		applied := make(chan error, 1) // however long that takes
+		go func() { applied <- l.raft.Barrier(enqueueTimeout).Error() }()
+		select {
+		case err := <-applied:
+			if err == nil {
+				return true
+			}
+		case <-l.ctx.Done():
 		}
 		select {
 		case <-time.After(100 * time.Millisecond):

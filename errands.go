@@ -159,12 +159,6 @@ func (l *leadership) settle(e *errand, req *request, err error) {
 	}
 }
 
-// beingRemoved reports whether a request by hand is under way to remove a server.
-func (l *leadership) beingRemoved(id raft.ServerID) bool {
-	r := l.request
-	return r != nil && r.action == ActionRemove && r.id == id && !r.answered.Load()
-}
-
 // reviewErrands drops what has been overtaken by events, and tells the planner which steps wait.
 func (l *leadership) reviewErrands(s *State) {
 	for i, t := range l.view.tracks {
@@ -199,7 +193,7 @@ func (t *track) block(srv *ServerState, now time.Time) (Hold, bool) {
 		arrival = ActionAdd
 	}
 	due := arrival
-	if srv.member() && (!srv.welcome() || srv.Failed || srv.leaving || !t.release.started.IsZero()) {
+	if srv.member() && (!srv.welcome() || srv.Failed || !t.release.started.IsZero()) {
 		due = ActionRemove
 	}
 	if t.listed || t.release.running {

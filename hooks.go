@@ -6,7 +6,8 @@ import "context"
 //
 // It must be idempotent: it is called until it succeeds, and again by each new leader. It may take
 // as long as it needs, and must stop when ctx ends, as another leader may be at work by then. While
-// it fails or runs it holds that server alone. One leader never runs two hooks for a server at once.
+// it fails or runs it holds that server alone. Within one term and one Run, no two hooks for
+// a server overlap.
 type Hook func(ctx context.Context, server Server, others []Server) error
 
 // WithJoinHook has h called before a server is added, with the healthy members to copy from. If
@@ -17,22 +18,20 @@ type Hook func(ctx context.Context, server Server, others []Server) error
 func WithJoinHook(h Hook) Option { return func(a *Autopilot) { a.joinHook = h } }
 
 // WithLeaveHook has h called after a server has lost its vote and before it leaves raft's
-// configuration, with the members that stay. Go by its ID: its address may be another's by now.
+// configuration, with the members that stay or, if the list has none, the responsive voters. Go
+// by its ID: its address may be another's by now.
 func WithLeaveHook(h Hook) Option { return func(a *Autopilot) { a.leaveHook = h } }
 
 // startJoinHook calls the join hook for srv.
 func (l *leadership) startJoinHook(s *State, srv *ServerState, t *track) {
-	sources := records(s, func(o *ServerState) bool { return o != srv && o.Healthy && !o.unjoined && !o.leaving })
-	if len(sources) == 0 {
-		sources = records(s, func(o *ServerState) bool { return o.voter() && o.Responsive })
-	}
+	sources := others(s, srv, func(o *ServerState) bool { return o.Healthy && !o.unjoined })
 	record := srv.clone()
 	l.start(&t.join, "the join hook", RuleHook, nil, func(ctx context.Context) error { return l.joinHook(ctx, record, sources) })
 }
 
 // startLeaveHook calls the leave hook for srv, which then needs the join hook before it votes again.
 func (l *leadership) startLeaveHook(s *State, srv *ServerState, t *track, req *request) {
-	staying := records(s, func(o *ServerState) bool { return o != srv && o.member() && !o.Stale && !o.Failed && !o.leaving })
+	staying := others(s, srv, func(o *ServerState) bool { return o.member() && !o.Stale && !o.Failed })
 	record := srv.clone()
 	t.join, srv.leaving = errand{}, true
 	l.start(&t.leave, "the leave hook", RuleHook, req, func(ctx context.Context) error { return l.leaveHook(ctx, record, staying) })
@@ -58,11 +57,21 @@ func (l *leadership) worthJoining(s *State, srv *ServerState) bool {
 	return srv.welcome() && !srv.Superseded && !overdue && !l.beingRemoved(srv.ID)
 }
 
-func records(s *State, include func(*ServerState) bool) (servers []Server) {
+// others returns the records of the other servers that are fit for a hook to rely on. If the list
+// has disowned them all, the responsive voters will do.
+func others(s *State, srv *ServerState, fit func(*ServerState) bool) []Server {
+	var best, voters []Server
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; include(srv) {
-			servers = append(servers, srv.clone())
+		switch o := &s.Servers[i]; {
+		case o == srv || o.leaving:
+		case fit(o):
+			best = append(best, o.clone())
+		case o.voter() && o.Responsive:
+			voters = append(voters, o.clone())
 		}
 	}
-	return servers
+	if len(best) == 0 {
+		return voters
+	}
+	return best
 }

@@ -298,3 +298,59 @@ func TestNoHookRunsWhilePaused(t *testing.T) {
 		assert.EqualValues(t, 1, calls.Load())
 	})
 }
+
+func TestRemovalThatWaitsForItsHookKeepsNoOtherRequestWaiting(t *testing.T) {
+	withReplicas(t, []raft.ServerID{"a", "b", "c", "d", "e"}, func(t *testing.T, c *cluster.Cluster, r *replicas) {
+		lead(t, c, "a")
+		r.setInside(func(ctx context.Context, call string) error {
+			if call == "leave e" {
+				<-ctx.Done()
+			}
+			return ctx.Err()
+		})
+		r.list("a", "b", "c")
+		pilot, removed := c.Leader().Autopilot, make(chan error)
+		go func() { removed <- pilot.Remove(t.Context(), "e") }()
+		time.Sleep(time.Second)
+		require.NoError(t, pilot.Remove(t.Context(), "d"))
+		require.NoError(t, pilot.HandOver(t.Context()))
+		assert.ErrorIs(t, <-removed, raft.ErrNotLeader)
+	})
+}
+
+func TestHooksForOneServerDoNotOverlap(t *testing.T) {
+	withReplicas(t, shared, func(t *testing.T, c *cluster.Cluster, r *replicas) {
+		var running atomic.Int32
+		r.setInside(func(context.Context, string) error { // slow to stop
+			assert.EqualValues(t, 1, running.Add(1))
+			defer running.Add(-1)
+			time.Sleep(3 * time.Second)
+			return nil
+		})
+		withX := append(slices.Clone(shared), "x")
+		for _, list := range [][]raft.ServerID{withX, shared, withX} {
+			r.list(list...)
+			time.Sleep(time.Second)
+		}
+		c.Wait(time.Minute, onlyMembers(withX))
+
+		r.list(shared...)
+		c.Wait(time.Minute, held("x", autopilot.RuleHook))
+		r.list(withX...)
+		time.Sleep(time.Second)
+		assert.Equal(t, autopilot.Hold{
+			Action: autopilot.ActionPromote, ID: "x", Rule: autopilot.RuleHook, Reason: "the leave hook has not returned yet",
+		}, holdOf(c.State(), "x", autopilot.RuleHook))
+		c.Wait(time.Minute, onlyMembers(withX))
+	})
+}
+
+func TestLeaveHookIsGivenSomebodyWhateverTheListSays(t *testing.T) {
+	withReplicas(t, []raft.ServerID{"a", "b", "c", "d"}, func(t *testing.T, c *cluster.Cluster, r *replicas) {
+		lead(t, c, "a")
+		c.Kill("d")
+		require.NoError(t, r.roster.Set(autopilot.Server{ID: "x", Address: "x:1", Status: autopilot.StatusFailed}))
+		c.Wait(time.Minute, gone("d"))
+		assert.Equal(t, []raft.ServerID{"a", "b", "c"}, r.given("leave d"))
+	})
+}

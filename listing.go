@@ -62,19 +62,25 @@ func (l *listing) matches(servers []Server) bool {
 	if len(servers) != len(l.records) {
 		return false
 	}
+	inOrder := 0 // so many are where the listing has them
+	for inOrder < len(servers) && l.records[inOrder].is(&servers[inOrder]) {
+		inOrder++
+	}
+	if inOrder == len(servers) {
+		return true
+	}
 	seen := make([]bool, len(servers))
-	for i := range servers {
-		j, ok := i, l.records[i].ID == servers[i].ID
-		if !ok {
-			j, ok = l.position[servers[i].ID]
-		}
-		if !ok || seen[j] || l.records[j].conflict || !l.records[j].equal(&servers[i]) {
+	for i := inOrder; i < len(servers); i++ {
+		j, ok := l.position[servers[i].ID]
+		if !ok || j < inOrder || seen[j] || !l.records[j].is(&servers[i]) {
 			return false
 		}
 		seen[j] = true
 	}
 	return true
 }
+
+func (r *record) is(s *Server) bool { return r.ID == s.ID && !r.conflict && r.equal(s) }
 
 // compareRecords sorts by ID, and puts first the record of an ID that wins: the one that is most
 // alive. Ties are broken by content, so that the order of the list never matters.

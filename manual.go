@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -51,7 +52,7 @@ func (a *Autopilot) HandOver(ctx context.Context) error {
 	}
 }
 
-// A request is a step asked for by hand. The loop works on one at a time, ahead of its own steps.
+// A request is a step asked for by hand. The loop takes them in order, ahead of its own steps.
 type request struct {
 	ctx    context.Context
 	action Action
@@ -94,9 +95,9 @@ func (a *Autopilot) byHand(ctx context.Context, action Action, id raft.ServerID)
 	return fmt.Errorf("%s %q: %w", action, id, ctx.Err())
 }
 
-// openRequests returns the channel of requests if the loop can take one, and else nil.
-func (l *leadership) openRequests() chan *request {
-	if l.request != nil || !l.published.shown {
+// intake returns the channel of requests once the loop can judge them, and nil before.
+func (l *leadership) intake() chan *request {
+	if !l.published.shown {
 		return nil
 	}
 	return l.requests
@@ -104,14 +105,11 @@ func (l *leadership) openRequests() chan *request {
 
 func (l *leadership) take(r *request) {
 	r.taken, r.reading = time.Now(), l.askForReading()
-	l.request = r
+	l.open = append(l.open, r)
 }
 
-// dropRequest answers a request that the end of the leadership has overtaken.
-func (l *leadership) dropRequest() {
-	if at := l.attempt; l.request == nil || at.inFlight() && at.request == l.request {
-		return
-	}
+// dropRequests answers the requests that the end of the leadership has overtaken.
+func (l *leadership) dropRequests() {
 	_, err := currentTenure(l.raft)
 	if err == nil {
 		err = ErrNotRunning
@@ -119,29 +117,38 @@ func (l *leadership) dropRequest() {
 			err = ErrNotReady
 		}
 	}
-	l.request.answer(err)
+	for _, r := range l.open {
+		if !l.attempt.inFlight() || l.attempt.request != r {
+			r.answer(err)
+		}
+	}
 }
 
-// considerRequest returns the step for the open request if that is due, and answers a request that
-// needs no step or is refused.
-func (l *leadership) considerRequest(s *State, proposal Proposal) (decision, bool) {
-	r := l.request
-	if r == nil {
-		return decision{}, false
-	}
-	if !r.answered.Load() && r.ctx.Err() == nil {
-		impatient := r.action == ActionTransfer && s.Time.Sub(r.taken) >= s.Config.LastContactThreshold
-		if t := l.view.track(r.id); l.view.reading < r.reading && !impatient || t != nil && t.busy(r.action) {
-			return decision{}, false
+// nextRequest returns the first open request that is due, with its step. It answers those that
+// need no step or are refused.
+func (l *leadership) nextRequest(s *State, proposal Proposal) (*request, decision) {
+	l.open = slices.DeleteFunc(l.open, func(r *request) bool { return r.answered.Load() || r.ctx.Err() != nil })
+	// The Delegate is told of one removal at a time, so that it drops none that the guard then holds.
+	releasing := false
+	for _, r := range l.open {
+		t, removal := l.view.track(r.id), r.action == ActionRemove
+		impatient := (!removal || s.Problem != "") && s.Time.Sub(r.taken) >= s.Config.LastContactThreshold
+		if l.view.reading < r.reading && !impatient || removal && releasing || t != nil && t.busy(r.action) {
+			releasing = releasing || removal && t != nil && t.release.running
+			continue
 		}
 		d, err := planByHand(s, proposal, r.action, r.id)
 		if d.step.Action != "" {
-			return d, true
+			return r, d
 		}
 		r.answer(err)
 	}
-	l.request = nil
-	return decision{}, false
+	return nil, decision{}
+}
+
+// beingRemoved reports whether a request by hand is under way to remove a server.
+func (l *leadership) beingRemoved(id raft.ServerID) bool {
+	return slices.ContainsFunc(l.open, func(r *request) bool { return r.action == ActionRemove && r.id == id && !r.answered.Load() })
 }
 
 // planByHand puts a requested step before the guard. With no step and no error, there is nothing to do.

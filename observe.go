@@ -14,6 +14,9 @@ type view struct {
 	state  State
 	tracks []*track // by position in state.Servers
 
+	// lingering has the tracks of servers that are gone while a hook for them still runs.
+	lingering map[raft.ServerID]*track
+
 	contacts *contacts
 	memory   *memory
 	promoter *proposer
@@ -54,7 +57,7 @@ func newView(l *leadership, now time.Time) *view {
 			Problem: "waiting for the FSM to catch up and for the Delegate's first answer",
 		},
 		contacts: l.contacts, memory: &l.memory, promoter: &proposer{Promoter: l.promoter},
-		address: l.address, joinHook: l.joinHook != nil,
+		lingering: map[raft.ServerID]*track{}, address: l.address, joinHook: l.joinHook != nil,
 	}
 }
 
@@ -126,7 +129,7 @@ func (v *view) merge(members []raft.Server) {
 			id, member, sorted = sorted[0].ID, &sorted[0], sorted[1:]
 		}
 		for len(old) > 0 && old[0].ID < id {
-			oldTracks[0].forget()
+			v.retire(old[0].ID, oldTracks[0])
 			old, oldTracks = old[1:], oldTracks[1:]
 		}
 		if len(old) > 0 && old[0].ID == id {
@@ -136,18 +139,31 @@ func (v *view) merge(members []raft.Server) {
 			// A member that was never listed counts as a potential voter: it may be one.
 			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true})
 			servers[len(servers)-1].veteran = v.edition == 0
-			tracks = append(tracks, &track{reputation: v.memory.reputation(id)})
+			tracks = append(tracks, v.newTrack(id))
 		}
 		v.mergeServer(&servers[len(servers)-1], tracks[len(tracks)-1], listed, member)
 	}
-	for _, t := range oldTracks {
-		t.forget()
+	for i, t := range oldTracks {
+		v.retire(old[i].ID, t)
 	}
+	maps.DeleteFunc(v.lingering, func(_ raft.ServerID, t *track) bool { return !t.busy(ActionRemove) })
 	v.state.Servers, v.tracks = servers, tracks
 	v.merged, v.members = v.list, members
 	v.edition++
 	v.memory.retain(&v.state)
 	v.connect()
+}
+
+func (v *view) newTrack(id raft.ServerID) *track {
+	t := cmp.Or(v.lingering[id], new(track))
+	delete(v.lingering, id)
+	t.reputation, t.healthy = v.memory.reputation(id), false
+	return t
+}
+
+func (v *view) retire(id raft.ServerID, t *track) {
+	t.forget()
+	v.lingering[id] = t
 }
 
 func (v *view) mergeServer(srv *ServerState, t *track, listed *record, member *raft.Server) {

@@ -346,3 +346,22 @@ func TestShorthandedClusterTakesBackTheVoterItDemoted(t *testing.T) {
 		assert.Equal(t, []string{"add d", "demote " + string(victim), "promote " + string(victim)}, c.Trace())
 	})
 }
+
+func TestSwapDoesNotWaitForTheFSM(t *testing.T) {
+	var gate chan struct{}
+	virtual(t, cluster.Options{
+		Config: func(c *autopilot.Config) { c.TargetVoters, gate = 3, make(chan struct{}) },
+		FSM:    func(raft.ServerID) raft.FSM { return &gatedFSM{gate: gate} },
+	}, func(t *testing.T, c *cluster.Cluster) {
+		defer close(gate)
+		c.Add(alive("x"))
+		c.Wait(time.Second, is("x", healthy))
+		lead(t, c, "a")
+		c.Leader().Raft.Apply([]byte("block"), 0)
+		c.Kill("c")
+		time.Sleep(time.Second)
+		assert.Equal(t, 10*time.Millisecond, when(t, c, "promote x").Sub(when(t, c, "demote c")))
+		steps := c.State().Steps
+		assert.Equal(t, autopilot.ActionPromote, steps[len(steps)-1].Action)
+	})
+}

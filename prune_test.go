@@ -201,3 +201,18 @@ func TestServerThatReturnsWhileTheDelegateIsToldIsKept(t *testing.T) {
 		assert.Empty(t, c.Trace())
 	})
 }
+
+func TestLaggingVotersVoteIsNotTakenOnRepliesThatAreOutOfDate(t *testing.T) {
+	virtual(t, cluster.Options{Servers: five}, func(t *testing.T, c *cluster.Cluster) {
+		lead(t, c, "a")
+		c.Kill("c")
+		time.Sleep(45 * time.Second)
+		c.Restart("c")
+		c.Wait(time.Second, is("c", func(s autopilot.ServerState) bool { return s.Answering && s.Lagging }))
+		c.Kill("b", "d")
+		time.Sleep(20 * time.Millisecond)
+		c.List.SetStatus(autopilot.StatusLeft, "c")
+		time.Sleep(time.Minute)
+		assert.NoError(t, c.Apply([]byte("x")), "a, c and e are three of five")
+	})
+}

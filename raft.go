@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -85,7 +86,8 @@ func outdated(err error) (latest uint64, ok bool) {
 // change submits a step if raft's configuration is still the one at prevIndex, and waits for it to
 // commit. It returns the index of the new configuration.
 func change(ctx context.Context, r Raft, action Action, to endpoint, prevIndex uint64) (uint64, error) {
-	return await(ctx, func() (uint64, error) {
+	return within(ctx, spawn, func(ctx context.Context) (uint64, error) {
+		want := changed(r.GetConfiguration().Configuration().Servers, action, to)
 		var f raft.IndexFuture
 		switch action {
 		case ActionPromote:
@@ -97,23 +99,55 @@ func change(ctx context.Context, r Raft, action Action, to endpoint, prevIndex u
 		default: // on a member, voter or not, AddNonvoter changes only the address
 			f = r.AddNonvoter(to.id, to.address, prevIndex, enqueueTimeout)
 		}
-		if err := f.Error(); err != nil {
-			return 0, err
+		answer := make(chan error, 1)
+		go func() { answer <- f.Error() }()
+		for {
+			select {
+			case err := <-answer:
+				if err != nil {
+					return 0, err
+				}
+				return f.Index(), nil
+			case <-ctx.Done():
+				return 0, context.Cause(ctx)
+			case <-time.After(10 * time.Millisecond):
+			}
+			// The answer waits for the FSM too. The second half of a swap must not.
+			if index, _ := configurationIndex(r); index > prevIndex && slices.Equal(r.GetConfiguration().Configuration().Servers, want) {
+				return index, nil
+			}
 		}
-		return f.Index(), nil
 	})
+}
+
+// changed returns raft's members as a step leaves them.
+func changed(members []raft.Server, action Action, to endpoint) []raft.Server {
+	members = slices.Clone(members)
+	switch i := slices.IndexFunc(members, func(m raft.Server) bool { return m.ID == to.id }); {
+	case i < 0:
+		return append(members, raft.Server{Suffrage: raft.Nonvoter, ID: to.id, Address: to.address})
+	case action == ActionRemove:
+		return slices.Delete(members, i, i+1)
+	case action == ActionPromote:
+		members[i].Suffrage = raft.Voter
+	case action == ActionDemote:
+		members[i].Suffrage = raft.Nonvoter
+	default:
+		members[i].Address = to.address
+	}
+	return members
 }
 
 // transfer hands leadership over, and returns once it is known who leads. Raft reports success as
 // soon as this server steps down, whoever wins the election that follows.
-func transfer(ctx context.Context, r Raft, changed *signal.Signal, from tenure, to endpoint) error {
+func transfer(ctx context.Context, r Raft, news *signal.Signal, from tenure, to endpoint) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, callTimeout, errCallTimeout)
 	defer cancel()
 	if _, err := await(ctx, func() (uint64, error) { return 0, r.LeadershipTransferToServer(to.id, to.address).Error() }); err != nil {
 		return err
 	}
 	for {
-		next := changed.Next()
+		next := news.Next()
 		switch _, leader := r.LeaderWithID(); {
 		case leader == to.id:
 			return nil
@@ -131,8 +165,10 @@ func transfer(ctx context.Context, r Raft, changed *signal.Signal, from tenure, 
 // await waits for a call to raft in a way that can be abandoned: a future stays unanswered while
 // the FSM is stuck, and may do so for good after Shutdown.
 func await(ctx context.Context, call func() (uint64, error)) (uint64, error) {
-	return within(ctx, func(f func()) { go f() }, func(context.Context) (uint64, error) { return call() })
+	return within(ctx, spawn, func(context.Context) (uint64, error) { return call() })
 }
+
+func spawn(f func()) { go f() }
 
 // callTimeout bounds a call to the Delegate, and the wait for raft.
 const callTimeout = 10 * time.Second

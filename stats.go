@@ -141,7 +141,8 @@ func (c *contacts) verdict(k *contact, now time.Time) verdict {
 }
 
 func (c *contacts) usurper(k *contact, now time.Time) raft.ServerID {
-	if k.usurper == "" || now.Sub(k.usurperAt) >= c.config.LastContactThreshold {
+	// Raft calls an address less often once its calls there fail.
+	if k.usurper == "" || now.Sub(k.usurperAt) >= 4*c.config.LastContactThreshold {
 		return ""
 	}
 	return k.usurper

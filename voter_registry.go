@@ -242,11 +242,17 @@ func displaced(srv *ServerState) bool {
 	return srv.Answering && srv.OwnAddress == srv.Address && srv.Address != srv.RaftAddress
 }
 
+// unconfirmed reports whether only the list says that a voter has moved, where replies could have
+// shown it. It may just be down, and if the list is wrong about a majority, nobody is ever elected.
+func (s *State) unconfirmed(srv *ServerState) bool {
+	return s.identified && srv.voter() && srv.Usurper == "" && !displaced(srv) && srv.RaftAddress != parkingAddress(srv.ID)
+}
+
 // liveQuorum keeps out any change that could not commit. Raft goes by a configuration as soon as
 // it is written, so such a change would leave the cluster without a leader, and cannot be undone.
 func (r *voterRegistry) liveQuorum(m move) string {
 	if m.action == ActionReaddress {
-		return r.parksTheMajority(m)
+		return r.risksTheMajority(m)
 	}
 	if r.tolerance() < 0 {
 		return fmt.Sprintf("only %d of %d voters are responsive, which is no majority; bring voters back", r.responsive, r.voters)
@@ -258,12 +264,16 @@ func (r *voterRegistry) liveQuorum(m move) string {
 	return ""
 }
 
-// parksTheMajority covers the one change of address that is no repair. Raft counts the replies of
-// voters that have each other's addresses, and parking one silences it.
-func (r *voterRegistry) parksTheMajority(m move) string {
-	if m.address != parkingAddress(m.server.ID) || !m.server.voter() || m.server.Usurper == "" {
+// risksTheMajority covers the two changes of a voter's address that may be no repair. Both can be
+// told only from replies that say who sent them.
+func (r *voterRegistry) risksTheMajority(m move) string {
+	if r.state.unconfirmed(m.server) && r.tolerance() < 0 {
+		return "nothing confirms that it has moved, and there is no responsive majority to undo a wrong address; bring voters back"
+	}
+	if !m.server.voter() || m.server.Usurper == "" || m.address != parkingAddress(m.server.ID) {
 		return ""
 	}
+	// Raft counts the replies of voters that have each other's addresses, and parking one silences it.
 	heard := 0
 	for i := range r.state.Servers {
 		if srv := &r.state.Servers[i]; srv.voter() && (srv.Responsive || srv.Usurper != "") {

@@ -1,7 +1,7 @@
 // Package monitor tells an autopilot how the other servers are doing.
 //
 // [Wrap] learns that from the replies to raft's own heartbeats and appends, and sends nothing
-// itself. Only the leader's transport need be wrapped, but any server may come to lead. [Poll] is
+// itself. It also keeps raft from counting a stranger at a member's address as that member. [Poll] is
 // for applications that would rather ask each server through an RPC of their own.
 package monitor
 
@@ -19,7 +19,9 @@ import (
 
 // Monitor listens to a raft transport. It is an autopilot.Monitor.
 type Monitor struct {
-	inner raft.Transport
+	inner  raft.Transport
+	local  raft.ServerAddress
+	ballot ballot
 
 	watchers atomic.Pointer[[]*watcher] // replaced, never changed
 
@@ -33,7 +35,7 @@ type watcher struct{ autopilot.Reporter }
 
 // Wrap returns a Monitor for a transport. Give raft the Monitor's Transport in place of inner.
 func Wrap(inner raft.Transport) *Monitor {
-	m := &Monitor{inner: inner, peers: map[raft.ServerID]*peer{}}
+	m := &Monitor{inner: inner, local: inner.LocalAddr(), peers: map[raft.ServerID]*peer{}}
 	m.watchers.Store(new([]*watcher))
 	return m
 }
@@ -95,6 +97,19 @@ func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64
 	m.sweep()
 	m.peers[id] = fresh
 	return fresh
+}
+
+// isOwn reports whether a call would come back to this server, which has taken a member's address.
+// EncodePeer gives the address that a raft.ServerAddressProvider would use in its place.
+func (m *Monitor) isOwn(id raft.ServerID, target raft.ServerAddress) bool {
+	return target == m.local && m.inner.DecodePeer(m.inner.EncodePeer(id, target)) == m.local
+}
+
+// known returns the record of a server that raft has called in its latest term as leader, or nil.
+func (m *Monitor) known(id raft.ServerID) *peer {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.peers[id]
 }
 
 // sweep drops the servers that have left, as raft does not tell its transport.

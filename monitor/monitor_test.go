@@ -116,7 +116,8 @@ func TestReplacedProcessLosesTheMatchIndex(t *testing.T) {
 		replaceBy(wiped)
 		assert.Zero(t, l.send(20, nil).LastIndex, "and so does a rejected append")
 		replaceBy(other)
-		assert.Equal(t, autopilot.Stats{ID: "d"}, l.send(20, nil), "another ID's success is not b's")
+		assert.EqualError(t, l.trans.AppendEntries("b", whole, l.request(20, nil), new(raft.AppendEntriesResponse)), `asked "b", but "d" replied`)
+		assert.Equal(t, []autopilot.Stats{{ID: "d"}}, l.take(), "another ID's success is not b's")
 		_, err := l.trans.AppendEntriesPipeline("b", whole)
 		assert.Equal(t, raft.ErrPipelineReplicationNotSupported, err)
 
@@ -127,6 +128,28 @@ func TestReplacedProcessLosesTheMatchIndex(t *testing.T) {
 		}
 		inner.to.Store(&whole)
 		assert.Zero(t, l.heartbeat().LastIndex, "raft backs off for seconds before it appends again")
+	})
+}
+
+func TestEachVoterCountsOnceAndNoStrangerDoes(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		b, c, stranger := follower(t, net, "b", nil), follower(t, net, "c", nil), follower(t, net, "x", nil)
+		l := newLeader(t, net(t), "")
+		preVote := func(id raft.ServerID, at raft.ServerAddress) error {
+			req := &raft.RequestPreVoteRequest{RPCHeader: l.header(), Term: 5}
+			return l.trans.(raft.WithPreVote).RequestPreVote(id, at, req, new(raft.RequestPreVoteResponse))
+		}
+		vote := func(id raft.ServerID, at raft.ServerAddress) error {
+			return l.trans.RequestVote(id, at, &raft.RequestVoteRequest{RPCHeader: l.header(), Term: 5}, new(raft.RequestVoteResponse))
+		}
+		require.NoError(t, preVote("b", b))
+		require.NoError(t, preVote("c", b), "voters may have exchanged addresses")
+		require.EqualError(t, preVote("d", stranger), `asked "d", but "x" replied`)
+
+		require.NoError(t, vote("b", c))
+		require.NoError(t, vote("c", b))
+		require.ErrorContains(t, vote("d", b), "counted already")
+		require.EqualError(t, vote("d", stranger), `asked "d", but "x" replied`)
 	})
 }
 

@@ -27,6 +27,7 @@ type peer struct {
 	stats    autopilot.Stats // LastIndex is the match index: what it is known to share with the leader
 	rawAddr  []byte          // stats.Address as it came
 	usurper  raft.ServerID   // who sent the last reply, if not this server
+	itself   bool            // the last call was answered by this server
 	failures int             // of appends, in a row
 	install  *install        // the snapshot under way
 	wasted   bool            // an install counted as contact and failed, and nothing has replied since
@@ -57,6 +58,7 @@ func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntries
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	heartbeat := isHeartbeat(req)
+	p.itself = false
 	if err != nil {
 		if !heartbeat {
 			if p.failures++; p.failures >= stalledAfter {
@@ -71,7 +73,7 @@ func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntries
 		return
 	}
 
-	p.stats.Term, p.wasted = resp.Term, false
+	p.stats.Term, p.itself, p.wasted = resp.Term, true, false
 	switch {
 	case !resp.Success, heartbeat && resp.LastLog < before.match:
 		p.stats.LastIndex = 0
@@ -112,6 +114,12 @@ func (p *peer) usurped() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.usurper != ""
+}
+
+func (p *peer) speaksForItself() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.itself
 }
 
 // report is called with p.mu held, so that a heartbeat and an append cannot overtake each other.

@@ -15,7 +15,23 @@ type transport struct {
 
 type preVoteTransport struct {
 	transport
-	raft.WithPreVote
+	preVote raft.WithPreVote
+}
+
+func (t preVoteTransport) RequestPreVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestPreVoteRequest, resp *raft.RequestPreVoteResponse) error {
+	t.monitor.ballot.ask(id, req.Term)
+	if err := t.preVote.RequestPreVote(id, target, req, resp); err != nil {
+		return err
+	}
+	return t.monitor.ballot.check(id, req.Term, &resp.RPCHeader, false)
+}
+
+func (t transport) RequestVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
+	t.monitor.ballot.ask(id, req.Term)
+	if err := t.Transport.RequestVote(id, target, req, resp); err != nil {
+		return err
+	}
+	return t.monitor.ballot.check(id, req.Term, &resp.RPCHeader, true)
 }
 
 // Close implements raft.WithClose, so that raft's Shutdown still closes the inner transport.
@@ -29,8 +45,16 @@ func (t transport) Close() error {
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	p := t.monitor.peer(id, target, req.Term)
 	before := p.mark()
+	if t.monitor.isOwn(id, target) { // a leader that hears from itself steps down
+		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
+		p.appended(req, resp, nil, before)
+		return usurpation(id, raft.ServerID(req.ID))
+	}
 	err := t.Transport.AppendEntries(id, target, req, resp)
 	p.appended(req, resp, err, before)
+	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !t.monitor.mayStandIn(raft.ServerID(replier)) {
+		return usurpation(id, raft.ServerID(replier))
+	}
 	return err
 }
 
@@ -43,9 +67,7 @@ func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, 
 
 func (t transport) AppendEntriesPipeline(id raft.ServerID, target raft.ServerAddress) (raft.AppendPipeline, error) {
 	// Raft opens a pipeline only after a plain append, so the peer is known unless it has just moved.
-	t.monitor.mu.RLock()
-	p := t.monitor.peers[id]
-	t.monitor.mu.RUnlock()
+	p := t.monitor.known(id)
 	if p == nil || p.address != target || p.usurped() {
 		return nil, raft.ErrPipelineReplicationNotSupported
 	}
@@ -89,9 +111,12 @@ func (p *pipeline) relay() {
 		case f := <-p.inner.Consumer():
 			err := f.Error() // Response is not valid before this
 			p.peer.appended(f.Request(), f.Response(), err, mark{})
+			if p.peer.usurped() {
+				f.Response().Success = false // raft goes back to plain appends, which are checked
+			}
 			// Raft stops reading after a failed reply, while its sender may be waiting for room in the
 			// pipeline, for good (hashicorp/raft#612). Closing the inner one frees the sender.
-			if err != nil || !f.Response().Success || p.peer.usurped() {
+			if err != nil || !f.Response().Success {
 				_ = p.inner.Close() // the failed reply is what raft acts on
 			}
 			select {

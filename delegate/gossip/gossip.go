@@ -157,11 +157,21 @@ func resolve(address string) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(ip, a.AddrPort().Port()), nil
 }
 
+// watch never waits for serf's list, as serf locks that while it sends an event.
 func (g *Gossip) watch(events <-chan serf.Event) {
+	outdated := make(chan struct{}, 1)
+	defer close(outdated)
+	go func() {
+		for range outdated {
+			g.refresh()
+		}
+	}()
 	for {
 		select {
 		case <-events:
-			g.refresh()
+			if len(outdated) == 0 {
+				outdated <- struct{}{}
+			}
 		case <-g.closed:
 			return
 		}

@@ -137,7 +137,7 @@ func TestNoListUntilJoinedAndSynced(t *testing.T) {
 	lists(t, start(t, o), "only alive")
 }
 
-func TestMovedServerIsFoundAtItsNewAddressAtOnce(t *testing.T) {
+func TestServerIsFoundAtANewAddressOnceItsOldProcessIsGone(t *testing.T) {
 	t.Parallel()
 	a := start(t, options("a"))
 	start(t, options("b", a)).Close()
@@ -151,10 +151,13 @@ func TestMovedServerIsFoundAtItsNewAddressAtOnce(t *testing.T) {
 	lists(t, a, "a alive, b alive, b alive") // both run, so the autopilot holds b
 	address, err := a.ServerAddr("b")
 	require.NoError(t, err)
-	assert.Equal(t, o.Self.Address, address)
+	assert.EqualValues(t, "b:8300", address)
 
 	require.NoError(t, b.Close())
 	lists(t, a, "a alive, b alive")
+	address, err = a.ServerAddr("b")
+	require.NoError(t, err)
+	assert.Equal(t, o.Self.Address, address)
 }
 
 func TestKeyKeepsStrangersOut(t *testing.T) {

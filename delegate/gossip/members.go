@@ -52,12 +52,14 @@ func (g *Gossip) refresh() {
 	g.members, g.byID = members, byID
 }
 
-// outranks reports whether m speaks for its ID in place of another process with that ID.
+// outranks reports whether m speaks for its ID in place of another process with that ID. Of two that
+// are alive it is the older, so that a twin with an empty disk does not take a voter's traffic.
 func (m *member) outranks(other *member) bool {
 	if m.alive() != other.alive() {
 		return m.alive()
 	}
-	return cmp.Or(m.started.Compare(other.started), cmp.Compare(m.Address, other.Address)) > 0
+	newer := cmp.Or(m.started.Compare(other.started), cmp.Compare(m.Address, other.Address)) > 0
+	return newer != m.alive()
 }
 
 func statusOf(s serf.MemberStatus) autopilot.Status {

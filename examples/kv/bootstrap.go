@@ -26,7 +26,7 @@ var errHasState = errors.New("a cluster exists already")
 
 // bootstrap starts a new cluster if the flags ask for that, and nobody is part of one.
 func (s *server) bootstrap(ctx context.Context, f *flags) {
-	if !f.Bootstrap && f.BootstrapExpect == 0 {
+	if f.BootstrapExpect == 0 {
 		return
 	}
 	// If this is a wiped member of a live cluster, its leader is heard within this time.
@@ -80,7 +80,7 @@ func (s *server) tryBootstrap(ctx context.Context, f *flags) error {
 }
 
 func (s *server) firstVoters(f *flags, peers []autopilot.Server) (voters []raft.Server, err error) {
-	if f.Bootstrap || len(peers) == 0 {
+	if len(peers) == 0 && !f.ReadReplica {
 		self, _ := s.gossip.Server(s.id)
 		return []raft.Server{{ID: s.id, Address: self.Address}}, nil
 	}

@@ -49,6 +49,8 @@ func (f *flags) Validate() error {
 		return errors.New("a read replica never votes, so it cannot --bootstrap")
 	case f.Advertise != "" && net.ParseIP(f.Advertise) == nil && strings.Contains(f.Advertise, ":"):
 		return fmt.Errorf("--advertise takes a host without a port, not %q", f.Advertise)
+	case f.Bootstrap:
+		f.BootstrapExpect = 1
 	}
 	return nil
 }

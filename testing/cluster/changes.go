@@ -19,6 +19,8 @@ type Change struct {
 	By     raft.ServerID
 	Action autopilot.Action
 	ID     raft.ServerID
+	// Address is where the server is to be, for add and readdress.
+	Address raft.ServerAddress
 	// Err is raft's answer, once it has come.
 	Err error
 }
@@ -59,7 +61,7 @@ func (r recorder) LastIndex() uint64 {
 }
 
 func (r recorder) AddVoter(id raft.ServerID, address raft.ServerAddress, prev uint64, timeout time.Duration) raft.IndexFuture {
-	return r.record(autopilot.ActionPromote, id, func() raft.Future { return r.Raft.AddVoter(id, address, prev, timeout) })
+	return r.record(Change{Action: autopilot.ActionPromote, ID: id}, func() raft.Future { return r.Raft.AddVoter(id, address, prev, timeout) })
 }
 
 func (r recorder) AddNonvoter(id raft.ServerID, address raft.ServerAddress, prev uint64, timeout time.Duration) raft.IndexFuture {
@@ -67,27 +69,27 @@ func (r recorder) AddNonvoter(id raft.ServerID, address raft.ServerAddress, prev
 	if slices.ContainsFunc(r.GetConfiguration().Configuration().Servers, func(s raft.Server) bool { return s.ID == id }) {
 		action = autopilot.ActionReaddress
 	}
-	return r.record(action, id, func() raft.Future { return r.Raft.AddNonvoter(id, address, prev, timeout) })
+	return r.record(Change{Action: action, ID: id, Address: address}, func() raft.Future { return r.Raft.AddNonvoter(id, address, prev, timeout) })
 }
 
 func (r recorder) DemoteVoter(id raft.ServerID, prev uint64, timeout time.Duration) raft.IndexFuture {
-	return r.record(autopilot.ActionDemote, id, func() raft.Future { return r.Raft.DemoteVoter(id, prev, timeout) })
+	return r.record(Change{Action: autopilot.ActionDemote, ID: id}, func() raft.Future { return r.Raft.DemoteVoter(id, prev, timeout) })
 }
 
 func (r recorder) RemoveServer(id raft.ServerID, prev uint64, timeout time.Duration) raft.IndexFuture {
 	if prev == math.MaxUint64 { // it only asks for the configuration's index
 		return r.Raft.RemoveServer(id, prev, timeout)
 	}
-	return r.record(autopilot.ActionRemove, id, func() raft.Future { return r.Raft.RemoveServer(id, prev, timeout) })
+	return r.record(Change{Action: autopilot.ActionRemove, ID: id}, func() raft.Future { return r.Raft.RemoveServer(id, prev, timeout) })
 }
 
 func (r recorder) LeadershipTransferToServer(id raft.ServerID, address raft.ServerAddress) raft.Future {
-	return r.record(autopilot.ActionTransfer, id, func() raft.Future { return r.Raft.LeadershipTransferToServer(id, address) })
+	return r.record(Change{Action: autopilot.ActionTransfer, ID: id}, func() raft.Future { return r.Raft.LeadershipTransferToServer(id, address) })
 }
 
-func (r recorder) record(action autopilot.Action, id raft.ServerID, submit func() raft.Future) raft.IndexFuture {
+func (r recorder) record(change Change, submit func() raft.Future) raft.IndexFuture {
 	c := r.cluster
-	change := Change{Time: time.Now(), By: r.node.ID, Action: action, ID: id}
+	change.Time, change.By = time.Now(), r.node.ID
 	if c.options.BeforeChange != nil {
 		c.options.BeforeChange(change)
 	}

@@ -303,7 +303,12 @@ func (c *Cluster) String() string {
 	fmt.Fprintf(&b, "%10s  ", time.Since(c.started).Round(time.Millisecond))
 	leader := c.leader()
 	if leader == nil {
-		return b.String() + "no leader"
+		b.WriteString("no leader\n")
+		for _, n := range c.Nodes() {
+			fmt.Fprintf(&b, "  %s in term %d, with %d entries and the members %v\n",
+				n.Raft, n.Raft.CurrentTerm(), n.Raft.LastIndex(), n.Raft.GetConfiguration().Configuration().Servers)
+		}
+		return b.String()
 	}
 	s, err := leader.Autopilot.State()
 	if err != nil {

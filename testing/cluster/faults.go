@@ -32,6 +32,15 @@ func (c *Cluster) Heal() {
 	})
 }
 
+// Connected reports whether two nodes are up, and messages get through both ways.
+func (c *Cluster) Connected(a, b raft.ServerID) bool {
+	c.t.Helper()
+	x, y := c.Node(a).link, c.Node(b).link
+	c.net.mu.Lock()
+	defer c.net.mu.Unlock()
+	return !x.down && !y.down && !c.net.blocked(x, y) && !c.net.blocked(y, x)
+}
+
 // Freeze stops a node's autopilot and its traffic for a while, as a pause of its process would,
 // and returns when that is over. Raft's timers run on, so a leader that is frozen for longer than
 // its LeaderLeaseTimeout steps down.

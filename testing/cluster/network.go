@@ -244,6 +244,9 @@ func (l *link) TimeoutNow(id raft.ServerID, at raft.ServerAddress, req *raft.Tim
 }
 
 func (l *link) InstallSnapshot(id raft.ServerID, at raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
+	// Raft can send one snapshot after another to a follower whose log conflicts with it. If that
+	// took no time, virtual time would stand still.
+	time.Sleep(20 * time.Millisecond)
 	return l.call(at, func() error { return l.transport.InstallSnapshot(id, at, req, resp, data) })
 }
 

@@ -20,6 +20,7 @@ type Node struct {
 	Address   raft.ServerAddress
 	FSM       raft.FSM
 	Raft      *raft.Raft
+	Monitor   *monitor.Monitor // of its transport, whether or not its autopilot uses it
 	Autopilot *autopilot.Autopilot
 
 	disk    *disk
@@ -46,8 +47,8 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	if o.Raft != nil {
 		o.Raft(conf)
 	}
-	mon := monitor.Wrap(link)
-	if n.Raft, err = raft.NewRaft(conf, n.FSM, d.logs, d.logs, d, mon.Transport()); err != nil {
+	n.Monitor = monitor.Wrap(link)
+	if n.Raft, err = raft.NewRaft(conf, n.FSM, d.logs, d.logs, d, n.Monitor.Transport()); err != nil {
 		link.detach()
 		_ = link.Close() // the error from raft says more
 		c.check(err)
@@ -67,7 +68,7 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 		}()
 	})
 
-	if n.Autopilot, err = c.newAutopilot(n, mon); err != nil {
+	if n.Autopilot, err = c.newAutopilot(n); err != nil {
 		n.kill()
 		<-n.stopped
 		c.check(err)
@@ -81,8 +82,9 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	return n
 }
 
-func (c *Cluster) newAutopilot(n *Node, mon autopilot.Monitor) (*autopilot.Autopilot, error) {
+func (c *Cluster) newAutopilot(n *Node) (*autopilot.Autopilot, error) {
 	o := c.options
+	var mon autopilot.Monitor = n.Monitor
 	var delegate autopilot.Delegate = c.List
 	if o.Delegate != nil {
 		delegate = o.Delegate(n, c.List)

@@ -1,0 +1,237 @@
+package safety_test
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// knowledge is all that one process could know, as recorded outside its autopilot.
+type knowledge struct {
+	mu      sync.Mutex
+	lists   []toldList
+	replies map[raft.ServerID][]reply // in this term, under the server's own ID
+	states  []autopilot.State         // that it planned on at the latest instant
+	heirs   []raft.ServerID           // that were fit for a vote at the last change
+	changes []cluster.Change          // in this term
+}
+
+type toldList struct {
+	at      time.Time
+	servers []autopilot.Server // empty if the Delegate failed
+}
+
+type reply struct {
+	at      time.Time
+	address raft.ServerAddress
+	autopilot.Stats
+}
+
+func (s *simulation) learn(id raft.ServerID) *knowledge {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.knowledge[id] = new(knowledge)
+	return s.knowledge[id]
+}
+
+func (s *simulation) knows(id raft.ServerID) *knowledge {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.knowledge[id]
+}
+
+func (k *knowledge) told(list []autopilot.Server) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.lists = append(k.lists, toldList{time.Now(), list})
+}
+
+type tappedMonitor struct {
+	autopilot.Monitor
+	knowledge *knowledge
+}
+
+func (m tappedMonitor) Watch(ctx context.Context, r autopilot.Reporter) {
+	k := m.knowledge
+	k.mu.Lock()
+	k.replies, k.changes = map[raft.ServerID][]reply{}, nil
+	k.mu.Unlock()
+	m.Monitor.Watch(ctx, tappedReporter{r, k})
+}
+
+type tappedReporter struct {
+	autopilot.Reporter
+	knowledge *knowledge
+}
+
+func (r tappedReporter) Report(id raft.ServerID, address raft.ServerAddress, stats autopilot.Stats) {
+	if k := r.knowledge; stats.ID == id || stats.ID == "" {
+		k.mu.Lock()
+		k.replies[id] = append(k.replies[id], reply{time.Now(), address, stats})
+		k.mu.Unlock()
+	}
+	r.Reporter.Report(id, address, stats)
+}
+
+type tappedPromoter struct {
+	autopilot.DefaultPromoter
+	simulation *simulation
+}
+
+func (p tappedPromoter) Propose(s autopilot.State) autopilot.Proposal {
+	k := p.simulation.knows(s.Leader)
+	s.Servers = slices.Clone(s.Servers)
+	k.mu.Lock()
+	if len(k.states) > 0 && !k.states[0].Time.Equal(s.Time) {
+		k.states = nil
+	}
+	k.states = append(k.states, s)
+	k.mu.Unlock()
+	return p.DefaultPromoter.Propose(s)
+}
+
+// audit checks a change just before it reaches raft. It must be allowed in a State that the leader
+// planned on at this instant, and that State must be true to what the leader was told.
+func (s *simulation) audit(ch cluster.Change) {
+	s.log("%s: %s %s", ch.By, ch, ch.Address)
+	s.totals.add("change: "+string(ch.Action), 1)
+	s.mu.Lock()
+	c, k := s.c, s.knowledge[ch.By]
+	s.mu.Unlock()
+	if len(c.Changes()) > 150 { // changes take no virtual time, so a loop of them would never end
+		s.t.Error("the changes do not end")
+		c.List.Configure(func(c *autopilot.Config) { c.Paused = true })
+	}
+	members := c.Node(ch.By).Raft.GetConfiguration().Configuration().Servers
+
+	k.mu.Lock()
+	objection := "it planned on no State"
+	for _, state := range k.states {
+		if objection = k.objection(state, members, ch); objection == "" {
+			break
+		}
+	}
+	if objection != "" && k.secondHalf(members, ch) {
+		objection = ""
+	}
+	k.changes = append(k.changes, ch)
+	k.mu.Unlock()
+	if objection != "" {
+		s.t.Errorf("%s: %s was not allowed: %s\n%s", ch.By, ch, objection, c)
+	}
+	s.watchChange(ch, members)
+}
+
+// secondHalf reports whether ch ends a swap, which was planned whole before its first half.
+func (k *knowledge) secondHalf(members []raft.Server, ch cluster.Change) bool {
+	if ch.Action != autopilot.ActionPromote || len(k.changes) == 0 || len(voterIDs(members))%2 == 1 {
+		return false
+	}
+	replies := k.replies[ch.ID]
+	return k.changes[len(k.changes)-1].Action == autopilot.ActionDemote && len(replies) > 0 &&
+		slices.ContainsFunc(replies, func(r reply) bool { return ch.Time.Sub(r.at) < threshold && r.LastIndex > 0 }) &&
+		slices.Contains(k.heirs, ch.ID)
+}
+
+func (k *knowledge) objection(s autopilot.State, members []raft.Server, ch cluster.Change) string {
+	if untrue := k.untrue(s, members, ch); untrue != "" {
+		return untrue
+	}
+	o := safety.NewOracle(s)
+	o.ClaimantMustReply = true
+	voters, sized := len(voterIDs(members)), s.Config.TargetVoters > 0 || s.Config.ZoneTag != ""
+	for _, srv := range s.Servers {
+		demoted := slices.ContainsFunc(k.changes, func(c cluster.Change) bool { return c.Action == autopilot.ActionDemote && c.ID == srv.ID })
+		standby := sized && voters%2 == 1 && ch.Action == autopilot.ActionDemote && srv.HealthySince.Sub(s.Elected) <= threshold
+		if demoted && voters < s.Config.MinQuorum || standby {
+			o.Excused = append(o.Excused, srv.ID)
+		}
+	}
+	breach := o.Breach(autopilot.Step{Action: ch.Action, ID: ch.ID, Address: ch.Address})
+	if breach == "" {
+		k.heirs = o.Promotable()
+	}
+	return breach
+}
+
+// untrue returns a fact of s that the record does not bear out. What came at the very instant of
+// the pass may or may not be in it.
+func (k *knowledge) untrue(s autopilot.State, members []raft.Server, ch cluster.Change) string {
+	if !s.Time.Equal(ch.Time) || !slices.Equal(s.With(autopilot.Voter), voterIDs(members)) ||
+		len(s.With(autopilot.Voter))+len(s.With(autopilot.NonVoter)) != len(members) {
+		return "it planned on another configuration, or at another time"
+	}
+	if !slices.ContainsFunc(k.listsAt(s.Time), func(list []autopilot.Server) bool { return agrees(s, list) }) {
+		return "it planned on a list that it was not told"
+	}
+	for _, srv := range s.Servers {
+		if srv.ID == s.Leader || srv.Suffrage == autopilot.NonMember {
+			continue
+		}
+		replies := slices.DeleteFunc(slices.Clone(k.replies[srv.ID]), func(r reply) bool { return r.address != srv.RaftAddress })
+		recent := func(r reply) bool { return s.Time.Sub(r.at) < threshold }
+		confirmed := func(r reply) bool { return recent(r) && r.Term == s.Term && r.LastIndex > 0 }
+		switch {
+		case srv.Answering && !slices.ContainsFunc(replies, recent):
+			return fmt.Sprintf("%s has not replied", srv.ID)
+		case srv.Answering && !srv.Lagging && !slices.ContainsFunc(replies, confirmed):
+			return fmt.Sprintf("%s has not confirmed the log", srv.ID)
+		case !srv.Answering && srv.ID == ch.ID && slices.ContainsFunc(replies, func(r reply) bool { return r.at.After(srv.SilentSince) && r.at.Before(s.Time) }):
+			return fmt.Sprintf("%s has replied since it is said to be silent", srv.ID)
+		case !srv.Answering && srv.ID == ch.ID && ch.Action != autopilot.ActionReaddress && s.Time.Sub(s.Elected) < threshold:
+			return fmt.Sprintf("%s has not been watched for a whole threshold", srv.ID)
+		case !srv.HealthySince.IsZero() && hasGap(replies, srv.HealthySince):
+			return fmt.Sprintf("%s has been silent since it is said to be healthy", srv.ID)
+		}
+	}
+	return ""
+}
+
+// listsAt returns the lists that may have been the latest at an instant.
+func (k *knowledge) listsAt(now time.Time) (lists [][]autopilot.Server) {
+	for _, l := range slices.Backward(k.lists) {
+		if lists = append(lists, l.servers); l.at.Before(now) {
+			break
+		}
+	}
+	return lists
+}
+
+func agrees(s autopilot.State, list []autopilot.Server) bool {
+	return len(list) > 0 && !slices.ContainsFunc(s.Servers, func(srv autopilot.ServerState) bool {
+		i := slices.IndexFunc(list, func(l autopilot.Server) bool { return l.ID == srv.ID })
+		if i < 0 { // a failed server that the Delegate was told to drop keeps its record
+			return !srv.Stale && srv.Status != autopilot.StatusLeft && (srv.Answering || srv.Status == autopilot.StatusAlive)
+		}
+		return srv.Stale || srv.Status != list[i].Status || srv.Address != list[i].Address
+	})
+}
+
+func hasGap(replies []reply, since time.Time) bool {
+	for _, r := range replies {
+		if r.at.Sub(since) > threshold {
+			return true
+		} else if r.at.After(since) {
+			since = r.at
+		}
+	}
+	return false
+}
+
+func voterIDs(members []raft.Server) (ids []raft.ServerID) {
+	for _, m := range members {
+		if m.Suffrage == raft.Voter {
+			ids = append(ids, m.ID)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}

@@ -1,0 +1,236 @@
+// Package safety states the autopilot's rules a second time, for tests. It reads only the facts in a
+// State, and shares no code with the planner or the guard: slow and plain where they are quick.
+package safety
+
+import (
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// An Oracle is a cluster that can tell whether a step is allowed.
+type Oracle struct {
+	config  autopilot.Config
+	now     time.Time
+	leader  raft.ServerID
+	servers []*node
+
+	// ClaimantMustReply is true where replies tell who sent them.
+	ClaimantMustReply bool
+	// Excused has the servers that count as stable while healthy, by one of the exceptions.
+	Excused []raft.ServerID
+}
+
+type node struct {
+	id                        raft.ServerID
+	member, votes             bool
+	status                    string // also "stale"
+	listedAt, raftAt, saysAt  raft.ServerAddress
+	usurper                   raft.ServerID
+	answers, behind, dead     bool // dead: it would not answer anywhere
+	replica, draining         bool
+	healthy, silent, unlisted time.Time // since when
+}
+
+// NewOracle takes the facts of s. The servers in down answer nowhere.
+func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
+	o := &Oracle{config: s.Config, now: s.Time, leader: s.Leader}
+	nodes := make([]node, len(s.Servers))
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		nodes[i] = node{
+			id: srv.ID, member: srv.Suffrage != autopilot.NonMember, votes: srv.Suffrage == autopilot.Voter, status: srv.Status.String(),
+			listedAt: srv.Address, raftAt: srv.RaftAddress, saysAt: srv.OwnAddress, usurper: srv.Usurper,
+			behind: srv.Lagging, dead: slices.Contains(down, srv.ID),
+			replica: srv.ReadReplica, draining: srv.Drain || slices.Contains(s.Config.Drained, srv.ID),
+			healthy: srv.HealthySince, silent: srv.SilentSince, unlisted: srv.StaleSince,
+		}
+		n := &nodes[i]
+		if n.answers = n.member && srv.Answering && !n.dead; srv.Stale {
+			n.status = "stale"
+		}
+		o.servers = append(o.servers, n)
+	}
+	return o
+}
+
+func (n *node) listedLive() bool   { return n.status == "alive" || n.status == "unknown" }
+func (n *node) isResponsive() bool { return n.answers && !n.behind }
+func (n *node) isHealthy() bool    { return n.isResponsive() && n.listedLive() }
+func (n *node) couldVote() bool    { return n.votes || n.member && !n.replica }
+
+func (n *node) hasFailed() bool {
+	return n.status == "failed" || n.status == "left" || n.status == "unknown" && !n.answers
+}
+
+func (o *Oracle) count(met func(*node) bool) (n int) {
+	for _, s := range o.servers {
+		if met(s) {
+			n++
+		}
+	}
+	return n
+}
+
+func (o *Oracle) any(met func(*node) bool) bool { return slices.ContainsFunc(o.servers, met) }
+
+func (o *Oracle) get(id raft.ServerID) *node {
+	if i := slices.IndexFunc(o.servers, func(n *node) bool { return n.id == id }); i >= 0 {
+		return o.servers[i]
+	}
+	return nil
+}
+
+func (o *Oracle) voters() int { return o.count(func(n *node) bool { return n.votes }) }
+
+// spare returns how many more responsive voters than a majority there are, once without has no vote.
+func (o *Oracle) spare(without *node) int {
+	voters := o.count(func(n *node) bool { return n.votes && n != without })
+	up := o.count(func(n *node) bool { return n.votes && n != without && n.isResponsive() })
+	for needed := 0; ; needed++ {
+		if 2*needed > voters {
+			return up - needed
+		}
+	}
+}
+
+func (o *Oracle) deadVoter() bool {
+	return o.any(func(n *node) bool { return n.votes && !n.isResponsive() })
+}
+
+func (o *Oracle) promotable(n *node) bool {
+	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id)
+	return n.member && !n.votes && n.isHealthy() && waited && !n.replica && !n.draining
+}
+
+// Promotable returns the servers that are fit for a vote.
+func (o *Oracle) Promotable() (ids []raft.ServerID) {
+	for _, n := range o.servers {
+		if o.promotable(n) {
+			ids = append(ids, n.id)
+		}
+	}
+	return ids
+}
+
+func (o *Oracle) superseded(n *node) bool {
+	if !n.member || n.answers || n.status == "alive" || n.listedLive() && n.listedAt != n.raftAt {
+		return false
+	}
+	return o.any(func(c *node) bool {
+		return c != n && c.listedLive() && c.listedAt == n.raftAt && (!o.ClaimantMustReply || n.usurper == c.id)
+	})
+}
+
+// Breach returns the rule that a step at the Oracle's time would break, or nothing.
+func (o *Oracle) Breach(step autopilot.Step) string {
+	n := o.get(step.ID)
+	switch {
+	case n == nil || n.member == (step.Action == autopilot.ActionAdd):
+		return "its membership does not fit the step"
+	case o.config.Paused:
+		return "paused"
+	case step.Action == autopilot.ActionReaddress:
+		return o.breachOfAddress(n, step.Address)
+	case o.spare(nil) < 0:
+		return "live-quorum: no responsive majority before"
+	}
+	switch step.Action {
+	case autopilot.ActionAdd:
+		return o.breachOfAddress(n, step.Address)
+	case autopilot.ActionPromote:
+		if !o.promotable(n) {
+			return "it is not stable, or may not vote"
+		}
+		if o.voters()%2 == 1 && o.deadVoter() {
+			return "the unresponsive voter must be demoted first"
+		}
+	case autopilot.ActionTransfer:
+		if !n.votes || !n.isHealthy() || n.draining || n.id == o.leader {
+			return "leadership must go to another healthy voter that is not draining"
+		}
+	case autopilot.ActionDemote:
+		if !n.votes {
+			return "it has no vote"
+		}
+		return o.breachOfVote(n, o.voters()%2 == 1 && !n.isResponsive() && o.any(o.promotable))
+	default:
+		return o.breachOfRemoval(n)
+	}
+	return ""
+}
+
+func (o *Oracle) breachOfAddress(n *node, to raft.ServerAddress) string {
+	switch {
+	case !n.listedLive():
+		return "it is not listed as alive or unknown"
+	case o.any(func(c *node) bool { return c.member && c.raftAt == to }):
+		return "address-conflict: the address is taken"
+	case n.answers && n.saysAt != n.listedAt:
+		return "address-conflict: it still answers at its old address"
+	case to != n.listedAt && !o.any(func(c *node) bool { return c != n && c.member && c.listedAt == n.raftAt }):
+		return "it is parked for nobody"
+	}
+	return ""
+}
+
+func (o *Oracle) breachOfVote(n *node, exempt bool) string {
+	switch {
+	case o.spare(n) < 0:
+		return "live-quorum: no responsive majority after"
+	case o.voters() <= o.config.MinQuorum && !exempt && !o.superseded(n):
+		return "min-quorum: too few voters remain"
+	case n.isResponsive() && o.deadVoter() && o.spare(nil) > 0 && o.spare(n) == 0:
+		return "last-spare"
+	case n.id == o.leader:
+		return "leader"
+	}
+	return ""
+}
+
+func (o *Oracle) breachOfRemoval(n *node) string {
+	healthyVoters := o.count(func(c *node) bool { return c.votes && c.isHealthy() })
+	stale := o.count(func(c *node) bool { return c.status == "stale" })
+	switch {
+	case n.status != "stale" && !n.hasFailed():
+		return "it is neither stale nor failed"
+	case !o.config.CleanupDeadServers:
+		return "cleanup-off"
+	case o.superseded(n):
+	case n.status == "failed" && n.answers:
+		return "still-answering"
+	case n.status == "stale" && o.now.Sub(n.unlisted) < o.config.StaleGrace:
+		return "grace: not stale for long enough"
+	case (n.status == "failed" || n.status == "unknown") && o.now.Sub(n.silent) < o.config.DeadServerThreshold:
+		return "grace: not silent for long enough"
+	case n.status == "stale" && n.answers && (healthyVoters < 3 && healthyVoters < stale || n.votes && healthyVoters < o.config.MinQuorum):
+		return "list-doubt"
+	case n.couldVote() && o.count((*node).couldVote) <= o.config.MinQuorum:
+		return "min-quorum: too few potential voters remain"
+	}
+	if n.votes {
+		return o.breachOfVote(n, false)
+	}
+	return ""
+}
+
+// apply changes the cluster as the rules of a cluster file say that a step does.
+func (o *Oracle) apply(step autopilot.Step) {
+	switch n := o.get(step.ID); step.Action {
+	case autopilot.ActionAdd, autopilot.ActionReaddress:
+		n.member, n.raftAt, n.healthy, n.silent = true, step.Address, o.now, o.now
+		n.answers = n.id == o.leader || !n.dead && n.raftAt == n.listedAt
+	case autopilot.ActionPromote:
+		n.votes = true
+	case autopilot.ActionDemote:
+		n.votes = false
+	case autopilot.ActionTransfer:
+		old := o.get(o.leader)
+		old.answers, o.leader = old.raftAt == old.listedAt, n.id
+	case autopilot.ActionRemove:
+		o.servers = slices.DeleteFunc(o.servers, func(c *node) bool { return c == n })
+	}
+}
