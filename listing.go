@@ -15,6 +15,7 @@ import (
 type listing struct {
 	records  []record
 	position map[raft.ServerID]int
+	order    []int // the positions of the records in the order they first came in
 }
 
 type record struct {
@@ -49,6 +50,10 @@ func (l *listing) update(servers []Server) (*listing, error) {
 		next.position[s.ID] = len(next.records)
 		next.records = append(next.records, record{Server: s.clone()})
 	}
+	next.order = make([]int, len(servers))
+	for i := range servers {
+		next.order[i] = next.position[servers[i].ID]
+	}
 	if l != nil && slices.EqualFunc(l.records, next.records, func(a, b record) bool {
 		return a.conflict == b.conflict && a.equal(&b.Server)
 	}) {
@@ -59,20 +64,20 @@ func (l *listing) update(servers []Server) (*listing, error) {
 
 // matches spares the usual poll, at which nothing has changed, the sorting and copying.
 func (l *listing) matches(servers []Server) bool {
-	if len(servers) != len(l.records) {
+	if len(servers) != len(l.records) || len(servers) != len(l.order) {
 		return false
 	}
-	inOrder := 0 // so many are where the listing has them
-	for inOrder < len(servers) && l.records[inOrder].is(&servers[inOrder]) {
-		inOrder++
+	same := 0
+	for same < len(servers) && l.records[l.order[same]].is(&servers[same]) {
+		same++
 	}
-	if inOrder == len(servers) {
+	if same == len(servers) {
 		return true
 	}
 	seen := make([]bool, len(servers))
-	for i := inOrder; i < len(servers); i++ {
+	for i := range servers {
 		j, ok := l.position[servers[i].ID]
-		if !ok || j < inOrder || seen[j] || !l.records[j].is(&servers[i]) {
+		if !ok || seen[j] || !l.records[j].is(&servers[i]) {
 			return false
 		}
 		seen[j] = true

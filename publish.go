@@ -160,14 +160,16 @@ func logChanges(log hclog.Logger, old, s *State) {
 			log.Warn("server is unhealthy", "id", srv.ID, "reason", srv.Reason)
 		}
 	}
-	for _, h := range old.Holds {
-		if _, lasts := slices.BinarySearchFunc(s.Holds, h, compareHolds); !lasts {
-			log.Info("hold ended", "action", h.Action, "id", h.ID, "rule", h.Rule)
-		}
-	}
-	for _, h := range s.Holds {
-		if _, known := slices.BinarySearchFunc(old.Holds, h, compareHolds); !known {
-			log.Info("hold began", "action", h.Action, "id", h.ID, "rule", h.Rule, "reason", h.Reason)
+	for was, now := old.Holds, s.Holds; len(was)+len(now) > 0; { // both are sorted
+		switch {
+		case len(now) == 0 || len(was) > 0 && compareHolds(was[0], now[0]) < 0:
+			log.Info("hold ended", "action", was[0].Action, "id", was[0].ID, "rule", was[0].Rule)
+			was = was[1:]
+		case len(was) == 0 || compareHolds(was[0], now[0]) > 0:
+			log.Info("hold began", "action", now[0].Action, "id", now[0].ID, "rule", now[0].Rule, "reason", now[0].Reason)
+			now = now[1:]
+		default:
+			was, now = was[1:], now[1:]
 		}
 	}
 }

@@ -47,6 +47,7 @@ func reconcile(s *State, proposal Proposal) decision {
 
 func newPlanner(s *State, proposal Proposal) *planner {
 	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, wanted: make([]bool, len(s.Servers))}
+	p.holds = make([]Hold, 0, len(s.Holds)) // about as many as last time
 	p.readProposal(proposal.Voters)
 	return p
 }
@@ -201,7 +202,10 @@ func (p *planner) finish() decision {
 }
 
 func compareHolds(a, b Hold) int {
-	return cmp.Or(cmp.Compare(a.ID, b.ID), cmp.Compare(a.Action, b.Action), cmp.Compare(a.Rule, b.Rule))
+	if a.ID != b.ID {
+		return cmp.Compare(a.ID, b.ID)
+	}
+	return cmp.Or(cmp.Compare(a.Action, b.Action), cmp.Compare(a.Rule, b.Rule))
 }
 
 // sooner returns t if it is still to come and before deadline, where zero means never.

@@ -56,7 +56,7 @@ type contact struct {
 	usurperAt time.Time
 
 	broke bool    // since the last pass it has been silent or behind, if only for a moment
-	seen  verdict // what the last pass made of it
+	seen  verdict // what the loop last made of it, or was woken for
 }
 
 type verdict uint8
@@ -115,6 +115,7 @@ func (c *contacts) Report(id raft.ServerID, address raft.ServerAddress, reply St
 	v := c.verdict(k, now)
 	k.broke = k.broke || wasSilent || v != responsive
 	if v != k.seen || c.eager {
+		k.seen = v
 		poke(c.wake)
 	}
 }

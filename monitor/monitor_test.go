@@ -57,7 +57,7 @@ func (l *leader) send(prev uint64, logs []*raft.Log) autopilot.Stats {
 
 func (l *leader) heartbeat() autopilot.Stats { return l.send(0, nil) }
 
-func follower(t *testing.T, net network, id raft.ServerID, logs []*raft.Log) raft.ServerAddress {
+func follower(t testing.TB, net network, id raft.ServerID, logs []*raft.Log) raft.ServerAddress {
 	trans, store := net(t), raft.NewInmemStore()
 	require.NoError(t, store.StoreLogs(logs))
 	startRaft(t, id, trans, store, new(raft.MockFSM))
