@@ -138,10 +138,12 @@ func Benchmark100000ServersComeAndGo(b *testing.B) {
 		l.untilMembers(1 + batch)
 		l.list.Drop(ids...)
 		l.untilMembers(1)
+		if n%1000 == 0 { // drops raft's log
+			require.NoError(b, l.raft.Apply(nil, 0).Error())
+			require.NoError(b, l.raft.Snapshot().Error())
+		}
 		if n == 10_000 || n == 100_000 {
 			time.Sleep(time.Second)
-			require.NoError(b, l.raft.Apply(nil, 0).Error())
-			require.NoError(b, l.raft.Snapshot().Error()) // drops raft's log
 			b.ReportMetric(heap()/(1<<20), fmt.Sprint("MiB-after-", n))
 		}
 	}

@@ -48,12 +48,13 @@ func countZones(s *State) int {
 	established := map[zoneKey]bool{}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		if !srv.member() || !srv.Eligible || s.departing(srv) {
+		if !srv.member() || !srv.Eligible || s.departing(srv) && (!srv.Stale || !srv.Answering) {
 			continue
 		}
 		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.unproven(srv))
-		unplaced := srv.Stale && srv.Zone == "" // its tags went with its record
-		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !unplaced
+		// A stale server's tags may have gone with its record, or the list may be wrong about it.
+		doubtful := srv.Stale && (srv.Zone == "" || s.departing(srv))
+		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !doubtful
 	}
 	n := 0
 	for _, counts := range established {

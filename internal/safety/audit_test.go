@@ -113,18 +113,15 @@ func (s *simulation) audit(ch cluster.Change) {
 	members := c.Node(ch.By).Raft.GetConfiguration().Configuration().Servers
 
 	k.mu.Lock()
-	objection := "it planned on no State"
+	allowed, objection := k.secondHalf(members, ch), "it planned on no State"
+	k.heirs = nil
 	for _, state := range k.states {
-		if objection = k.objection(state, members, ch); objection == "" {
-			break
-		}
-	}
-	if objection != "" && k.secondHalf(members, ch) {
-		objection = ""
+		objection = k.objection(state, members, ch)
+		allowed = allowed || objection == ""
 	}
 	k.changes = append(k.changes, ch)
 	k.mu.Unlock()
-	if objection != "" {
+	if !allowed {
 		s.t.Errorf("%s: %s was not allowed: %s\n%s", ch.By, ch, objection, c)
 	}
 	s.watchChange(ch, members)
@@ -157,7 +154,7 @@ func (k *knowledge) objection(s autopilot.State, members []raft.Server, ch clust
 	}
 	breach := o.Breach(autopilot.Step{Action: ch.Action, ID: ch.ID, Address: ch.Address})
 	if breach == "" {
-		k.heirs = o.Promotable()
+		k.heirs = append(k.heirs, o.Promotable()...)
 	}
 	return breach
 }

@@ -35,7 +35,7 @@ func (s *simulation) hasQuorum(members []raft.Server) bool {
 	return slices.ContainsFunc(voters, func(candidate raft.Server) bool {
 		votes := 0
 		for _, v := range voters {
-			if s.c.Connected(candidate.ID, v.ID) && (v == candidate || s.c.Node(v.ID).Address == v.Address) {
+			if v == candidate && s.c.Node(v.ID).Up() || s.c.Connected(candidate.ID, v.ID) && s.c.Node(v.ID).Address == v.Address {
 				votes++
 			}
 		}
@@ -110,4 +110,29 @@ func (s *simulation) lost(cause string) {
 		s.log("QUORUM LOST: %s", cause)
 		s.totals.add("quorum lost: "+cause, 1)
 	}
+}
+
+// stranded reports whether a voter was destroyed before the last change of votes had reached the
+// others, so that none of them can be elected. Raft grants no vote to a server that is no voter in
+// the granter's own configuration, or whose log is shorter.
+func (s *simulation) stranded() bool {
+	destroyed := false
+	for _, id := range s.ids() {
+		candidate := s.c.Node(id).Raft
+		voters, votes := voterIDs(candidate.GetConfiguration().Configuration().Servers), 0
+		for _, v := range voters {
+			if _, exists := s.truth[v]; !exists {
+				destroyed = true
+				continue
+			}
+			r := s.c.Node(v).Raft
+			if slices.Contains(voterIDs(r.GetConfiguration().Configuration().Servers), id) && r.LastIndex() <= candidate.LastIndex() {
+				votes++
+			}
+		}
+		if slices.Contains(voters, id) && 2*votes > len(voters) {
+			return false
+		}
+	}
+	return destroyed
 }

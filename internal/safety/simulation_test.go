@@ -98,13 +98,16 @@ func simulate(t *testing.T, seed uint64, totals *tally) {
 		time.Sleep(time.Duration(s.random.Int64N(int64(pick(s, 100*time.Millisecond, time.Second, 4*time.Second)))))
 		s.fault()
 	}
-	s.recover()
+	totals.add("schedules", 1)
+	if !s.recover() {
+		s.lost("FOR GOOD: a voter was destroyed before the last change of votes had reached the others")
+		return
+	}
 
 	settled := len(s.c.Changes())
 	time.Sleep(10 * time.Second)
 	require.Empty(t, s.c.Changes()[settled:], "it changes a cluster that has converged")
 	stopWriting()
-	totals.add("schedules", 1)
 }
 
 func (s *simulation) boot() {
@@ -190,7 +193,8 @@ func (s *simulation) write() (stop func()) {
 }
 
 // recover ends every fault, and waits for the cluster to converge with no other help.
-func (s *simulation) recover() {
+// It reports false if raft itself can elect nobody.
+func (s *simulation) recover() bool {
 	s.log("the faults stop")
 	s.distort(nil)
 	s.c.Heal()
@@ -214,6 +218,15 @@ func (s *simulation) recover() {
 		}
 	})
 
+	for range 30 {
+		if s.leader() == nil {
+			time.Sleep(time.Second)
+		}
+	}
+	if s.leader() == nil && s.stranded() {
+		return false
+	}
+
 	// A server that has flapped may have to be healthy for ten minutes.
 	for since, limit := time.Now(), time.Now().Add(12*time.Minute); time.Since(since) < 2*time.Second; time.Sleep(250 * time.Millisecond) {
 		for _, id := range s.ids() {
@@ -226,4 +239,5 @@ func (s *simulation) recover() {
 		}
 		require.True(s.t, time.Now().Before(limit), "it does not converge on %d voters of %v\n%s", voters, s.ids(), s.c)
 	}
+	return true
 }
