@@ -53,7 +53,8 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	a := &Autopilot{
 		raft: r, delegate: d, monitor: m, promoter: DefaultPromoter{},
 		log: hclog.NewNullLogger(), pollInterval: time.Second,
-		memory: memory{reputations: map[raft.ServerID]reputation{}},
+		memory:  memory{reputations: map[raft.ServerID]reputation{}},
+		journal: journal{counters: Counters{Steps: map[Action]uint64{}}},
 	}
 	for _, option := range options {
 		option(a)
@@ -212,7 +213,9 @@ func (l *leadership) run() {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for l.leads() {
+		began := time.Now()
 		timer.Reset(time.Until(l.pass()))
+		l.journal.countPass(time.Since(began))
 		select {
 		case <-timer.C:
 		case <-l.contacts.wake:

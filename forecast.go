@@ -18,17 +18,44 @@ type Outlook struct {
 	Steps []Step `json:"steps"`
 	// End is the cluster once nothing is left to do or to wait for, with the Holds that remain.
 	End State `json:"end"`
+	// NoQuorum is true if the responsive voters are no majority at the end. Nobody then leads.
+	NoQuorum bool `json:"no_quorum"`
 }
 
 // Forecast tells what the autopilot will do if nothing else changes or, while it is paused, what
 // it would do once resumed. It returns the errors that State does.
-func (a *Autopilot) Forecast() (Outlook, error) {
+func (a *Autopilot) Forecast() (Outlook, error) { return a.ForecastIf(WhatIf{}) }
+
+// WhatIf is a change to suppose in a forecast.
+type WhatIf struct {
+	// Config replaces the current one, if it is not nil.
+	Config *Config
+	// Stop has servers that stop now. If the leader is one, the first responsive voter is taken to
+	// be elected in its place, with the leader's clocks.
+	Stop []raft.ServerID
+}
+
+// ForecastIf is Forecast after a change that is only supposed.
+func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
 	s, err := a.State()
 	if err != nil {
 		return Outlook{}, err
 	}
+	if w.Config != nil {
+		s.Config = *w.Config
+	}
 	s.Config.Paused = false
-	return Forecast(s, a.promoter)
+	if !slices.Contains(w.Stop, s.Leader) {
+		return Forecast(s, a.promoter, w.Stop...)
+	}
+	for _, srv := range s.Servers {
+		if srv.voter() && srv.Responsive && !slices.Contains(w.Stop, srv.ID) {
+			s.Leader = srv.ID
+			return Forecast(s, a.promoter, w.Stop...)
+		}
+	}
+	s.FailureTolerance, s.Healthy = 0, false
+	return Outlook{Start: s.Time, Steps: []Step{}, End: s, NoQuorum: true}, nil
 }
 
 // Forecast runs the planner on s, jumping from one deadline to the next, until nothing is left to
@@ -60,7 +87,7 @@ func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error
 			f.state.Time = d.deadline
 		default:
 			f.state.Holds, f.state.Steps, f.state.Zones = append([]Hold{}, d.holds...), []Step{}, listZones(&f.state)
-			out.End = f.state
+			out.End, out.NoQuorum = f.state, countVotes(&f.state).tolerance() < 0
 			return out, nil
 		}
 	}

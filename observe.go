@@ -111,7 +111,7 @@ func (v *view) merge(members []raft.Server) {
 	if v.list != nil {
 		records = v.list.records
 	}
-	sorted := slices.SortedFunc(slices.Values(members), func(a, b raft.Server) int { return cmp.Compare(a.ID, b.ID) })
+	sorted := sortedByID(members)
 	old, oldTracks := v.state.Servers, v.tracks
 	servers := make([]ServerState, 0, max(len(records), len(sorted)))
 	tracks := make([]*track, 0, cap(servers))
@@ -313,6 +313,10 @@ func (v *view) track(id raft.ServerID) *track {
 		return v.tracks[i]
 	}
 	return nil
+}
+
+func sortedByID(members []raft.Server) []raft.Server {
+	return slices.SortedFunc(slices.Values(members), func(a, b raft.Server) int { return cmp.Compare(a.ID, b.ID) })
 }
 
 func later(a, b time.Time) time.Time {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
 )
 
 // State returns the cluster as this server sees it, with current figures. It never waits, so
@@ -51,6 +52,12 @@ func (a *Autopilot) Subscribe(ctx context.Context) iter.Seq2[State, error] {
 			}
 		}
 	}
+}
+
+// Members returns raft's configuration as this server has it, sorted by ID. It works without a
+// leader, and may then be out of date.
+func (a *Autopilot) Members() []raft.Server {
+	return sortedByID(a.raft.GetConfiguration().Configuration().Servers)
 }
 
 // leadership returns the leadership of raft's current term, or the error that State gives.
@@ -176,14 +183,16 @@ func logChanges(log hclog.Logger, old, s *State) {
 
 // A journal has the steps that this process made last, in any term.
 type journal struct {
-	mu    sync.Mutex
-	steps []Step // replaced, never changed
+	mu       sync.Mutex
+	steps    []Step // replaced, never changed
+	counters Counters
 }
 
 func (j *journal) add(step Step) {
 	const keep = 64
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	j.counters.Steps[step.Action]++
 	step.Number = lastNumber(j.steps) + 1
 	j.steps = slices.Concat(j.steps[max(0, len(j.steps)-keep+1):], []Step{step})
 }

@@ -1,36 +1,80 @@
-// Autopilot tells what a raft cluster's autopilot will do, and why.
+// Autopilot shows what a raft cluster's autopilot does and why, and steers it.
 //
+//	autopilot status
+//	autopilot why ID
 //	autopilot plan cluster.yaml
+//
+// docs/cli.md has every command.
 package main
 
 import (
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
-	"strconv"
-	"strings"
+	"runtime/debug"
+	"time"
 
 	"github.com/alecthomas/kong"
+	"github.com/mattn/go-isatty"
 )
 
 type cli struct {
-	Plan planCommand `cmd:"" help:"Tell what will happen to a cluster, and when, if nothing else changes."`
+	Remote remote `embed:""`
+
+	Status   statusCommand   `cmd:"" group:"Look" help:"Show the servers, what is held, and the last steps."`
+	Why      whyCommand      `cmd:"" group:"Look" help:"Explain one server: its health, its vote, and what will become of it."`
+	Check    checkCommand    `cmd:"" group:"Look" help:"Exit with 0 if it is safe to stop some servers now, and with 2 if not."`
+	Forecast forecastCommand `cmd:"" group:"Look" help:"Tell what will happen, or would if servers stopped or settings changed."`
+	Export   exportCommand   `cmd:"" group:"Look" help:"Print the cluster as a cluster file for plan."`
+	Plan     planCommand     `cmd:"" group:"Look" help:"Tell what will happen to the cluster in a file, and when."`
+
+	Config   configCommand   `cmd:"" group:"Steer" help:"Read or change the Config."`
+	Drain    drainCommand    `cmd:"" group:"Steer" help:"Have a server hand over leadership and, if it can be spared, its vote."`
+	Undrain  undrainCommand  `cmd:"" group:"Steer" help:"End a drain."`
+	Remove   removeCommand   `cmd:"" group:"Steer" help:"Remove a server now, if the guard allows."`
+	Transfer transferCommand `cmd:"" group:"Steer" help:"Move leadership."`
+	Pause    pauseCommand    `cmd:"" group:"Steer" help:"Have the autopilot observe and change nothing."`
+	Resume   resumeCommand   `cmd:"" group:"Steer" help:"End a pause."`
+
+	Version versionCommand `cmd:"" help:"Print this program's version."`
 }
 
-// streams are what a command reads and writes.
-type streams struct {
-	in  io.Reader
-	out io.Writer
+// env is what a command runs in.
+type env struct {
+	ctx      context.Context
+	in       io.Reader
+	out      io.Writer
+	terminal bool
+	colour   bool
 }
+
+// sleep reports whether it slept, or ctx ended first.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// errNo is a check's answer of no, which it has printed already.
+var errNo = errors.New("no")
 
 func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 
 // run returns the exit status.
 func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	helped := false
-	parser := kong.Must(new(cli), kong.Name("autopilot"), kong.Writers(stdout, stderr),
-		kong.Description("Tells what a raft cluster's autopilot will do, and why."),
-		kong.Exit(func(int) { helped = true }))
+	var c cli
+	e, helped := &env{ctx: context.Background(), in: stdin, out: stdout}, false
+	if f, ok := stdout.(*os.File); ok && isatty.IsTerminal(f.Fd()) && os.Getenv("TERM") != "dumb" {
+		e.terminal, e.colour = true, os.Getenv("NO_COLOR") == ""
+	}
+	parser := kong.Must(&c, kong.Name("autopilot"), kong.Writers(stdout, stderr), kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
+		kong.Description("Shows what a raft cluster's autopilot does and why, and steers it. Changes need $AUTOPILOT_TOKEN."),
+		kong.Exit(func(int) { helped = true }), kong.BindToProvider(c.Remote.client))
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}
@@ -41,24 +85,28 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	case err != nil:
 		err = fmt.Errorf("%w (see autopilot --help)", err)
 	default:
-		err = command.Run(streams{stdin, stdout})
+		err = command.Run(e)
 	}
-	if err != nil {
+	switch {
+	case err == nil:
+		return 0
+	case errors.Is(err, errNo):
+		return 2
+	default:
 		_, _ = fmt.Fprintln(stderr, "autopilot:", plain(err.Error()))
 		return 1
 	}
-	return 0
 }
 
-// plain escapes what a terminal would act on, as IDs and addresses may hold anything.
-func plain[T ~string](text T) string {
-	var b strings.Builder
-	for _, r := range string(text) {
-		if strconv.IsGraphic(r) {
-			b.WriteRune(r)
-		} else {
-			b.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
-		}
+type versionCommand struct{ jsonFlag }
+
+func (c versionCommand) Run(e *env) error {
+	version := "unknown"
+	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
+		version = info.Main.Version
 	}
-	return b.String()
+	if c.JSON {
+		return writeJSON(e.out, map[string]string{"version": version})
+	}
+	return e.say("autopilot %s", version)
 }

@@ -3,12 +3,11 @@ package main
 import (
 	"bytes"
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"io"
 	"os"
 	"strings"
-	"text/tabwriter"
+	"time"
 
 	"github.com/hashicorp/raft"
 
@@ -18,11 +17,11 @@ import (
 
 type planCommand struct {
 	File string `arg:"" help:"A cluster file in YAML or JSON, or - for standard input."`
-	JSON bool   `help:"Print JSON in place of the timeline."`
+	jsonFlag
 }
 
-func (c planCommand) Run(s streams) error {
-	in, name := s.in, "standard input"
+func (c planCommand) Run(e *env) error {
+	in, name := e.in, "standard input"
 	if c.File != "-" {
 		f, err := os.Open(c.File)
 		if err != nil {
@@ -40,7 +39,7 @@ func (c planCommand) Run(s streams) error {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	if c.JSON {
-		return writePlanJSON(s.out, outlook)
+		return writePlanJSON(e.out, outlook)
 	}
 
 	var text bytes.Buffer
@@ -50,11 +49,10 @@ func (c planCommand) Run(s streams) error {
 		if outlook, err = cluster.Forecast(nil); err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
-		text.WriteString("\nIf it were resumed now:\n\n")
+		text.WriteString("If it were resumed now:\n\n")
 		writeTimeline(&text, outlook)
 	}
-	_, err = text.WriteTo(s.out)
-	return err
+	return e.show(&text)
 }
 
 type planJSON struct {
@@ -106,22 +104,27 @@ func writePlanJSON(w io.Writer, o autopilot.Outlook) error {
 	for _, h := range end.Holds {
 		p.Held = append(p.Held, holdJSON{h.Action, h.ID, h.Rule, h.Reason})
 	}
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(p)
+	return writeJSON(w, p)
 }
 
-func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
-	var rows [][]string
+func timeline(o autopilot.Outlook) (rows [][]string) {
 	for _, s := range o.Steps {
 		at, what := "now", fmt.Sprintf("%s %s", s.Action, s.ID)
 		if s.Time.After(o.Start) {
-			at = "+" + s.Time.Sub(o.Start).String()
+			at = "+" + s.Time.Sub(o.Start).Round(time.Millisecond).String()
 		}
 		if s.Address != "" {
 			what += " at " + string(s.Address)
 		}
 		rows = append(rows, []string{at, what, s.Reason})
+	}
+	return rows
+}
+
+func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
+	rows := timeline(o)
+	if o.NoQuorum {
+		w.WriteString("The responsive voters are no majority, so the cluster has no quorum.\n\n")
 	}
 	if len(rows) == 0 {
 		w.WriteString("Nothing will change.\n\n")
@@ -129,11 +132,7 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 	writeSection(w, "Steps", rows)
 
 	end := o.End
-	rows = nil
-	for _, h := range end.Holds {
-		rows = append(rows, []string{fmt.Sprintf("%s %s", h.Action, h.ID), string(h.Rule), h.Reason})
-	}
-	writeSection(w, "Held", rows)
+	writeHolds(w, end, end.Holds)
 
 	var unhealthy, warnings [][]string
 	for _, s := range end.Servers {
@@ -147,7 +146,6 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 	writeSection(w, "Not healthy", unhealthy)
 	writeSection(w, "Warnings", warnings)
 	writeSection(w, "In the end", summary(end))
-	w.Truncate(w.Len() - 1)
 }
 
 func summary(s autopilot.State) [][]string {
@@ -168,23 +166,6 @@ func summary(s autopilot.State) [][]string {
 		rows = append(rows, []string{strings.TrimSpace("upgrade " + u.TargetVersion), fmt.Sprintf("%s: %s", u.Status, u.Reason)})
 	}
 	return rows
-}
-
-// writeSection writes a table under a title, or nothing if it has no rows.
-func writeSection(w *bytes.Buffer, title string, rows [][]string) {
-	if len(rows) == 0 {
-		return
-	}
-	w.WriteString(title + "\n")
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	for _, row := range rows {
-		for i := range row {
-			row[i] = plain(row[i])
-		}
-		_, _ = io.WriteString(table, "  "+strings.Join(row, "\t")+"\n") // a bytes.Buffer does not fail
-	}
-	_ = table.Flush()
-	w.WriteString("\n")
 }
 
 // describe lists servers, with what sets any of them apart.

@@ -4,37 +4,62 @@ package main
 
 import (
 	"context"
+	"crypto/rand"
+	"flag"
 	"fmt"
 	"io"
 	"os"
+	"os/signal"
 	"slices"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 func main() {
+	stay := flag.Bool("stay", false, "keep the cluster up at the end, and serve its status page")
+	flag.Parse()
 	p := new(program)
-	demo(p, os.Stdout)
-	p.cleanup()
+	c := demo(p, os.Stdout)
+	if *stay {
+		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+		defer stop()
+		serve(p, os.Stdout, c)
+		<-ctx.Done()
+	}
+	for _, cleanup := range slices.Backward(p.cleanups) {
+		cleanup()
+	}
+}
+
+// serve returns the address of the operator API.
+func serve(t cluster.TB, out io.Writer, c *cluster.Cluster) string {
+	token := rand.Text()
+	address := served.Serve(t, c, operator.Options{Authorize: operator.TokenForChanges(token)}).Of("a").URL
+	_, _ = fmt.Fprintf(out, "\nThe status page is at %s/ui until you press Ctrl-C. For the command line:\n\n"+
+		"  export AUTOPILOT_ADDR=%[1]s AUTOPILOT_TOKEN=%s\n  go run ./cmd/autopilot why e\n", address, token)
+	return address
 }
 
 // program lets a test cluster run outside a test.
-type program struct{ cleanup func() }
+type program struct{ cleanups []func() }
 
 func (*program) Helper()            {}
-func (p *program) Cleanup(f func()) { p.cleanup = f }
+func (p *program) Cleanup(f func()) { p.cleanups = append(p.cleanups, f) }
 
 func (*program) Fatalf(format string, args ...any) {
 	fmt.Fprintf(os.Stderr, "demo: "+format+"\n", args...)
 	os.Exit(1)
 }
 
-func demo(t cluster.TB, out io.Writer) {
+func demo(t cluster.TB, out io.Writer) *cluster.Cluster {
 	n := &narrator{t: t, out: out, start: time.Now()}
 	n.say("Server a starts alone. The waits are cut to a second or two, and MinQuorum is 3.")
 	c := cluster.Start(t, cluster.Options{
@@ -76,6 +101,7 @@ func demo(t cluster.TB, out io.Writer) {
 		t.Fatalf("raft has the members %v, and a write gave the error %v", members, err)
 	}
 	n.say("Raft has kept its three voters, and still takes writes.")
+	return c
 }
 
 // voters is the condition that these servers vote, and that there are no others.

@@ -5,15 +5,23 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
+
+	"github.com/autopilot/autopilot/operator"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestDemoTellsItsStory(t *testing.T) {
 	var out strings.Builder
-	demo(t, &out)
+	c := demo(t, &out)
 	assert.Regexp(t, `(?s)add b .*promote b .*unhealthy c .*promote d .*remove b +it is stale.*`+
 		`hold remove e +\[min-quorum\] 2 voters would remain`, out.String())
 	assert.Contains(t, out.String(), "remove c")
+
+	status, err := operator.Client{URL: serve(t, &out, c)}.Status(t.Context())
+	require.NoError(t, err)
+	assert.NotEmpty(t, status.State.Holds)
+	assert.Regexp(t, `http://127.0.0.1:\d+/ui`, out.String())
 }

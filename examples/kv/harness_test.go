@@ -33,6 +33,8 @@ func TestMain(m *testing.M) {
 	main()
 }
 
+const token = "s3cret"
+
 type output struct {
 	mu   sync.Mutex
 	text bytes.Buffer
@@ -68,7 +70,7 @@ func spawn(t *testing.T, dir string, args ...string) *process {
 	p := &process{t: t, dir: dir, args: args, exited: make(chan struct{})}
 	const free = "127.0.0.1:0"
 	p.cmd = exec.Command(os.Args[0], slices.Concat([]string{"--data", dir, "--raft", free, "--gossip", free, "--http", free}, args)...)
-	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), "KV_TEST_PROCESS=1", "GORACE=atexit_sleep_ms=0"), &p.log
+	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), "KV_TEST_PROCESS=1", "AUTOPILOT_TOKEN="+token, "GORACE=atexit_sleep_ms=0"), &p.log
 	_, err := p.cmd.StdinPipe()
 	require.NoError(t, err)
 	require.NoError(t, p.cmd.Start())
@@ -145,6 +147,7 @@ func (p *process) within(timeout time.Duration, method, path, body string) (stat
 	if err != nil {
 		return 0, err.Error()
 	}
+	req.Header.Set("Authorization", "Bearer "+token)
 	resp, err := web.Do(req)
 	if err != nil {
 		return 0, err.Error()

@@ -14,6 +14,10 @@ import (
 	"unicode/utf8"
 
 	"github.com/hashicorp/raft"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/autopilot/autopilot/metrics"
 )
 
 const (
@@ -25,12 +29,21 @@ const (
 	forwardedHeader = "Kv-Forwarded"
 )
 
-func (s *server) routes() http.Handler {
+func (s *server) routes(serving context.Context) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { reply(w, http.StatusOK, "alive") })
 	mux.HandleFunc("GET /readyz", s.serveReady)
 	mux.HandleFunc("GET /standing", s.serveStanding)
 	mux.HandleFunc("POST /leave", s.serveLeave)
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics.NewCollector(s.pilot, ""))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithCancel(r.Context()) // a long poll must not hold up the shutdown
+		defer cancel()
+		defer context.AfterFunc(serving, cancel)()
+		s.operator.ServeHTTP(w, r.WithContext(ctx))
+	})
 	return http.NewCrossOriginProtection().Handler(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Keys bypass the mux, which would redirect one with // or .. in it to another.
 		if key, ok := strings.CutPrefix(r.URL.Path, "/kv/"); ok {

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -15,6 +16,8 @@ import (
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot/operator"
 )
 
 func TestKeysOnAnyNode(t *testing.T) {
@@ -47,6 +50,34 @@ func TestKeysOnAnyNode(t *testing.T) {
 	leader.expect(http.StatusConflict, "no healthy voter", "POST", "/leave", "")
 	follower.expect(http.StatusOK, "removed", "POST", "/leave", "")
 	follower.expect(http.StatusServiceUnavailable, "has been removed", "GET", "/readyz", "")
+}
+
+func TestOperatorsDecisionsOutlastLeadersAndRestarts(t *testing.T) {
+	t.Parallel()
+	nodes := trio(t)
+	client := func(p *process) operator.Client { return operator.Client{URL: "http://" + p.http, Token: token} }
+	require.ErrorContains(t, operator.Client{URL: "http://" + nodes[0].http}.Pause(t.Context()), "permission denied")
+	require.NoError(t, client(nodes[0]).Pause(t.Context()))
+	require.NoError(t, client(nodes[1]).Drain(t.Context(), raft.ServerID(nodes[2].id)))
+
+	for _, p := range nodes {
+		p.stop(syscall.SIGKILL)
+	}
+	for i, p := range nodes {
+		nodes[i] = p.again()
+		assert.NotContains(t, p.log.String(), token)
+	}
+	var leader *process
+	eventually(t, "the new leader has the Config", func() bool {
+		status, err := client(nodes[0]).Status(t.Context())
+		if err != nil || status.Notice != "" || !status.State.Config.Paused {
+			return false
+		}
+		leader = nodes[slices.IndexFunc(nodes, func(p *process) bool { return p.id == string(status.State.Leader) })]
+		return len(status.State.Config.Drained) == 1
+	})
+	leader.expect(http.StatusOK, "autopilot_paused 1", "GET", "/metrics", "")
+	leader.expect(http.StatusOK, "<title>autopilot", "GET", "/ui", "")
 }
 
 func refuses(t *testing.T, why, dir string, args ...string) {

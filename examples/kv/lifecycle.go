@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"net/http"
+	"strings"
 	"time"
 )
 
@@ -52,6 +53,10 @@ func (s *server) shunLeadership(ctx context.Context) {
 // serveLeave takes this server out of the cluster for good. The process runs on, as the guard may
 // need its vote until there is a replacement.
 func (s *server) serveLeave(w http.ResponseWriter, r *http.Request) {
+	if !s.authorize(r, strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "), true) {
+		reply(w, http.StatusForbidden, "leaving needs the header Authorization: Bearer, with this server's AUTOPILOT_TOKEN")
+		return
+	}
 	ctx, cancel := context.WithTimeout(r.Context(), 10*time.Second)
 	defer cancel()
 	err := s.pilot.HandOver(ctx)

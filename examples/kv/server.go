@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,6 +19,7 @@ import (
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
 	"github.com/autopilot/autopilot/monitor"
+	"github.com/autopilot/autopilot/operator"
 )
 
 // The tags that kv announces.
@@ -27,15 +30,17 @@ const (
 )
 
 type server struct {
-	log    hclog.Logger
-	id     raft.ServerID
-	data   *data
-	fsm    *fsm
-	store  *configStore
-	gossip *gossip.Gossip
-	raft   *raft.Raft
-	pilot  *autopilot.Autopilot
-	client *http.Client
+	log       hclog.Logger
+	id        raft.ServerID
+	data      *data
+	fsm       *fsm
+	store     *configStore
+	gossip    *gossip.Gossip
+	raft      *raft.Raft
+	pilot     *autopilot.Autopilot
+	client    *http.Client
+	operator  *operator.Handler
+	authorize operator.Authorizer
 
 	bootstrapping sync.Mutex
 	stopping      atomic.Bool
@@ -114,6 +119,12 @@ func (s *server) startRaft(peers *listener) (err error) {
 		return fmt.Errorf("starting raft: %w", err)
 	}
 	s.pilot, err = autopilot.New(s.raft, s.gossip, mon, autopilot.WithLogger(s.log.Named("autopilot")))
+	if err != nil {
+		return err
+	}
+	// Anybody may look. Without a token, nobody may steer.
+	s.authorize = operator.TokenForChanges(strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")))
+	s.operator, err = operator.NewHandler(s.pilot, operator.Options{Store: s.store, URL: s.urlOf, Authorize: s.authorize})
 	return err
 }
 
@@ -126,11 +137,12 @@ func (s *server) serve(ctx context.Context, f *flags, clients net.Listener) erro
 	failed := make(chan error, 2)
 	work.Go(func() { failed <- s.pilot.Run(life) })
 	work.Go(func() { s.store.storeFirst(life) })
+	work.Go(func() { s.operator.Run(life) })
 	work.Go(func() { s.bootstrap(life, f) })
 	work.Go(func() { s.shunLeadership(life) })
 
 	web := &http.Server{
-		Handler: s.routes(), ErrorLog: s.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+		Handler: s.routes(ctx), ErrorLog: s.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 30 * time.Second, WriteTimeout: 60 * time.Second,
 		IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}

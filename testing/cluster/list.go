@@ -16,6 +16,7 @@ import (
 type List struct {
 	mu       sync.Mutex
 	config   autopilot.Config
+	index    uint64 // of the Config
 	servers  map[raft.ServerID]autopilot.Server
 	released []raft.ServerID
 	changed  signal.Signal
@@ -23,7 +24,7 @@ type List struct {
 
 // NewList returns a List with no servers.
 func NewList(config autopilot.Config) *List {
-	return &List{config: config, servers: map[raft.ServerID]autopilot.Server{}}
+	return &List{config: config, index: 1, servers: map[raft.ServerID]autopilot.Server{}}
 }
 
 // Set adds records, or replaces those with the same IDs.
@@ -68,7 +69,9 @@ func (l *List) Drop(ids ...raft.ServerID) {
 }
 
 // Configure changes the Config.
-func (l *List) Configure(edit func(*autopilot.Config)) { l.change(func() { edit(&l.config) }) }
+func (l *List) Configure(edit func(*autopilot.Config)) {
+	l.change(func() { edit(&l.config); l.index++ })
+}
 
 // Released returns the IDs that were passed to RemoveFailedServer, in order.
 func (l *List) Released() []raft.ServerID {
@@ -89,6 +92,23 @@ func (l *List) Config(context.Context) (autopilot.Config, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.config, nil
+}
+
+// Load implements autopilot.ConfigStore.
+func (l *List) Load(context.Context) (autopilot.Config, uint64, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.config, l.index, nil
+}
+
+// CompareAndSet implements autopilot.ConfigStore.
+func (l *List) CompareAndSet(_ context.Context, c autopilot.Config, index uint64) (set bool, _ error) {
+	l.change(func() {
+		if set = index == l.index; set {
+			l.config, l.index = c, index+1
+		}
+	})
+	return set, nil
 }
 
 // KnownServers implements autopilot.Delegate. The order is random.

@@ -1,0 +1,81 @@
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/operator"
+)
+
+type configCommand struct {
+	Get configGet `cmd:"" help:"Print the Config, as YAML that kv --config and cluster files take."`
+	Set configSet `cmd:"" help:"Change settings, all or none."`
+}
+
+type configGet struct{ jsonFlag }
+
+func (c configGet) Run(e *env, client operator.Client) error {
+	stored, err := client.Config(e.ctx)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		return writeJSON(e.out, stored)
+	}
+	var settings map[string]json.RawMessage
+	data, err := json.Marshal(stored.Config)
+	if err == nil {
+		err = json.Unmarshal(data, &settings)
+	}
+	for _, key := range slices.Sorted(maps.Keys(settings)) {
+		if string(settings[key]) == "null" {
+			settings[key] = []byte("[]")
+		}
+		err = errors.Join(err, e.say("%s: %s", key, settings[key]))
+	}
+	return err
+}
+
+type configSet struct {
+	Settings []string `arg:"" name:"KEY=VALUE" help:"As in min_quorum=5 stale_grace=1m drained=a,b."`
+}
+
+func (c configSet) Run(e *env, client operator.Client) error {
+	stored, err := edited(e, client, c.Settings)
+	if err == nil {
+		err = client.SetConfig(e.ctx, stored)
+	}
+	if err != nil {
+		return err
+	}
+	return e.say("set %s", strings.Join(c.Settings, " "))
+}
+
+// edited returns the cluster's Config with some settings changed.
+func edited(e *env, client operator.Client, settings []string) (stored operator.StoredConfig, err error) {
+	var fields []string
+	for _, setting := range settings {
+		key, value, ok := strings.Cut(setting, "=")
+		if !ok {
+			return stored, fmt.Errorf("%q is not KEY=VALUE", setting)
+		}
+		key = strings.ReplaceAll(key, "-", "_")
+		field, _ := json.Marshal(map[string]string{key: value}) // strings always marshal
+		if key == "drained" {
+			field, _ = json.Marshal(map[string][]string{key: append([]string{}, strings.FieldsFunc(value, func(r rune) bool { return r == ',' })...)})
+		}
+		fields = append(fields, string(field[1:len(field)-1]))
+	}
+	if stored, err = client.Config(e.ctx); err != nil {
+		return stored, err
+	}
+	if stored.Config, err = clusterfile.ReadConfig(strings.NewReader("{"+strings.Join(fields, ",")+"}"), stored.Config); err != nil {
+		return stored, errors.New(strings.TrimPrefix(err.Error(), "line 1: "))
+	}
+	return stored, nil
+}

@@ -1,0 +1,67 @@
+package main
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/operator"
+)
+
+// remote has the flags that lead to a live cluster.
+type remote struct {
+	Addr       string `env:"AUTOPILOT_ADDR" default:"127.0.0.1:8500" placeholder:"URL" help:"Any server of the cluster (${default})."`
+	CACert     string `name:"ca-cert" env:"AUTOPILOT_CACERT" placeholder:"FILE" help:"Trust only the certificates in this PEM file."`
+	ClientCert string `env:"AUTOPILOT_CLIENT_CERT" and:"client" placeholder:"FILE" help:"A certificate to show the server."`
+	ClientKey  string `env:"AUTOPILOT_CLIENT_KEY" and:"client" placeholder:"FILE" help:"Its key."`
+}
+
+// client connects as the flags say. The token has no flag, which ps would show.
+func (r *remote) client() (operator.Client, error) {
+	config, scheme := &tls.Config{MinVersion: tls.VersionTLS12}, "http://"
+	if r.CACert != "" {
+		pem, err := os.ReadFile(r.CACert)
+		if err != nil {
+			return operator.Client{}, err
+		}
+		if config.RootCAs, scheme = x509.NewCertPool(), "https://"; !config.RootCAs.AppendCertsFromPEM(pem) {
+			return operator.Client{}, fmt.Errorf("%s has no certificate in PEM", r.CACert)
+		}
+	}
+	if r.ClientCert != "" {
+		pair, err := tls.LoadX509KeyPair(r.ClientCert, r.ClientKey)
+		if err != nil {
+			return operator.Client{}, fmt.Errorf("the client's certificate: %w", err)
+		}
+		config.Certificates, scheme = []tls.Certificate{pair}, "https://"
+	}
+	address := strings.TrimSpace(r.Addr)
+	if !strings.Contains(address, "://") {
+		address = scheme + address
+	}
+	return operator.Client{
+		URL: address, Token: strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")),
+		HTTP: &http.Client{
+			Timeout: 30 * time.Second, Transport: &http.Transport{TLSClientConfig: config, Proxy: http.ProxyFromEnvironment},
+			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+		},
+	}, nil
+}
+
+// currentState returns the leader's State, and never an old one.
+func currentState(e *env, c operator.Client) (autopilot.State, error) {
+	status, err := c.Status(e.ctx)
+	if err == nil && status.Notice != "" {
+		err = errors.New(status.Notice)
+	}
+	if err != nil {
+		return autopilot.State{}, err
+	}
+	return *status.State, nil
+}

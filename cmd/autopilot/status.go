@@ -1,0 +1,236 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/operator"
+)
+
+type statusCommand struct {
+	jsonFlag
+	Watch bool `help:"Show it again at each change, until interrupted."`
+}
+
+func (c statusCommand) Run(e *env, client operator.Client) error {
+	status, err := client.Status(e.ctx)
+	if err != nil {
+		return err
+	}
+	for shown := ""; ; {
+		redraw := c.Watch && e.terminal && !c.JSON
+		if redraw {
+			_, _ = io.WriteString(e.out, "\x1b[H\x1b[2J") // the next write reports any error
+		}
+		if redraw || status.Cursor != shown {
+			if err := c.show(e, status); err != nil {
+				return err
+			}
+		}
+		if shown = status.Cursor; !c.Watch {
+			return nil
+		}
+		// A watch outlasts the restart of the server that it asks.
+		if status, err = client.NextStatus(e.ctx, status, time.Second); err != nil && sleep(e.ctx, time.Second) {
+			status = operator.Status{Notice: err.Error(), Cursor: "lost"}
+		}
+	}
+}
+
+func (c statusCommand) show(e *env, status operator.Status) error {
+	if c.JSON {
+		return writeJSON(e.out, status)
+	}
+	var w bytes.Buffer
+	if status.Notice != "" {
+		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", plain(status.Notice))
+		var rows [][]string
+		for _, m := range status.Members {
+			rows = append(rows, []string{string(m.ID), string(m.Address), string(m.Suffrage)})
+		}
+		if writeSection(&w, "This server's raft configuration", rows); status.State != nil {
+			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", brief(time.Duration(status.Age*float64(time.Second))))
+		}
+	}
+	if s := status.State; s != nil {
+		writeState(&w, *s)
+	}
+	return e.show(&w)
+}
+
+func writeState(w *bytes.Buffer, s autopilot.State) {
+	writeSection(w, health(s.Healthy), append(obstacles(s), summary(s)...))
+	rows := [][]string{{"ID", "ADDRESS", "ROLE", "ZONE", "VERSION", "LAG", "HEARD", "HEALTH"}}
+	for _, srv := range s.Servers {
+		rows = append(rows, []string{
+			string(srv.ID), string(cmp.Or(srv.RaftAddress, srv.Address)), role(s, srv), cmp.Or(srv.Zone, "-"),
+			cmp.Or(srv.Tags[s.Config.VersionTag], srv.Version, "-"), fmt.Sprint(srv.Lag), heard(s, srv), condition(s, srv),
+		})
+	}
+	writeSection(w, "Servers", rows)
+	writeHolds(w, s, s.Holds)
+	writeSteps(w, s, s.Steps[max(0, len(s.Steps)-5):])
+}
+
+// obstacles has what keeps the autopilot from changing anything.
+func obstacles(s autopilot.State) (rows [][]string) {
+	if s.Problem != "" {
+		rows = append(rows, []string{"✕ problem", s.Problem})
+	}
+	if s.Config.Paused {
+		rows = append(rows, []string{"paused", "it observes, and changes nothing until it is resumed"})
+	}
+	return rows
+}
+
+func health(healthy bool) string {
+	if healthy {
+		return "✓ healthy"
+	}
+	return "✕ unhealthy"
+}
+
+func role(s autopilot.State, srv autopilot.ServerState) string {
+	role := string(srv.Suffrage)
+	switch {
+	case srv.ID == s.Leader:
+		role = "leader"
+	case srv.Suffrage == autopilot.NonMember:
+		role = "not a member"
+	case srv.NodeType != autopilot.TypeVoter && (srv.Eligible || srv.Suffrage == autopilot.NonVoter):
+		role = string(srv.NodeType)
+	}
+	if srv.Draining {
+		role += ", draining"
+	}
+	return role
+}
+
+func heard(s autopilot.State, srv autopilot.ServerState) string {
+	if srv.LastContact.IsZero() {
+		return "never"
+	}
+	return brief(s.Time.Sub(srv.LastContact))
+}
+
+func condition(s autopilot.State, srv autopilot.ServerState) string {
+	text := health(srv.Healthy)
+	switch {
+	case !srv.Healthy:
+		text += ": " + srv.Reason
+	case !srv.Stable && !srv.StableAt.IsZero():
+		text += ", stable in " + brief(srv.StableAt.Sub(s.Time))
+	}
+	if srv.Warning != "" {
+		text += "; " + srv.Warning
+	}
+	return text
+}
+
+func writeHolds(w *bytes.Buffer, s autopilot.State, holds []autopilot.Hold) {
+	var rows [][]string
+	for _, h := range holds {
+		if h.Until.After(s.Time) {
+			h.Reason += fmt.Sprintf(" (ends in %s)", brief(h.Until.Sub(s.Time)))
+		}
+		rows = append(rows, []string{fmt.Sprintf("%s %s", h.Action, h.ID), string(h.Rule), h.Reason})
+	}
+	writeSection(w, "Held", rows)
+}
+
+func writeSteps(w *bytes.Buffer, s autopilot.State, steps []autopilot.Step) {
+	var rows [][]string
+	for _, step := range steps {
+		rows = append(rows, []string{brief(s.Time.Sub(step.Time)) + " ago", fmt.Sprintf("%s %s", step.Action, step.ID), step.Reason})
+	}
+	writeSection(w, "Last steps", rows)
+}
+
+type whyCommand struct {
+	ID raft.ServerID `arg:"" help:"The server."`
+	jsonFlag
+}
+
+// An explanation is all that the leader knows of one server.
+type explanation struct {
+	Server autopilot.ServerState `json:"server"`
+	Vote   string                `json:"vote"`
+	Holds  []autopilot.Hold      `json:"holds"`
+	Steps  []autopilot.Step      `json:"steps"`
+	Next   []autopilot.Step      `json:"next"`
+}
+
+func (c whyCommand) Run(e *env, client operator.Client) error {
+	s, err := currentState(e, client)
+	if err != nil {
+		return err
+	}
+	other := func(step autopilot.Step) bool { return step.ID != c.ID }
+	steps := slices.DeleteFunc(slices.Clone(s.Steps), other)
+	srv, known := s.Server(c.ID)
+	if !known && len(steps) > 0 {
+		last := steps[len(steps)-1]
+		return fmt.Errorf("%q is gone; its last step was %s, %s ago, as %s", c.ID, last.Action, brief(s.Time.Sub(last.Time)), last.Reason)
+	} else if !known {
+		return fmt.Errorf("%q is neither listed nor a member", c.ID)
+	}
+	outlook, err := client.Forecast(e.ctx, autopilot.WhatIf{})
+	if err != nil {
+		return err
+	}
+	outlook.Steps = slices.DeleteFunc(outlook.Steps, other)
+	x := explanation{srv, vote(s, srv), slices.DeleteFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID != c.ID }), steps, outlook.Steps}
+	if c.JSON {
+		return writeJSON(e.out, x)
+	}
+
+	listed := fmt.Sprintf("%s, at %s", srv.Status, srv.Address)
+	if srv.Stale {
+		listed = "not for " + brief(s.Time.Sub(srv.StaleSince))
+	} else if srv.Status == autopilot.StatusAlive && !srv.Answering && srv.Suffrage != autopilot.NonMember {
+		listed += "; a server that is listed as alive is never pruned"
+	}
+	facts := [][]string{{"health", condition(s, srv)}, {"vote", x.Vote}, {"listed", listed}, {"last heard", heard(s, srv)}, {"lag", fmt.Sprint(srv.Lag)}}
+	if srv.Usurper != "" {
+		facts = append(facts, []string{"at its address", string(srv.Usurper)})
+	}
+	var w bytes.Buffer
+	writeSection(&w, fmt.Sprintf("%s (%s)", srv.ID, role(s, srv)), append(facts, obstacles(s)...))
+	writeHolds(&w, s, x.Holds)
+	writeSteps(&w, s, x.Steps)
+	writeSection(&w, "To come, if nothing else changes", timeline(outlook))
+	return e.show(&w)
+}
+
+// vote says why a server has a vote, or has none.
+func vote(s autopilot.State, srv autopilot.ServerState) string {
+	switch {
+	case srv.Suffrage == autopilot.Voter && srv.Draining:
+		return "it keeps its vote until another server can take it, or MinQuorum can spare it"
+	case srv.Suffrage == autopilot.Voter:
+		return "it votes"
+	case srv.Suffrage == autopilot.NonMember:
+		return "none: it is not a member"
+	case !srv.Eligible:
+		return fmt.Sprintf("none: its node type, %s, may not vote", srv.NodeType)
+	case srv.Draining:
+		return "none: it is draining"
+	case !srv.Stable:
+		return "none: it is not stable"
+	case slices.ContainsFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID == srv.ID && h.Action == autopilot.ActionPromote }):
+		return "none yet: its promotion is held"
+	case s.Config.Paused || s.Problem != "":
+		return "none: it is stable, but nothing is being changed"
+	case s.Upgrade.Status == autopilot.UpgradeAwaitNewVoters && slices.Contains(s.Upgrade.New, srv.ID):
+		return "none yet: " + s.Upgrade.Reason
+	default:
+		return "none: it stands by, as the Promoter has all the voters it wants"
+	}
+}

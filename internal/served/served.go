@@ -1,0 +1,58 @@
+// Package served puts the operator handler in front of each node of a test cluster, on loopback.
+package served
+
+import (
+	"context"
+	"fmt"
+	"net/http/httptest"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/operator"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// Servers are the HTTP servers of a cluster's nodes.
+type Servers struct {
+	servers sync.Map // of *httptest.Server, by ID
+}
+
+// Serve starts a server for each node that the cluster has now. It fills in the Store and the URL.
+func Serve(t cluster.TB, c *cluster.Cluster, o operator.Options) *Servers {
+	t.Helper()
+	nodes := new(Servers)
+	o.Store = c.List
+	o.URL = func(id raft.ServerID) (string, error) {
+		if _, known := nodes.servers.Load(id); !known {
+			return "", fmt.Errorf("%q has no HTTP server", id)
+		}
+		return nodes.Of(id).URL, nil
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	var mirrors sync.WaitGroup
+	for _, n := range c.Nodes() {
+		h, err := operator.NewHandler(n.Autopilot, o)
+		if err != nil {
+			t.Fatalf("serving %s: %v", n.ID, err)
+		}
+		server := httptest.NewServer(h)
+		nodes.servers.Store(n.ID, server)
+		mirrors.Go(func() { h.Run(ctx) })
+		t.Cleanup(func() { nodes.Stop(n.ID) })
+	}
+	t.Cleanup(func() { cancel(); mirrors.Wait() })
+	return nodes
+}
+
+// Of returns the server of a node.
+func (n *Servers) Of(id raft.ServerID) *httptest.Server {
+	server, _ := n.servers.Load(id)
+	return server.(*httptest.Server)
+}
+
+// Stop ends a node's server and the requests that it is serving.
+func (n *Servers) Stop(id raft.ServerID) {
+	n.Of(id).CloseClientConnections()
+	n.Of(id).Close()
+}

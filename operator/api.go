@@ -1,0 +1,243 @@
+package operator
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/clusterfile"
+)
+
+// ErrConfigChanged means that a compare-and-set found another index, and changed nothing.
+var ErrConfigChanged = errors.New("the Config has changed since it was read")
+
+// StoredConfig is the Config with its index for compare-and-set.
+type StoredConfig struct {
+	Config autopilot.Config `json:"config"`
+	Index  uint64           `json:"index"`
+}
+
+// Verdict says whether servers can be stopped.
+type Verdict struct {
+	Safe   bool   `json:"safe"`
+	Reason string `json:"reason"`
+}
+
+// apiError is the body of a refusal.
+type apiError struct {
+	Message string          `json:"error"`
+	Hold    *autopilot.Hold `json:"hold,omitempty"`
+}
+
+func refuseAPI(x exchange, status int, err error) {
+	body := apiError{Message: err.Error()}
+	if h := new(autopilot.Hold); errors.As(err, h) {
+		body.Hold = h
+	}
+	_ = reply(x, status, body)
+}
+
+func (h *Handler) routeAPI() {
+	for route, serve := range map[string]func(exchange) error{
+		"GET state": h.getState, "GET config": h.getConfig, "PATCH config": h.patchConfig,
+		"GET forecast": h.getForecast, "GET check": h.getCheck,
+		"POST drain": h.drain, "POST undrain": h.undrain, "POST pause": h.pausing(true), "POST resume": h.pausing(false),
+		"POST remove": h.remove, "POST transfer": h.transfer,
+	} {
+		h.handle(strings.Replace(route, " ", " /v1/autopilot/", 1), refuseAPI, serve)
+	}
+}
+
+// config returns the Config of the leader or, with ?stale, of this server.
+func (h *Handler) config(x exchange) (c StoredConfig, err error) {
+	if !x.URL.Query().Has("stale") || changes(x.Request) {
+		if _, err := h.state(x.Context()); err != nil {
+			return c, err
+		}
+	}
+	if c.Config, c.Index, err = h.options.Store.Load(x.Context()); err != nil {
+		return c, fmt.Errorf("loading the Config: %w", err)
+	}
+	return c, nil
+}
+
+// editConfig stores an edit of the Config. With ?cas it fails if the index is another. Without, it
+// makes the edit again on whatever has changed meanwhile.
+func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) error {
+	query := x.URL.Query()
+	cas, err := strconv.ParseUint(query.Get("cas"), 10, 64)
+	if err != nil && query.Has("cas") {
+		return badRequest("cas must be an index, not %q", query.Get("cas"))
+	}
+	for range 10 {
+		stored, err := h.config(x)
+		if err != nil {
+			return err
+		}
+		c := stored.Config
+		c.Drained = slices.Clone(c.Drained)
+		if err = edit(&c); err == nil {
+			err = c.Validate()
+		}
+		if err != nil {
+			return badRequest("%w", err)
+		}
+		if query.Has("cas") && cas != stored.Index {
+			break
+		}
+		if set, err := h.options.Store.CompareAndSet(x.Context(), c, stored.Index); err != nil {
+			return fmt.Errorf("storing the Config: %w", err)
+		} else if set {
+			h.awaitEffect(x.Context(), c)
+			return nil
+		}
+	}
+	return ErrConfigChanged
+}
+
+// awaitEffect gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
+func (h *Handler) awaitEffect(ctx context.Context, c autopilot.Config) {
+	h.pilot.Refresh()
+	ctx, cancel := context.WithTimeout(ctx, maxAge)
+	defer cancel()
+	c.Drained = slices.Compact(slices.Sorted(slices.Values(c.Drained)))
+	for s, err := range h.pilot.Subscribe(ctx) {
+		if err != nil || fmt.Sprint(s.Config) == fmt.Sprint(c) {
+			return
+		}
+	}
+}
+
+func (h *Handler) getConfig(x exchange) error {
+	c, err := h.config(x)
+	if err != nil {
+		return err
+	}
+	return reply(x, http.StatusOK, c)
+}
+
+// done answers a change that has no more to say.
+func done(x exchange, err error) error {
+	if err == nil {
+		x.w.WriteHeader(http.StatusNoContent)
+	}
+	return err
+}
+
+func (h *Handler) patchConfig(x exchange) error {
+	return done(x, h.editConfig(x, func(c *autopilot.Config) (err error) {
+		*c, err = clusterfile.ReadConfig(bytes.NewReader(x.body), *c)
+		return err
+	}))
+}
+
+func (h *Handler) pausing(paused bool) func(exchange) error {
+	return func(x exchange) error {
+		return done(x, h.editConfig(x, func(c *autopilot.Config) error { c.Paused = paused; return nil }))
+	}
+}
+
+func idOf(x exchange) (raft.ServerID, error) {
+	if ids := x.URL.Query()["id"]; len(ids) == 1 && ids[0] != "" {
+		return raft.ServerID(ids[0]), nil
+	}
+	return "", badRequest("id must name one server")
+}
+
+func (h *Handler) drain(x exchange) error {
+	id, err := idOf(x)
+	if err != nil {
+		return err
+	}
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	if _, known := s.Server(id); !known {
+		return fmt.Errorf("drain %q: %w", id, autopilot.ErrUnknownServer)
+	}
+	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
+		if !slices.Contains(c.Drained, id) {
+			c.Drained = append(c.Drained, id)
+		}
+		return nil
+	}))
+}
+
+func (h *Handler) undrain(x exchange) error {
+	id, err := idOf(x)
+	if err != nil {
+		return err
+	}
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	if srv, known := s.Server(id); srv.Drain {
+		return failure(http.StatusConflict, "%q drains by its own record, which only the application can change", id)
+	} else if !known && !slices.Contains(s.Config.Drained, id) {
+		return fmt.Errorf("undrain %q: %w", id, autopilot.ErrUnknownServer)
+	}
+	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
+		c.Drained = slices.DeleteFunc(c.Drained, func(other raft.ServerID) bool { return other == id })
+		return nil
+	}))
+}
+
+func (h *Handler) remove(x exchange) error {
+	id, err := idOf(x)
+	if err != nil {
+		return err
+	}
+	return done(x, h.pilot.Remove(x.Context(), id))
+}
+
+func (h *Handler) transfer(x exchange) error {
+	return done(x, h.pilot.Transfer(x.Context(), raft.ServerID(x.URL.Query().Get("id"))))
+}
+
+func stopping(x exchange) (ids []raft.ServerID) {
+	for _, id := range x.URL.Query()["stop"] {
+		ids = append(ids, raft.ServerID(id))
+	}
+	return ids
+}
+
+func (h *Handler) getCheck(x exchange) error {
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	for _, id := range stopping(x) {
+		if _, known := s.Server(id); !known {
+			return fmt.Errorf("stop %q: %w", id, autopilot.ErrUnknownServer)
+		}
+	}
+	safe, reason := s.SafeToStop(stopping(x)...)
+	return reply(x, http.StatusOK, Verdict{safe, reason})
+}
+
+func (h *Handler) getForecast(x exchange) error {
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	if settings := x.URL.Query().Get("config"); settings != "" {
+		if s.Config, err = clusterfile.ReadConfig(strings.NewReader(settings), s.Config); err != nil {
+			return badRequest("config: %w", err)
+		}
+	}
+	outlook, err := h.pilot.ForecastIf(autopilot.WhatIf{Config: &s.Config, Stop: stopping(x)})
+	if err != nil {
+		return err
+	}
+	return reply(x, http.StatusOK, outlook)
+}

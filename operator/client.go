@@ -1,0 +1,172 @@
+package operator
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// Client calls a Handler on any server of a cluster. A change that the guard refuses returns an
+// autopilot.Hold, and any other refusal an *Error.
+type Client struct {
+	// URL is where the Handler is mounted, as in "http://127.0.0.1:8500".
+	URL   string
+	Token string
+	// HTTP makes the requests. The default follows no redirect.
+	HTTP *http.Client
+
+	forwarded bool
+}
+
+// Error is a refusal by the server. errors.Is finds ErrConfigChanged and autopilot.ErrUnknownServer in it.
+type Error struct {
+	StatusCode int
+	Message    string
+}
+
+func (e *Error) Error() string { return e.Message }
+
+// Is matches the errors that a caller acts on.
+func (e *Error) Is(target error) bool {
+	return (target == ErrConfigChanged || target == autopilot.ErrUnknownServer) && strings.HasSuffix(e.Message, target.Error())
+}
+
+// Status returns the leader's State or, without a leader, what the server knows.
+func (c Client) Status(ctx context.Context) (Status, error) { return c.status(ctx, "", 0) }
+
+// NextStatus is Status once that differs from last, or when wait is over, which may be up to 30 s.
+func (c Client) NextStatus(ctx context.Context, last Status, wait time.Duration) (Status, error) {
+	return c.status(ctx, last.Cursor, wait)
+}
+
+func (c Client) status(ctx context.Context, after string, wait time.Duration) (Status, error) {
+	s, err := get[Status](ctx, c, "state", url.Values{"after": {after}, "wait": {wait.String()}})
+	if err == nil && s.State == nil && s.Notice == "" {
+		err = fmt.Errorf("%s is no autopilot", c.URL)
+	}
+	return s, err
+}
+
+// Config returns the leader's Config.
+func (c Client) Config(ctx context.Context) (StoredConfig, error) {
+	return get[StoredConfig](ctx, c, "config", nil)
+}
+
+// SetConfig stores a Config if the index is still the one it was read with, and else returns ErrConfigChanged.
+func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
+	s.Config.Drained = append([]raft.ServerID{}, s.Config.Drained...) // null would leave it as it is
+	settings, err := json.Marshal(s.Config)
+	if err == nil {
+		_, err = c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, string(settings))
+	}
+	return err
+}
+
+// Forecast tells what the autopilot will do, or would after a change that is only supposed.
+func (c Client) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Outlook, error) {
+	query := stopQuery(w.Stop)
+	if w.Config != nil {
+		config := *w.Config
+		config.Drained = append([]raft.ServerID{}, config.Drained...)
+		settings, err := json.Marshal(config)
+		if err != nil {
+			return autopilot.Outlook{}, err
+		}
+		query.Set("config", string(settings))
+	}
+	return get[autopilot.Outlook](ctx, c, "forecast", query)
+}
+
+// SafeToStop asks the leader whether the cluster keeps a quorum without these servers.
+func (c Client) SafeToStop(ctx context.Context, ids ...raft.ServerID) (Verdict, error) {
+	return get[Verdict](ctx, c, "check", stopQuery(ids))
+}
+
+func stopQuery(ids []raft.ServerID) url.Values {
+	query := url.Values{}
+	for _, id := range ids {
+		query.Add("stop", string(id))
+	}
+	return query
+}
+
+// Drain adds a server to Config.Drained. It does not wait for the server to hand over.
+func (c Client) Drain(ctx context.Context, id raft.ServerID) error { return c.post(ctx, "drain", id) }
+
+// Undrain takes a server out of Config.Drained.
+func (c Client) Undrain(ctx context.Context, id raft.ServerID) error {
+	return c.post(ctx, "undrain", id)
+}
+
+// Remove is Autopilot.Remove on the leader.
+func (c Client) Remove(ctx context.Context, id raft.ServerID) error { return c.post(ctx, "remove", id) }
+
+// Transfer is Autopilot.Transfer on the leader.
+func (c Client) Transfer(ctx context.Context, id raft.ServerID) error {
+	return c.post(ctx, "transfer", id)
+}
+
+// Pause sets Config.Paused.
+func (c Client) Pause(ctx context.Context) error { return c.post(ctx, "pause", "") }
+
+// Resume clears Config.Paused.
+func (c Client) Resume(ctx context.Context) error { return c.post(ctx, "resume", "") }
+
+func (c Client) post(ctx context.Context, route string, id raft.ServerID) error {
+	_, err := c.do(ctx, http.MethodPost, route, url.Values{"id": {string(id)}}, "")
+	return err
+}
+
+func get[T any](ctx context.Context, c Client, route string, query url.Values) (answer T, err error) {
+	body, err := c.do(ctx, http.MethodGet, route, query, "")
+	if err != nil {
+		return answer, err
+	}
+	if err := json.Unmarshal(body, &answer); err != nil {
+		return answer, fmt.Errorf("%s does not answer as an autopilot does: %w", c.URL, err)
+	}
+	return answer, nil
+}
+
+var defaultClient = &http.Client{CheckRedirect: noRedirect}
+
+func (c Client) do(ctx context.Context, method, route string, query url.Values, body string) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.URL, "/")+"/v1/autopilot/"+route+"?"+query.Encode(), strings.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	if c.Token != "" {
+		req.Header.Set("Authorization", "Bearer "+c.Token)
+	}
+	if c.forwarded {
+		req.Header.Set(forwardedHeader, "1")
+	}
+	resp, err := cmp.Or(c.HTTP, defaultClient).Do(req)
+	if withURL := new(url.Error); errors.As(err, &withURL) {
+		return nil, fmt.Errorf("asking %s: %w", req.URL.Host, withURL.Err)
+	}
+	defer resp.Body.Close()
+	answer, err := io.ReadAll(resp.Body)
+	if err != nil || resp.StatusCode/100 == 2 {
+		return answer, err
+	}
+	var refusal apiError
+	if json.Unmarshal(answer, &refusal) != nil || refusal.Message == "" {
+		refusal.Message = fmt.Sprintf("%s answered %s; is an autopilot mounted there?", req.URL.Host, resp.Status)
+	}
+	if refusal.Hold != nil {
+		return nil, *refusal.Hold
+	}
+	return nil, &Error{resp.StatusCode, refusal.Message}
+}

@@ -1,0 +1,208 @@
+// Package operator lets operators see and steer an autopilot over HTTP: an API with its Go client,
+// the autopilot routes of Consul and Vault, and a status page. Any server answers.
+//
+// docs/operator.md lists the routes.
+package operator
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"crypto/subtle"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// Options connect a Handler to the application.
+type Options struct {
+	// Store has the Config that the Delegate returns. It is required.
+	Store autopilot.ConfigStore
+	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests are
+	// forwarded nowhere else. Without it a follower only names the leader.
+	URL func(raft.ServerID) (string, error)
+	// Authorize sees every request. Without it, reads are allowed and changes are refused.
+	Authorize Authorizer
+	// Token is what this server shows the leader to mirror its State, if reads need one.
+	Token string
+	// Transport carries requests to the leader. The default uses no proxy.
+	Transport http.RoundTripper
+}
+
+// An Authorizer decides whether a request may go on. The token comes from the header Authorization:
+// Bearer, X-Consul-Token or X-Vault-Token. A forwarded request is authorized again on the leader.
+type Authorizer func(r *http.Request, token string, change bool) bool
+
+// TokenForChanges lets anybody read, and those with the token make changes. With an empty token nobody can.
+func TokenForChanges(token string) Authorizer {
+	want := sha256.Sum256([]byte(token)) // equal lengths keep the comparison's time constant
+	return func(_ *http.Request, given string, change bool) bool {
+		got := sha256.Sum256([]byte(given))
+		return !change || subtle.ConstantTimeCompare(want[:], got[:]) == 1 && token != ""
+	}
+}
+
+// Handler serves /ui and the routes under /v1/autopilot/, /v1/operator/ and /v1/sys/storage/raft/autopilot/.
+type Handler struct {
+	pilot   *autopilot.Autopilot
+	options Options
+	mux     *http.ServeMux
+	peers   *http.Client
+	mirror  mirror
+}
+
+// NewHandler returns a Handler for an autopilot. Call its Run too.
+func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
+	if pilot == nil || o.Store == nil {
+		return nil, errors.New("operator: an Autopilot and a Store are required")
+	}
+	if o.Authorize == nil {
+		o.Authorize = TokenForChanges("")
+	}
+	if o.Transport == nil {
+		o.Transport = &http.Transport{IdleConnTimeout: time.Minute}
+	}
+	h := &Handler{pilot: pilot, options: o, mux: http.NewServeMux(), peers: &http.Client{Transport: o.Transport, CheckRedirect: noRedirect}}
+	h.routeAPI()
+	h.routeConsul()
+	h.routeVault()
+	h.routePage()
+	return h, nil
+}
+
+func noRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("Cache-Control", "no-store")
+	h.mux.ServeHTTP(w, r)
+}
+
+const (
+	maxBody = 1 << 20
+	// changeTimeout bounds the wait for a change. A removal may wait for a leave hook.
+	changeTimeout = 25 * time.Second
+)
+
+// An exchange is one request, with its body read.
+type exchange struct {
+	*http.Request
+	w    http.ResponseWriter
+	body []byte
+}
+
+func reply[T any](x exchange, status int, body T) error {
+	x.w.Header().Set("Content-Type", "application/json")
+	x.w.WriteHeader(status)
+	_ = json.NewEncoder(x.w).Encode(body) // the client has gone
+	return nil
+}
+
+// A dialect writes an error as one family of clients expects it.
+type dialect func(x exchange, status int, err error)
+
+// handle adds a route. If serve finds that this server does not lead, the request goes to the one that does.
+func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) error) {
+	h.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
+		x := exchange{Request: r, w: w}
+		if changes(r) {
+			ctx, cancel := context.WithTimeout(r.Context(), changeTimeout)
+			defer cancel()
+			x.Request = r.WithContext(ctx)
+		}
+		err := h.admit(&x)
+		if err == nil {
+			err = serve(x)
+		}
+		if follower := (autopilot.NotLeaderError{}); errors.As(err, &follower) && h.mayForward(x, follower.Leader) {
+			err = h.forward(x, follower.Leader)
+		}
+		if err != nil {
+			refuse(x, statusOf(err), err)
+		}
+	})
+}
+
+func changes(r *http.Request) bool { return r.Method != http.MethodGet && r.Method != http.MethodHead }
+
+var sameOrigin = http.NewCrossOriginProtection()
+
+func (h *Handler) admit(x *exchange) (err error) {
+	if err := sameOrigin.Check(x.Request); err != nil {
+		return failure(http.StatusForbidden, "%w", err)
+	}
+	if !h.options.Authorize(x.Request, tokenOf(x.Request), changes(x.Request)) {
+		return failure(http.StatusForbidden, "permission denied: the token is missing or wrong, or this server allows no changes")
+	}
+	x.body, err = io.ReadAll(http.MaxBytesReader(x.w, x.Body, maxBody))
+	if errors.As(err, new(*http.MaxBytesError)) {
+		return failure(http.StatusRequestEntityTooLarge, "the body is larger than 1 MiB")
+	} else if err != nil {
+		return badRequest("reading the body: %w", err)
+	}
+	x.body = bytes.TrimPrefix(x.body, []byte("\ufeff"))
+	if _, err := url.ParseQuery(x.URL.RawQuery); err != nil { // or a mangled id would count as none
+		return badRequest("the query: %w", err)
+	}
+	return nil
+}
+
+func tokenOf(r *http.Request) string {
+	if scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " "); strings.EqualFold(scheme, "Bearer") {
+		return strings.TrimSpace(token)
+	}
+	return cmp.Or(r.Header.Get("X-Consul-Token"), r.Header.Get("X-Vault-Token"))
+}
+
+// A statusError is an error with its HTTP status.
+type statusError struct {
+	error
+	status int
+}
+
+func (e statusError) Unwrap() error { return e.error }
+
+func failure(status int, format string, args ...any) error {
+	return statusError{fmt.Errorf(format, args...), status}
+}
+
+func badRequest(format string, args ...any) error {
+	return failure(http.StatusBadRequest, format, args...)
+}
+
+func statusOf(err error) int {
+	switch known := (statusError{}); {
+	case errors.As(err, &known):
+		return known.status
+	case errors.As(err, new(autopilot.Hold)), errors.Is(err, ErrConfigChanged):
+		return http.StatusConflict
+	case errors.Is(err, autopilot.ErrUnknownServer):
+		return http.StatusNotFound
+	case errors.Is(err, raft.ErrLeadershipLost), errors.Is(err, context.DeadlineExceeded):
+		return http.StatusGatewayTimeout
+	case errors.Is(err, raft.ErrNotLeader), errors.Is(err, autopilot.ErrNotReady), errors.Is(err, autopilot.ErrNotRunning):
+		return http.StatusServiceUnavailable
+	default:
+		return http.StatusInternalServerError
+	}
+}
+
+// state returns the State if this server leads, and waits for a new leader to have one.
+func (h *Handler) state(ctx context.Context) (autopilot.State, error) {
+	for s, err := range h.pilot.Subscribe(ctx) {
+		if !errors.Is(err, autopilot.ErrNotReady) {
+			return s, err
+		}
+	}
+	return autopilot.State{}, autopilot.ErrNotReady
+}

@@ -1,0 +1,25 @@
+package operator
+
+import (
+	"embed"
+	"net/http"
+)
+
+//go:embed ui
+var page embed.FS
+
+func (h *Handler) routePage() {
+	for path, file := range map[string]string{"/ui": "ui/page.html", "/ui/page.css": "ui/page.css", "/ui/page.js": "ui/page.js"} {
+		h.handle("GET "+path, refuseAPI, func(x exchange) error {
+			x.w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'")
+			http.ServeFileFS(x.w, x.Request, page, file)
+			return nil
+		})
+	}
+	// The page's links are relative, so that it works under any prefix.
+	h.handle("GET /ui/{$}", refuseAPI, func(x exchange) error {
+		x.w.Header().Set("Location", "../ui")
+		x.w.WriteHeader(http.StatusFound)
+		return nil
+	})
+}

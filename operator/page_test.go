@@ -1,0 +1,67 @@
+//go:build unix
+
+package operator_test
+
+import (
+	"flag"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+var screenshots = flag.String("screenshots", "", "a folder for pictures of the status page")
+
+func TestPageFollowsTheCluster(t *testing.T) {
+	program := findBrowser(t)
+	inZone := func(s autopilot.Server, version string) autopilot.Server {
+		s.Version, s.Tags = version, map[string]string{"zone": string(s.ID[:1])}
+		return s
+	}
+	l := start(t, guarded, cluster.Servers("a1", "b1", "c1")...)
+	l.List.Configure(func(c *autopilot.Config) { c.ZoneTag, c.UpgradeMigration = "zone", true })
+	for _, n := range l.Nodes() {
+		l.List.Edit(n.ID, func(s *autopilot.Server) { *s = inZone(*s, "1.9.0") })
+	}
+	for _, s := range cluster.Servers("a2", "b2", "c2") {
+		l.Add(inZone(s, "1.9.0"))
+	}
+	b := openBrowser(t, program, l.Of("b1").URL+"/ui")
+	b.resize(1000)
+	b.shows("✓ Healthy", "of 6 servers", "Can lose 1", "or 4 one by one", "standby", "● live")
+	b.photograph(*screenshots, "healthy")
+
+	l.Kill("c1", "c2")
+	l.List.SetStatus(autopilot.StatusFailed, "c1", "c2")
+	b.shows("✕ 2 unhealthy", "✕ lost", "voter, on loan", "demote c1", "remove c2", "less than DeadServerThreshold")
+	b.photograph(*screenshots, "lost-zone")
+	b.resize(360)
+	assert.Equal(t, "360", b.eval("document.documentElement.scrollWidth"), "it fits a phone")
+	b.photograph(*screenshots, "phone")
+	b.resize(1000)
+
+	l.Restart("c1")
+	l.List.SetStatus(autopilot.StatusAlive, "c1")
+	l.List.SetStatus(autopilot.StatusLeft, "c2")
+	l.WaitForVoters(time.Minute, "a1", "b1", "c1")
+	l.List.Configure(func(c *autopilot.Config) { c.Paused = true })
+	l.List.Edit("b2", func(s *autopilot.Server) { s.Version = "1.10.0" })
+	b.shows("Upgrade to 1.10.0", "await-new-voters", "0 of 3 votes moved", "Paused")
+	b.photograph(*screenshots, "upgrade")
+
+	const markup = `<img src=x onerror="document.title='run'">`
+	l.List.Set(autopilot.Server{ID: markup, Address: markup, Version: markup, Tags: map[string]string{"zone": markup}})
+	b.shows("zone " + markup)
+	assert.Equal(t, "0", b.eval("document.images.length"))
+	l.List.Drop(markup)
+
+	l.Kill("a1", "c1")
+	l.Stop("a1")
+	b.shows("There is no leader", "This server's raft configuration", "s old")
+	b.photograph(*screenshots, "no-leader")
+	l.Stop("b1")
+	b.shows("Lost contact with this server", "disconnected")
+}

@@ -1,0 +1,189 @@
+package operator
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// Status is what a server knows of the cluster, with or without a leader.
+type Status struct {
+	// State is the leader's. If Notice is set it is the last that this server saw, or nil.
+	State *autopilot.State `json:"state"`
+	// Age is how many seconds ago this server got the State.
+	Age float64 `json:"age"`
+	// Notice says why there is no current State.
+	Notice string `json:"notice,omitempty"`
+	// Members is this server's own raft configuration, given with a Notice.
+	Members []Member `json:"members,omitempty"`
+	// Cursor changes when more than a clock or a log index does.
+	Cursor string `json:"cursor"`
+}
+
+// Member is a server in raft's configuration.
+type Member struct {
+	ID       raft.ServerID      `json:"id"`
+	Address  raft.ServerAddress `json:"address"`
+	Suffrage autopilot.Suffrage `json:"suffrage"`
+}
+
+func current(s autopilot.State) Status {
+	return Status{State: &s, Cursor: fmt.Sprintf("%d.%d", s.Term, s.Revision)}
+}
+
+const (
+	// mirrorWait is the longest that the mirror waits for a change before it takes fresh figures.
+	mirrorWait = 500 * time.Millisecond
+	maxAge     = time.Second
+	maxWait    = 30 * time.Second
+)
+
+// A mirror has the leader's State as this server last saw it.
+type mirror struct {
+	mu     sync.Mutex
+	status Status
+	at     time.Time
+	err    error // of the last try
+}
+
+// Run keeps the leader's State mirrored on this server until ctx ends, so that there is something
+// to show when the leader is gone.
+func (h *Handler) Run(ctx context.Context) {
+	defer h.peers.CloseIdleConnections()
+	for status := (Status{}); ctx.Err() == nil; {
+		var err error
+		status, err = h.fetch(ctx, status.Cursor)
+		h.mirror.mu.Lock()
+		if h.mirror.err = err; err == nil {
+			h.mirror.status, h.mirror.at = status, time.Now()
+		}
+		h.mirror.mu.Unlock()
+		select { // a busy leader is not asked for every change
+		case <-time.After(50 * time.Millisecond):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// fetch returns the leader's next State, be it this server or another.
+func (h *Handler) fetch(ctx context.Context, after string) (Status, error) {
+	s, err := h.next(ctx, after, mirrorWait)
+	leader := leaderIn(err)
+	if leader == "" || h.options.URL == nil {
+		return current(s), err
+	}
+	base, err := h.options.URL(leader)
+	if err != nil {
+		return Status{}, unreachable(leader, err)
+	}
+	ctx, stop := h.whileLedBy(ctx, leader)
+	defer stop()
+	ctx, cancel := context.WithTimeout(ctx, 10*mirrorWait)
+	defer cancel()
+	status, err := Client{URL: base, Token: h.options.Token, HTTP: h.peers, forwarded: true}.status(ctx, after, mirrorWait)
+	if err == nil && (status.Notice != "" || status.State == nil) {
+		err = errors.New("it no longer leads")
+	}
+	if err != nil {
+		return Status{}, unreachable(leader, err)
+	}
+	return status, nil
+}
+
+// next returns this leader's State once its cursor is not after, or when wait is over.
+func (h *Handler) next(ctx context.Context, after string, wait time.Duration) (autopilot.State, error) {
+	waiting, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	for s, err := range h.pilot.Subscribe(waiting) {
+		if err != nil || current(s).Cursor != after {
+			break
+		}
+	}
+	return h.state(ctx)
+}
+
+// Status returns this server's own knowledge, and asks no other: the State if it leads, and else
+// the mirror. The State must not be changed.
+func (h *Handler) Status() Status {
+	s, err := h.pilot.State()
+	if err == nil {
+		return current(s)
+	}
+	h.mirror.mu.Lock()
+	status, at, mirrorErr := h.mirror.status, h.mirror.at, h.mirror.err
+	h.mirror.mu.Unlock()
+	if status.State != nil {
+		status.Age = time.Since(at).Seconds()
+	}
+	switch leader := leaderIn(err); {
+	case leader == "":
+		return h.outdated(status, err)
+	case status.State != nil && status.State.Leader == leader && time.Since(at) <= maxAge:
+		return status
+	default:
+		return h.outdated(status, cmp.Or(mirrorErr, err))
+	}
+}
+
+func (h *Handler) outdated(status Status, cause error) Status {
+	status.Notice, status.Cursor = cause.Error(), "none"
+	if errors.Is(cause, autopilot.NotLeaderError{}) {
+		status.Notice = "there is no leader, or this server cannot reach it"
+	}
+	status.Members = h.members()
+	return status
+}
+
+func (h *Handler) members() (members []Member) {
+	for _, m := range h.pilot.Members() {
+		suffrage := autopilot.NonVoter
+		if m.Suffrage == raft.Voter {
+			suffrage = autopilot.Voter
+		}
+		members = append(members, Member{m.ID, m.Address, suffrage})
+	}
+	return members
+}
+
+func (h *Handler) getState(x exchange) error {
+	query := x.URL.Query()
+	after, wait := query.Get("after"), maxWait
+	if query.Has("wait") {
+		var err error
+		if wait, err = time.ParseDuration(query.Get("wait")); err != nil || wait < 0 || wait > maxWait {
+			return badRequest("wait must be a duration from 0s to %s, not %q", maxWait, query.Get("wait"))
+		}
+	}
+	if query.Has("stale") {
+		return reply(x, http.StatusOK, h.Status())
+	}
+
+	s, err := h.next(x.Context(), after, wait)
+	if err == nil {
+		return reply(x, http.StatusOK, current(s))
+	}
+	if leader := leaderIn(err); h.mayForward(x, leader) {
+		if err = h.forward(x, leader); err == nil {
+			return nil
+		}
+	}
+	if after == "none" { // the client knows already, and must not spin
+		select {
+		case <-time.After(min(wait, mirrorWait)):
+		case <-x.Context().Done():
+		}
+	}
+	status := h.Status()
+	if status.Notice == "" && status.Age > 0 {
+		status = h.outdated(status, err)
+	}
+	return reply(x, http.StatusOK, status)
+}
