@@ -61,6 +61,7 @@ type Gossip struct {
 	closed  chan struct{}
 	close   func() error
 
+	joining  sync.Mutex // a join that ends after Leave would announce this server as back
 	updating sync.Mutex // one announcement at a time; it guards options.Self
 	started  time.Time
 
@@ -205,7 +206,9 @@ func (g *Gossip) keepJoining() {
 
 // join reports whether it exchanged its whole list with any of the addresses.
 func (g *Gossip) join(addresses []string) bool {
-	if len(addresses) == 0 {
+	g.joining.Lock()
+	defer g.joining.Unlock()
+	if len(addresses) == 0 || g.left.Load() {
 		return false
 	}
 	n, err := g.serf.Join(addresses, true)
@@ -257,8 +260,15 @@ func (g *Gossip) Update(edit func(*autopilot.Server)) error {
 // raft running until it has been, and do not let it lead: it has no list any more. For a restart, call only Close.
 func (g *Gossip) Leave() error {
 	g.left.Store(true)
+	g.joining.Lock()
+	defer g.joining.Unlock()
 	if err := g.serf.Leave(); err != nil {
 		return fmt.Errorf("gossip: leaving: %w", err)
+	}
+	// The goodbye went by UDP. Exchanging lists with a few peers delivers it for certain.
+	peers := g.peers()
+	if _, err := g.serf.Memberlist().Join(peers[:min(3, len(peers))]); err != nil {
+		return fmt.Errorf("gossip: no other server has confirmed the leave: %w", err)
 	}
 	return nil
 }
