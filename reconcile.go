@@ -101,7 +101,8 @@ func (p *planner) prune() {
 	var due []*ServerState
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
-		unheard := srv.welcome() && p.state.unproven(srv) // as every joiner is at first; not worth a Hold
+		// Silence says nothing yet of a joiner, or of a server that has not been asked where it now is.
+		unheard := srv.welcome() && (p.state.unproven(srv) || srv.claims())
 		if pruneClass(srv) > 0 && !unheard && !srv.Superseded && srv.ID != p.state.Leader {
 			due = append(due, srv)
 		}

@@ -63,7 +63,7 @@ func (n *node) isHealthy() bool    { return n.isResponsive() && n.listedLive() }
 func (n *node) couldVote() bool    { return n.votes || n.member && !n.replica }
 
 func (n *node) hasFailed() bool {
-	return n.status == "failed" || n.status == "left" || n.status == "unknown" && !n.answers
+	return n.status == "failed" || n.status == "left" || n.status == "unknown" && !n.answers && n.listedAt == n.raftAt
 }
 
 func (o *Oracle) count(met func(*node) bool) (n int) {
