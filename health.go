@@ -10,10 +10,15 @@ import (
 // judge works out everything that follows from the facts in s at s.Time. It is the one definition
 // of the words in ServerState, for the live cluster and for forecasts.
 func judge(s *State) {
-	var claimants map[raft.ServerAddress][]raft.ServerID
+	var (
+		claimants map[raft.ServerAddress][]raft.ServerID
+		votes     votes
+		zoned     bool
+	)
 	s.Healthy = true
 	for i := range s.Servers {
 		srv := &s.Servers[i]
+		zoned = zoned || srv.Zone != "" // it may have a role to lose
 		readRecord(&s.Config, srv)
 		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging
 		srv.Healthy = srv.Responsive && srv.welcome()
@@ -23,6 +28,9 @@ func judge(s *State) {
 		runClock(&srv.StaleSince, srv.Stale, s.Time)
 		srv.Reason = whyUnhealthy(s, srv)
 		s.Healthy = s.Healthy && (srv.Healthy || !srv.member())
+		if srv.voter() {
+			votes = votes.plus(srv, 1)
+		}
 		if srv.claims() {
 			if claimants == nil {
 				claimants = map[raft.ServerAddress][]raft.ServerID{}
@@ -31,7 +39,6 @@ func judge(s *State) {
 		}
 	}
 
-	votes := countVotes(s)
 	s.FailureTolerance = max(0, votes.tolerance())
 	shorthanded, orphaned, reserve := votes.voters < s.Config.MinQuorum, orphaned(s, votes), -votes.majority()
 	for i := range s.Servers {
@@ -50,17 +57,23 @@ func judge(s *State) {
 		}
 	}
 	s.OptimisticFailureTolerance = max(0, reserve)
-	nameZoneRoles(s)
+	if zoned || s.Config.ZoneTag != "" {
+		nameZoneRoles(s)
+	}
 }
 
 // readRecord works out what a server's record means under a Config.
 func readRecord(c *Config, srv *ServerState) {
-	_, drained := slices.BinarySearch(c.Drained, srv.ID)
-	srv.Draining, srv.Zone = srv.Drain || drained, ""
+	srv.Draining, srv.Zone = srv.Drain, ""
+	if len(c.Drained) > 0 && !srv.Drain {
+		_, srv.Draining = slices.BinarySearch(c.Drained, srv.ID)
+	}
 	if c.ZoneTag != "" {
 		srv.Zone = srv.Tags[c.ZoneTag]
 	}
-	noteVersion(c, srv)
+	if versionText(c, srv) != srv.version.text {
+		noteVersion(c, srv)
+	}
 }
 
 // orphaned reports whether a swap is due for the last leader. Its death is what set this leader's

@@ -115,5 +115,6 @@ func (s *Server) equal(o *Server) bool { return s.Status == o.Status && s.agrees
 // agrees reports whether two records of one ID say the same, apart from the status.
 func (s *Server) agrees(o *Server) bool {
 	return s.Address == o.Address && s.Version == o.Version && s.ReadReplica == o.ReadReplica &&
-		s.Drain == o.Drain && s.LeaderPriority == o.LeaderPriority && maps.Equal(s.Tags, o.Tags)
+		s.Drain == o.Drain && s.LeaderPriority == o.LeaderPriority &&
+		(len(s.Tags)+len(o.Tags) == 0 || maps.Equal(s.Tags, o.Tags))
 }

@@ -77,7 +77,7 @@ func (v *view) observe(now time.Time, members []raft.Server, lastIndex uint64) *
 	s := &v.state
 	v.noticeGap(now)
 	s.Time, s.transfers = now, v.memory.transferBackoff()
-	if v.list != v.merged || !slices.Equal(members, v.members) {
+	if v.list != v.merged || !sameMembers(members, v.members) {
 		v.merge(members)
 	}
 	v.listen(lastIndex)
@@ -313,6 +313,11 @@ func (v *view) track(id raft.ServerID) *track {
 		return v.tracks[i]
 	}
 	return nil
+}
+
+// sameMembers is quick in the usual case, where raft hands out the very slice that it did before.
+func sameMembers(a, b []raft.Server) bool {
+	return len(a) == len(b) && len(a) > 0 && &a[0] == &b[0] || slices.Equal(a, b)
 }
 
 func sortedByID(members []raft.Server) []raft.Server {

@@ -101,6 +101,9 @@ func spareDraining(s *State, candidates []int) []int {
 			draining = append(draining, i)
 		}
 	}
+	if len(draining) == 0 {
+		return candidates
+	}
 	use := func(i int) rank { return prefer(!s.Servers[i].Responsive, s.Servers[i].ID != s.Leader) }
 	slices.SortStableFunc(draining, func(a, b int) int { return cmp.Compare(use(a), use(b)) })
 	spared := draining[:min(len(draining), max(0, len(candidates)-s.Config.MinQuorum))]

@@ -123,28 +123,66 @@ type State struct {
 	lastLeader raft.ServerID // before this one, if known
 }
 
-// ServerState is one server as the leader sees it.
+// ServerState is one server as the leader sees it. Of a State built by hand, Forecast needs only the
+// record, the facts and the clocks.
 type ServerState struct {
 	// Server is the record as listed. A stale server keeps its last one.
 	Server
 
-	// The facts. They are all that Forecast needs of a State built by hand.
+	// The facts.
 
-	Suffrage    Suffrage           `json:"suffrage"`
 	RaftAddress raft.ServerAddress `json:"raft_address,omitempty"`
+	Suffrage    Suffrage           `json:"suffrage"`
 	// Stale means in raft's configuration and not in the Delegate's list.
 	Stale bool `json:"stale"`
 	// Answering means it replied under its own ID within LastContactThreshold.
 	Answering bool `json:"answering"`
 	// Lagging means it answers from another term or has not caught up.
 	Lagging bool `json:"lagging"`
-	// OwnAddress is where the server says it is, if the statistics tell.
+
+	// What follows from them. The flags stand together, as every pass reads them many times.
+
+	// Responsive means answering and not lagging.
+	Responsive bool `json:"responsive"`
+	// Healthy means responsive, and listed as alive or unknown.
+	Healthy bool `json:"healthy"`
+	// Stable means healthy for the whole stabilization time.
+	Stable bool `json:"stable"`
+	// Failed means listed as failed or left, or as unknown and not answering.
+	Failed bool `json:"failed"`
+	// Superseded means gone, with another server at its address.
+	Superseded bool `json:"superseded"`
+	// Draining means named in Config.Drained, or set to Drain.
+	Draining bool `json:"draining"`
+	// Eligible means the Promoter accepts its type as a voter.
+	Eligible bool `json:"eligible"`
+	history
+	NodeType NodeType `json:"node_type"`
+	// Reason says why the server is not healthy.
+	Reason string `json:"reason,omitempty"`
+
+	// What replies tell of addresses.
+
+	// OwnAddress is where the server says it is.
 	OwnAddress raft.ServerAddress `json:"own_address,omitempty"`
 	// Usurper is another server that replies at RaftAddress.
-	Usurper      raft.ServerID `json:"usurper,omitempty"`
-	HealthySince time.Time     `json:"healthy_since,omitzero"`
-	SilentSince  time.Time     `json:"silent_since,omitzero"`
-	StaleSince   time.Time     `json:"stale_since,omitzero"`
+	Usurper raft.ServerID `json:"usurper,omitempty"`
+
+	// What the record means under the Config.
+
+	// Zone is the value of the tag that Config.ZoneTag names.
+	Zone string `json:"zone,omitempty"`
+	// Warning says what is wrong with its record, such as a version that does not parse.
+	Warning string `json:"warning,omitempty"`
+	version parsedVersion
+
+	// The clocks. Each is zero unless its condition holds.
+
+	HealthySince time.Time `json:"healthy_since,omitzero"`
+	SilentSince  time.Time `json:"silent_since,omitzero"`
+	StaleSince   time.Time `json:"stale_since,omitzero"`
+	// StableAt is when a healthy server's stabilization time ends.
+	StableAt time.Time `json:"stable_at,omitzero"`
 
 	// The latest figures. LastContact is zero if the server has not replied to this leader.
 
@@ -152,40 +190,10 @@ type ServerState struct {
 	Term        uint64    `json:"term"`
 	LastIndex   uint64    `json:"last_index"`
 	Lag         uint64    `json:"lag"` // entries behind the leader
-
-	// What follows from the facts.
-
-	NodeType NodeType `json:"node_type"`
-	// Zone is the value of the tag that Config.ZoneTag names.
-	Zone string `json:"zone,omitempty"`
-	// Draining means named in Config.Drained, or set to Drain.
-	Draining bool `json:"draining"`
-	// Eligible means the Promoter accepts its type as a voter.
-	Eligible bool `json:"eligible"`
-	// Responsive means answering and not lagging.
-	Responsive bool `json:"responsive"`
-	// Healthy means responsive, and listed as alive or unknown.
-	Healthy bool `json:"healthy"`
-	// Stable means healthy for the whole stabilization time, which ends at StableAt.
-	Stable   bool      `json:"stable"`
-	StableAt time.Time `json:"stable_at,omitzero"`
-	// Failed means listed as failed or left, or as unknown and not answering.
-	Failed bool `json:"failed"`
-	// Superseded means gone, with another server at its address.
-	Superseded bool `json:"superseded"`
-	// Reason says why the server is not healthy.
-	Reason string `json:"reason,omitempty"`
-	// Warning says what is wrong with its record, such as a version that does not parse.
-	Warning string `json:"warning,omitempty"`
-
-	version parsedVersion
-	history
 }
 
 // history is what only a running leader knows of a server.
 type history struct {
-	provenAt time.Time // from then on, the leader has watched long enough to hold silence against it
-	block    *Hold     // a step that failed or waits for the application
 	flaps    uint8     // times its stabilization time was doubled
 	conflict bool      // listed twice, with live records that disagree
 	veteran  bool      // a member since before the election
@@ -194,6 +202,8 @@ type history struct {
 	leaving  bool      // its removal has begun with a demotion or the leave hook
 	hadVote  bool      // until that demotion
 	loading  bool      // a snapshot
+	block    *Hold     // a step that failed or waits for the application
+	provenAt time.Time // from then on, the leader has watched long enough to hold silence against it
 }
 
 func (s *ServerState) voter() bool  { return s.Suffrage == Voter }

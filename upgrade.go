@@ -50,12 +50,16 @@ type parsedVersion struct {
 	value *version.Version // nil if it is not known
 }
 
+func versionText(c *Config, srv *ServerState) string {
+	if c.VersionTag != "" {
+		return srv.Tags[c.VersionTag]
+	}
+	return srv.Version
+}
+
 // parseVersion returns the version of srv under c. It parses only a text that has changed.
 func parseVersion(c *Config, srv *ServerState) parsedVersion {
-	text := srv.Version
-	if c.VersionTag != "" {
-		text = srv.Tags[c.VersionTag]
-	}
+	text := versionText(c, srv)
 	if text == srv.version.text {
 		return srv.version
 	}
@@ -63,12 +67,9 @@ func parseVersion(c *Config, srv *ServerState) parsedVersion {
 	return parsedVersion{text, value}
 }
 
-// noteVersion keeps the version of srv and the warning about it current.
+// noteVersion takes up a new version of srv, with a warning if it does not parse.
 func noteVersion(c *Config, srv *ServerState) {
 	v := parseVersion(c, srv)
-	if v == srv.version {
-		return
-	}
 	if srv.version, srv.Warning = v, ""; v.value == nil && v.text != "" {
 		srv.Warning = fmt.Sprintf("its version %q does not parse, so it counts as not known", v.text)
 	}

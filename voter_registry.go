@@ -68,9 +68,12 @@ type voterRegistry struct {
 }
 
 func newVoterRegistry(s *State) voterRegistry {
-	r := voterRegistry{state: s, votes: countVotes(s)}
+	r := voterRegistry{state: s}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
+		if srv.voter() {
+			r.votes = r.plus(srv, 1)
+		}
 		if srv.voter() && srv.Healthy {
 			r.healthy++
 		}

@@ -112,16 +112,17 @@ func (s *simulation) lost(cause string) {
 	}
 }
 
-// stranded reports whether a voter was destroyed before the last change of votes had reached the
+// stranded reports whether a voter was destroyed or moved before the last change of votes had reached the
 // others, so that none of them can be elected. Raft grants no vote to a server that is no voter in
 // the granter's own configuration, or whose log is shorter.
 func (s *simulation) stranded() bool {
 	destroyed := false
 	for _, id := range s.ids() {
 		candidate := s.c.Node(id).Raft
-		voters, votes := voterIDs(candidate.GetConfiguration().Configuration().Servers), 0
+		members, votes := candidate.GetConfiguration().Configuration().Servers, 0
+		voters := voterIDs(members)
 		for _, v := range voters {
-			if _, exists := s.truth[v]; !exists {
+			if v != id && !slices.Contains(members, raft.Server{ID: v, Address: s.truth[v].Address}) {
 				destroyed = true
 				continue
 			}

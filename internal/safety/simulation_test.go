@@ -100,7 +100,7 @@ func simulate(t *testing.T, seed uint64, totals *tally) {
 	}
 	totals.add("schedules", 1)
 	if !s.recover() {
-		s.lost("FOR GOOD: a voter was destroyed before the last change of votes had reached the others")
+		s.lost("FOR GOOD: a voter was destroyed or moved before the last change of votes had reached the others")
 		return
 	}
 

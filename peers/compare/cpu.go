@@ -25,7 +25,7 @@ type cost struct {
 
 // Each cost is the least of several short runs, which leaves out what else the machine did.
 const (
-	runs      = 5
+	runs      = 12
 	benchtime = "100ms"
 )
 
