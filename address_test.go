@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -77,6 +78,7 @@ func exchange(c *cluster.Cluster, x, y raft.ServerID) {
 }
 
 func TestExchangedAddressesAreUntangled(t *testing.T) {
+	racy.Skip(t)
 	onBothTransports(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
 		f := c.Followers()
 		exchange(c, f[0], f[1])
@@ -89,6 +91,7 @@ func TestExchangedAddressesAreUntangled(t *testing.T) {
 }
 
 func TestVoterIsNotParkedIfTheMajorityNeedsItsReplies(t *testing.T) {
+	racy.Skip(t)
 	virtual(t, cluster.Options{Servers: five}, func(t *testing.T, c *cluster.Cluster) {
 		f := c.Followers()
 		pause(c, true)
@@ -173,6 +176,7 @@ func TestNonVoterAtAVotersAddressAcknowledgesNoWrite(t *testing.T) {
 }
 
 func TestLeaderAtAnotherMembersAddressDoesNotDeposeItself(t *testing.T) {
+	racy.Skip(t)
 	virtual(t, cluster.Options{Servers: alone}, func(t *testing.T, c *cluster.Cluster) {
 		standby(c, "x")
 		exchange(c, "a", "x")

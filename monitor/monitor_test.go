@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/monitor"
 )
 
@@ -175,6 +176,7 @@ func TestRejectedAppendDoesNotDeadlockThePipeline(t *testing.T) {
 }
 
 func TestPipelineLeavesAnOldAddressThatStillAnswers(t *testing.T) {
+	racy.Skip(t)
 	onBothTransports(t, func(t *testing.T, net network) {
 		old, moved, movedLog := follower(t, net, "b", nil), net(t), raft.NewInmemStore()
 		startRaft(t, "b", moved, movedLog, new(raft.MockFSM))

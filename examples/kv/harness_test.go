@@ -80,7 +80,11 @@ func spawn(t *testing.T, dir string, args ...string) *process {
 	}()
 	t.Cleanup(func() {
 		p.stop(syscall.SIGKILL)
-		require.NotContains(t, p.log.String(), "DATA RACE")
+		for _, report := range strings.Split(p.log.String(), "WARNING: DATA RACE")[1:] {
+			// Raft's own race at a change of address is not kv's; see internal/racy.
+			report, _, _ = strings.Cut(report, "Goroutine ")
+			require.Regexp(t, `[Ww]rite at .*\n.*raft.\(\*Raft\).startStopReplication`, report)
+		}
 		if t.Failed() {
 			t.Logf("%s at %s:\n%s", p.id, p.raft, strings.Join(p.lines(`kv: |autopilot|entering|panic|serf: Event`), "\n"))
 		}
