@@ -65,25 +65,29 @@ func (c Client) Config(ctx context.Context) (StoredConfig, error) {
 
 // SetConfig stores a Config if the index is still the one it was read with, and else returns ErrConfigChanged.
 func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
-	s.Config.Drained = append([]raft.ServerID{}, s.Config.Drained...) // null would leave it as it is
-	settings, err := json.Marshal(s.Config)
+	settings, err := everySetting(s.Config)
 	if err == nil {
-		_, err = c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, string(settings))
+		_, err = c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, settings)
 	}
 	return err
+}
+
+// everySetting returns JSON that replaces the whole Config, although the server merges.
+func everySetting(c autopilot.Config) (string, error) {
+	c.Drained = append([]raft.ServerID{}, c.Drained...) // null would leave it as it is
+	settings, err := json.Marshal(c)
+	return string(settings), err
 }
 
 // Forecast tells what the autopilot will do, or would after a change that is only supposed.
 func (c Client) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Outlook, error) {
 	query := stopQuery(w.Stop)
 	if w.Config != nil {
-		config := *w.Config
-		config.Drained = append([]raft.ServerID{}, config.Drained...)
-		settings, err := json.Marshal(config)
+		settings, err := everySetting(*w.Config)
 		if err != nil {
 			return autopilot.Outlook{}, err
 		}
-		query.Set("config", string(settings))
+		query.Set("config", settings)
 	}
 	return get[autopilot.Outlook](ctx, c, "forecast", query)
 }
