@@ -81,6 +81,8 @@ type publication struct {
 	state   State
 	shown   bool
 	edition uint64 // of the view
+
+	overtaken time.Time // since when some member has replied from a later term
 }
 
 func (p *publication) load() (State, bool) {
@@ -100,6 +102,11 @@ func (l *leadership) publish(s *State, holds []Hold) {
 	if l.attempt.inFlight() && s.Time.Sub(l.attempt.submitted) < 25*time.Millisecond {
 		return
 	}
+	// A reply from a later term makes its sender look unhealthy just before raft steps down for it.
+	runClock(&p.overtaken, overtaken(s), s.Time)
+	if !p.overtaken.IsZero() && s.Time.Sub(p.overtaken) < s.Config.pulse() {
+		return
+	}
 	s.Holds, s.Steps = holds, l.journal.recent()
 	news := !p.shown || p.edition != l.view.edition || !sameInSubstance(&p.state, s)
 	if news {
@@ -116,6 +123,18 @@ func (l *leadership) publish(s *State, holds []Hold) {
 	if news {
 		l.changed.Raise()
 	}
+}
+
+func overtaken(s *State) bool {
+	if s.Healthy {
+		return false
+	}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.Answering && srv.Term > s.Term {
+			return true
+		}
+	}
+	return false
 }
 
 // sameInSubstance compares two States of one list and one raft configuration, but for clocks and

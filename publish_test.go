@@ -114,6 +114,32 @@ func TestSubscriptionFollowsLeadershipAndNeverShowsAFalseZero(t *testing.T) {
 	})
 }
 
+// A monitorFunc reports what a test tells it to.
+type monitorFunc func(context.Context, autopilot.Reporter)
+
+func (f monitorFunc) Watch(ctx context.Context, r autopilot.Reporter) { f(ctx, r) }
+
+func TestReplyFromALaterTermShowsOnlyIfTheLeaderStays(t *testing.T) {
+	var ahead atomic.Uint64
+	reports := func(n *cluster.Node) autopilot.Monitor {
+		return monitorFunc(func(ctx context.Context, r autopilot.Reporter) {
+			for ; ctx.Err() == nil; time.Sleep(5 * time.Millisecond) {
+				for _, m := range r.Members() {
+					r.Report(m.ID, m.Address, autopilot.Stats{Term: n.Raft.CurrentTerm() + ahead.Load(), LastIndex: n.Raft.LastIndex()})
+				}
+			}
+		})
+	}
+	virtual(t, cluster.Options{Monitor: reports}, func(t *testing.T, c *cluster.Cluster) {
+		c.Wait(time.Minute, allStable)
+		ahead.Store(1)
+		time.Sleep(100 * time.Millisecond)
+		assert.Equal(t, 1, c.State().FailureTolerance)
+		time.Sleep(200 * time.Millisecond)
+		assert.Equal(t, "it is not in the leader's term", server(c.State(), c.Followers()[0]).Reason)
+	})
+}
+
 func TestFollowerNamesTheLeader(t *testing.T) {
 	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
 		c.State()
