@@ -1,0 +1,180 @@
+package placement
+
+import (
+	"math"
+	"slices"
+)
+
+// placeMembers gives the shard as many members as it can have. With one vary key any choice can be
+// completed, so it takes the lightest hosts. With several, that may be a dead end, and it searches.
+func (l *layout) placeMembers() {
+	if l.deletesNothing() {
+		return
+	}
+	want := l.groups[members].count
+	l.addMembers()
+	if len(l.values) > 1 {
+		l.searchMembers()
+	}
+	if have := l.count(members); have < want {
+		l.short = true
+		l.keepStandIns(want - have)
+	}
+}
+
+func (l *layout) addMembers() {
+	for n := l.count(members); n < l.groups[members].count; n++ {
+		if host, crowding := l.bestFree(members, -1); host != nowhere && crowding == 0 {
+			l.add(slot{host, members})
+			continue
+		}
+		// Members come first. The non-voter is placed again later, if it can be.
+		i := slices.IndexFunc(l.slots, func(s slot) bool {
+			return s.group != members && l.fits[members][s.host] && l.crowding(slot{s.host, members}, -1) == 0
+		})
+		if i < 0 {
+			return
+		}
+		l.slots[i].group = members
+	}
+}
+
+// keepStandIns keeps members that the tags no longer want, in place of the missing ones. Unless
+// those on usable hosts make up the count, all of them stay.
+func (l *layout) keepStandIns(missing int) {
+	var all, usable []replica
+	for _, r := range l.before {
+		if i := l.at(r.host); r.group == GroupMember && i < 0 {
+			if all = append(all, r); l.hosts[r.host].usable() {
+				usable = append(usable, r)
+			}
+		}
+	}
+	if len(usable) >= missing {
+		all = usable[:missing]
+	}
+	for _, r := range all {
+		l.spare(r)
+	}
+}
+
+// bestFree returns the host without a replica of this shard that suits a group best, leaving slot
+// except aside: the least crowded, then one that need not change its group, then the lightest.
+func (l *layout) bestFree(group, except int) (best int, crowding uint64) {
+	l.taken.clear()
+	l.had.clear()
+	l.tried.clear()
+	for _, s := range l.slots {
+		if s.host != nowhere {
+			l.taken.add(s.host)
+		}
+	}
+	for _, r := range l.spares {
+		l.taken.add(r.host)
+	}
+	for _, r := range l.before {
+		if r.group != l.groups[group].name {
+			l.had.add(r.host)
+		}
+	}
+
+	best, least, fits := nowhere, uint64(math.MaxUint64), l.fits[group]
+	for _, h := range l.scale().order {
+		if !fits[h] || l.tried.has(l.kind[h]) || l.taken.has(h) {
+			continue
+		}
+		cost := 2 * l.crowding(slot{h, group}, except)
+		if l.had.has(h) {
+			cost++
+		} else {
+			l.tried.add(l.kind[h])
+		}
+		if cost < least {
+			if best, least = h, cost; cost == 0 {
+				break
+			}
+		}
+	}
+	return best, least / 2
+}
+
+// placeNonVoters fills the named groups, and then spreads them.
+func (l *layout) placeNonVoters() {
+	l.addNonVoters()
+	for spread := len(l.values) > 0; spread; {
+		spread = false
+		for i, s := range l.slots {
+			if s.group == members || l.pinned(s) {
+				continue
+			}
+			if crowding := l.crowding(s, i); crowding > 0 && l.rehouse(i, crowding-1) {
+				spread = true
+			}
+		}
+	}
+}
+
+func (l *layout) addNonVoters() {
+	for g := members + 1; g < len(l.groups); g++ {
+		for n := l.count(g); n < l.groups[g].count; n++ {
+			l.add(slot{nowhere, g})
+			if last := len(l.slots) - 1; !l.rehouse(last, anyCrowding) {
+				l.remove(last)
+				break
+			}
+		}
+	}
+}
+
+const anyCrowding = math.MaxUint64
+
+// rehouse finds slot i a host on which its crowding is within limit. If need be it takes the host
+// of another group's slot, which takes another's, and so on. That is an augmenting path: with at
+// most one vary key, the shard can have no more replicas if there is none.
+func (l *layout) rehouse(i int, limit uint64) bool {
+	for _, moves := range [...]int{0, 1, len(l.slots)} { // of replicas that exist, which cost a copy each
+		c := chain{layout: l, even: limit != anyCrowding, visited: map[int]bool{i: true}}
+		if c.house(i, limit, moves) {
+			return true
+		}
+	}
+	return false
+}
+
+type chain struct {
+	*layout
+	even    bool         // no slot that makes way may end up more crowded
+	visited map[int]bool // slots
+}
+
+func (c *chain) house(i int, limit uint64, moves int) bool {
+	s := c.slots[i]
+	if host, crowding := c.bestFree(s.group, i); host != nowhere && crowding <= limit {
+		c.move(i, host)
+		return true
+	}
+	for j, o := range c.slots {
+		if c.visited[j] || o.group == s.group || !c.fits[s.group][o.host] || c.pinned(o) || c.crowding(slot{o.host, s.group}, i) > limit {
+			continue
+		}
+		left, itsLimit := moves, uint64(anyCrowding)
+		if c.exists(o) {
+			left--
+		}
+		if left < 0 {
+			continue
+		}
+		if c.even || o.group == members {
+			itsLimit = c.crowding(o, j)
+		}
+		c.visited[j] = true
+		c.move(j, nowhere)
+		c.move(i, o.host)
+		if c.house(j, itsLimit, left) {
+			return true
+		}
+		c.move(i, s.host)
+		c.move(j, o.host)
+	}
+	return false
+}

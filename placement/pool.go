@@ -1,0 +1,150 @@
+package placement
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+)
+
+// A pool is the hosts of one Plan. The planner knows a host by its position in the pool.
+type pool struct {
+	hosts  []Host // those that are listed, and then those that only some replica names
+	listed int
+	index  map[string]int
+
+	// kind is equal for hosts that no shard's tags tell apart, so that one can be tried for all.
+	kind []int
+
+	total  scale // weighs every replica
+	placed scale // leaves out those that only cover, as they are no choice
+
+	knownRules   map[string]*rules // by the text of the tags
+	knownMatches map[string][]bool // by the text of the filters
+	knownValues  map[string][]int  // by vary key: a number for each host's value
+
+	taken, had, tried marks // for bestFree
+}
+
+func newPool(hosts []Host, shards []Shard) (*pool, error) {
+	p := &pool{
+		hosts: hosts, listed: len(hosts), index: make(map[string]int, len(hosts)),
+		knownRules: map[string]*rules{}, knownMatches: map[string][]bool{}, knownValues: map[string][]int{},
+	}
+	for i, h := range hosts {
+		if !(h.Capacity >= 0) || math.IsInf(h.Capacity, 0) {
+			return nil, fmt.Errorf("placement: host %q: the capacity must be a positive number, not %v", h.ID, h.Capacity)
+		}
+		hosts[i].Capacity, p.index[h.ID] = cmp.Or(h.Capacity, 1), i
+	}
+	unlisted := map[string]bool{}
+	for _, s := range shards {
+		for _, r := range s.Replicas {
+			if _, listed := p.index[r.Host]; !listed {
+				unlisted[r.Host] = true
+			}
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(unlisted)) {
+		p.index[id] = len(p.hosts)
+		p.hosts = append(p.hosts, Host{ID: id, Capacity: 1, Down: true})
+	}
+	n := len(p.hosts)
+	p.kind, p.total, p.placed = make([]int, n), newScale(p.hosts), newScale(p.hosts)
+	p.taken, p.had, p.tried = newMarks(n), newMarks(n), newMarks(n)
+	return p, nil
+}
+
+func (h *Host) usable() bool { return !h.Down && !h.Drain }
+
+// rules are a shard's needs, worked out for the pool. Shards with the same tags share them.
+type rules struct {
+	needs
+	err     error
+	fits    [][]bool // by group and host
+	covers  []bool   // by host; nil without a cover tag
+	values  [][]int  // by vary key and host
+	witness *witness // made on first use
+}
+
+func (p *pool) rulesFor(tags map[string]string) *rules {
+	var text strings.Builder
+	for _, key := range placementKeys(tags) {
+		fmt.Fprintf(&text, "%d:%s%d:%s", len(key), key, len(tags[key]), tags[key])
+	}
+	if r := p.knownRules[text.String()]; r != nil {
+		return r
+	}
+	r := new(rules)
+	p.knownRules[text.String()] = r
+	r.needs, r.err = parseTags(tags)
+	var varied []filter
+	for _, key := range r.vary {
+		varied, r.values = append(varied, filter{key: key, bare: true}), append(r.values, p.valuesOf(key))
+	}
+	for _, g := range r.groups {
+		r.fits = append(r.fits, p.matching(slices.Concat(g.filters, varied)))
+	}
+	if r.cover != nil {
+		r.covers = p.matching(slices.Concat(r.cover.filters, varied))
+	}
+	return r
+}
+
+// matching tells for each host whether it is usable and matches every filter.
+func (p *pool) matching(filters []filter) []bool {
+	text := fmt.Sprintf("%#v", filters)
+	if fits, known := p.knownMatches[text]; known {
+		return fits
+	}
+	fits, side := make([]bool, len(p.hosts)), make([]int, len(p.hosts))
+	for i := range p.hosts {
+		h := &p.hosts[i]
+		if fits[i] = h.usable() && !slices.ContainsFunc(filters, func(f filter) bool { return !f.matches(h) }); fits[i] {
+			side[i] = 1
+		}
+	}
+	p.knownMatches[text] = fits
+	p.tellApart(side)
+	return fits
+}
+
+func (p *pool) valuesOf(key string) []int {
+	if values, known := p.knownValues[key]; known {
+		return values
+	}
+	values := number(len(p.hosts), func(i int) string { return p.hosts[i].Tags[key] })
+	p.knownValues[key] = values
+	p.tellApart(values)
+	return values
+}
+
+func (p *pool) tellApart(by []int) {
+	p.kind = number(len(by), func(i int) [2]int { return [2]int{p.kind[i], by[i]} })
+}
+
+// number gives n things a number each, below n, and equal ones the same.
+func number[T comparable](n int, thing func(int) T) []int {
+	numbers, known := make([]int, n), map[T]int{}
+	for i := range n {
+		t := thing(i)
+		if _, seen := known[t]; !seen {
+			known[t] = len(known)
+		}
+		numbers[i] = known[t]
+	}
+	return numbers
+}
+
+// marks is a set of small numbers that is emptied in constant time.
+type marks struct {
+	at  []uint64
+	now uint64
+}
+
+func newMarks(n int) marks      { return marks{make([]uint64, n), 1} }
+func (m *marks) clear()         { m.now++ }
+func (m *marks) add(i int)      { m.at[i] = m.now }
+func (m *marks) has(i int) bool { return m.at[i] == m.now }
