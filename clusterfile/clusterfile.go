@@ -19,9 +19,9 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
-	"go.yaml.in/yaml/v3"
 
 	"github.com/autopilot/autopilot"
+	doc "github.com/autopilot/autopilot/internal/document"
 )
 
 // Cluster is the content of a cluster file.
@@ -43,40 +43,40 @@ var now = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
 // Read reads a cluster file of at most 64 MiB.
 func Read(r io.Reader) (Cluster, error) {
-	root, err := parse(r)
+	root, err := doc.Parse(r)
 	if err != nil {
 		return Cluster{}, err
 	}
 	c := Cluster{State: autopilot.State{Time: now, Config: autopilot.DefaultConfig()}}
-	var leader, servers value
-	err = root.fields(
-		field{"config", func(v value) error { return readConfig(v, &c.State.Config) }},
-		field{"leader", func(v value) error { leader = v; return text(&c.State.Leader)(v) }},
-		field{"servers", func(v value) error { servers = v; return nil }},
+	var leader, servers doc.Value
+	err = root.Fields(
+		doc.Key("config", func(v doc.Value) error { return readConfig(v, &c.State.Config) }),
+		doc.Key("leader", func(v doc.Value) error { leader = v; return doc.Text(&c.State.Leader)(v) }),
+		doc.Key("servers", func(v doc.Value) error { servers = v; return nil }),
 	)
 	switch {
 	case err != nil:
 		return Cluster{}, err
 	case servers.Node == nil:
-		return Cluster{}, root.errorf(`"servers" is missing`)
+		return Cluster{}, root.Errorf(`"servers" is missing`)
 	case leader.Node == nil:
-		return Cluster{}, root.errorf(`"leader" is missing`)
+		return Cluster{}, root.Errorf(`"leader" is missing`)
 	}
 	if err := c.readServers(servers); err != nil {
 		return Cluster{}, err
 	}
 	switch s, found := c.State.Server(c.State.Leader); {
 	case !found:
-		return Cluster{}, leader.errorf("%q is not among the servers", c.State.Leader)
+		return Cluster{}, leader.Errorf("%q is not among the servers", c.State.Leader)
 	case s.Suffrage != autopilot.Voter:
-		return Cluster{}, leader.errorf("%q is no voter", c.State.Leader)
+		return Cluster{}, leader.Errorf("%q is no voter", c.State.Leader)
 	}
 	return c, nil
 }
 
 // ReadConfig reads a file that has the keys of a cluster file's config, and returns base with those set.
 func ReadConfig(r io.Reader, base autopilot.Config) (autopilot.Config, error) {
-	root, err := parse(r)
+	root, err := doc.Parse(r)
 	if err == nil {
 		err = readConfig(root, &base)
 	}
@@ -86,85 +86,82 @@ func ReadConfig(r io.Reader, base autopilot.Config) (autopilot.Config, error) {
 	return base, nil
 }
 
-func readConfig(v value, c *autopilot.Config) error {
-	fields := []field{
-		{"cleanup_dead_servers", boolean(&c.CleanupDeadServers)},
-		{"min_quorum", integer(&c.MinQuorum)},
-		{"last_contact_threshold", duration(&c.LastContactThreshold)},
-		{"max_trailing_logs", natural(&c.MaxTrailingLogs)},
-		{"server_stabilization_time", duration(&c.ServerStabilizationTime)},
-		{"stale_grace", duration(&c.StaleGrace)},
-		{"dead_server_threshold", duration(&c.DeadServerThreshold)},
-		{"target_voters", integer(&c.TargetVoters)},
-		{"zone_tag", optional(&c.ZoneTag)},
-		{"upgrade_migration", boolean(&c.UpgradeMigration)},
-		{"version_tag", optional(&c.VersionTag)},
-		{"drained", texts(&c.Drained)},
-		{"paused", boolean(&c.Paused)},
+func readConfig(v doc.Value, c *autopilot.Config) error {
+	fields := []doc.Field{
+		doc.Key("cleanup_dead_servers", doc.Boolean(&c.CleanupDeadServers)),
+		doc.Key("min_quorum", doc.Integer(&c.MinQuorum)),
+		doc.Key("last_contact_threshold", doc.Duration(&c.LastContactThreshold)),
+		doc.Key("max_trailing_logs", doc.Natural(&c.MaxTrailingLogs)),
+		doc.Key("server_stabilization_time", doc.Duration(&c.ServerStabilizationTime)),
+		doc.Key("stale_grace", doc.Duration(&c.StaleGrace)),
+		doc.Key("dead_server_threshold", doc.Duration(&c.DeadServerThreshold)),
+		doc.Key("target_voters", doc.Integer(&c.TargetVoters)),
+		doc.Key("zone_tag", doc.Optional(&c.ZoneTag)),
+		doc.Key("upgrade_migration", doc.Boolean(&c.UpgradeMigration)),
+		doc.Key("version_tag", doc.Optional(&c.VersionTag)),
+		doc.Key("drained", doc.Texts(&c.Drained)),
+		doc.Key("paused", doc.Boolean(&c.Paused)),
 	}
 	// The key to name is the last one that made the Config invalid. A later one may mend it.
-	var culprit value
+	var culprit doc.Value
 	for i, f := range fields {
-		fields[i].read = func(v value) error {
+		fields[i].Read = func(v doc.Value) error {
 			if c.Validate() == nil || culprit.Node == nil {
 				culprit = v
 			}
-			return f.read(v)
+			return f.Read(v)
 		}
 	}
-	if err := v.fields(fields...); err != nil {
+	if err := v.Fields(fields...); err != nil {
 		return err
 	}
 	if err := c.Validate(); err != nil {
-		return cmp.Or(culprit, v).errorf("%v", err)
+		return cmp.Or(culprit, v).Errorf("%v", err)
 	}
 	return nil
 }
 
-func (c *Cluster) readServers(list value) error {
-	if list.Kind != yaml.SequenceNode {
-		return list.errorf("expected a list")
-	}
-	ids, addresses := map[raft.ServerID]value{}, map[raft.ServerAddress]raft.ServerID{}
-	for i := range list.Content {
-		v := list.item(i)
+func (c *Cluster) readServers(list doc.Value) error {
+	ids, addresses := map[raft.ServerID]doc.Value{}, map[raft.ServerAddress]raft.ServerID{}
+	err := list.Each(func(v doc.Value) error {
 		s, err := c.readServer(v)
 		if err != nil {
 			return err
 		}
 		if first, twice := ids[s.ID]; twice {
-			return v.errorf("the ID %q is already that of %s, on line %d", s.ID, first.path, first.Line)
+			return v.Errorf("the ID %q is already that of %s, on line %d", s.ID, first.Path, first.Line)
 		}
 		if holder, taken := addresses[s.RaftAddress]; taken && s.RaftAddress != "" {
-			return v.errorf("%q and %q cannot both be at %q in raft's configuration; set raft_address, or suffrage: none",
+			return v.Errorf("%q and %q cannot both be at %q in raft's configuration; set raft_address, or suffrage: none",
 				holder, s.ID, s.RaftAddress)
 		}
 		ids[s.ID], addresses[s.RaftAddress] = v, s.ID
 		c.State.Servers = append(c.State.Servers, s)
-	}
+		return nil
+	})
 	slices.SortFunc(c.State.Servers, func(a, b autopilot.ServerState) int { return cmp.Compare(a.ID, b.ID) })
 	slices.Sort(c.Down)
-	return nil
+	return err
 }
 
-func (c *Cluster) readServer(v value) (autopilot.ServerState, error) {
+func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	s := autopilot.ServerState{Suffrage: autopilot.Voter}
 	status, age := "alive", time.Hour
 	var answering *bool
-	err := v.fields(
-		field{"id", text(&s.ID)},
-		field{"suffrage", oneOf(&s.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)},
-		field{"status", oneOf(&status, "alive", "unknown", "failed", "left", "stale")},
-		field{"answering", func(v value) error { answering = new(bool); return boolean(answering)(v) }},
-		field{"lag", natural(&s.Lag)},
-		field{"for", duration(&age)},
-		field{"address", text(&s.Address)},
-		field{"raft_address", text(&s.RaftAddress)},
-		field{"version", optional(&s.Version)},
-		field{"tags", tags(&s.Tags)},
-		field{"read_replica", boolean(&s.ReadReplica)},
-		field{"drain", boolean(&s.Drain)},
-		field{"leader_priority", integer(&s.LeaderPriority)},
+	err := v.Fields(
+		doc.Key("id", doc.Text(&s.ID)),
+		doc.Key("suffrage", doc.OneOf(&s.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)),
+		doc.Key("status", doc.OneOf(&status, "alive", "unknown", "failed", "left", "stale")),
+		doc.Key("answering", func(v doc.Value) error { answering = new(bool); return doc.Boolean(answering)(v) }),
+		doc.Key("lag", doc.Natural(&s.Lag)),
+		doc.Key("for", doc.Duration(&age)),
+		doc.Key("address", doc.Text(&s.Address)),
+		doc.Key("raft_address", doc.Text(&s.RaftAddress)),
+		doc.Key("version", doc.Optional(&s.Version)),
+		doc.Key("tags", doc.Tags(&s.Tags)),
+		doc.Key("read_replica", doc.Boolean(&s.ReadReplica)),
+		doc.Key("drain", doc.Boolean(&s.Drain)),
+		doc.Key("leader_priority", doc.Integer(&s.LeaderPriority)),
 	)
 	if err != nil {
 		return s, err
@@ -179,13 +176,13 @@ func (c *Cluster) readServer(v value) (autopilot.ServerState, error) {
 	}
 	switch {
 	case s.ID == "":
-		return s, v.errorf(`"id" is missing`)
+		return s, v.Errorf(`"id" is missing`)
 	case !member && s.Stale:
-		return s, v.errorf("%q is neither listed (status: stale) nor in raft (suffrage: none); leave it out", s.ID)
+		return s, v.Errorf("%q is neither listed (status: stale) nor in raft (suffrage: none); leave it out", s.ID)
 	case !member && s.RaftAddress != "":
-		return s, v.errorf("%q has a raft_address but is not in raft (suffrage: none)", s.ID)
+		return s, v.Errorf("%q has a raft_address but is not in raft (suffrage: none)", s.ID)
 	case leads && (!answers || s.Lag > 0):
-		return s, v.errorf("%q is the leader, which always answers and has no lag", s.ID)
+		return s, v.Errorf("%q is the leader, which always answers and has no lag", s.ID)
 	}
 
 	s.Address = cmp.Or(s.Address, raft.ServerAddress(s.ID+":8300"))

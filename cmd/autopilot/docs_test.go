@@ -10,16 +10,16 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestDocsShowWhatPlanPrints(t *testing.T) {
+func TestDocsShowWhatPlanAndPlacePrint(t *testing.T) {
 	t.Chdir("../..")
 	pages, err := filepath.Glob("docs/*.md")
 	require.NoError(t, err)
-	transcript, shown := regexp.MustCompile("(?s)```console\n\\$ [^\n]*autopilot plan (\\S+)\n(.*?)```"), 0
+	transcript, shown := regexp.MustCompile("(?s)```console\n\\$ [^\n]*autopilot (plan|place) (\\S+)\n(.*?)```"), 0
 	for _, page := range append(pages, "README.md") {
 		text, err := os.ReadFile(page)
 		require.NoError(t, err)
 		for _, m := range transcript.FindAllStringSubmatch(string(text), -1) {
-			assert.Equal(t, result{stdout: m[2]}, invoke("", "plan", m[1]), page)
+			assert.Equal(t, result{stdout: m[3]}, invoke("", m[1], m[2]), page)
 			shown++
 		}
 	}

@@ -29,6 +29,7 @@ type cli struct {
 	Forecast forecastCommand `cmd:"" group:"Look" help:"Tell what will happen, or would if servers stopped or settings changed."`
 	Export   exportCommand   `cmd:"" group:"Look" help:"Print the cluster as a cluster file for plan."`
 	Plan     planCommand     `cmd:"" group:"Look" help:"Tell what will happen to the cluster in a file, and when."`
+	Place    placeCommand    `cmd:"" group:"Look" help:"Tell where the replicas of the shards in a file should go."`
 
 	Config   configCommand   `cmd:"" group:"Steer" help:"Read or change the Config."`
 	Drain    drainCommand    `cmd:"" group:"Steer" help:"Have a server hand over leadership and, if it can be spared, its vote."`
@@ -48,6 +49,15 @@ type env struct {
 	out      io.Writer
 	terminal bool
 	colour   bool
+}
+
+// open opens a file, or standard input for "-", and returns what to call it in an error.
+func (e *env) open(path string) (in io.ReadCloser, name string, err error) {
+	if path == "-" {
+		return io.NopCloser(e.in), "standard input", nil
+	}
+	in, err = os.Open(path)
+	return in, path, err
 }
 
 // sleep reports whether it slept, or ctx ended first.

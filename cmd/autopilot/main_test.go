@@ -57,6 +57,39 @@ func TestIDsStayText(t *testing.T) {
 	assert.NotContains(t, r.stdout, "\x1b")
 }
 
+func TestPlaceJSON(t *testing.T) {
+	const file = "\ufeffhosts:\r\n- {id: 1, down: yes}\r\n- {id: 2, capacity: 1.5}\r\nshards:\r\n" +
+		"- {id: 07, tags: {placement:member: 1, placement:replica:read: 1}, replicas: [{host: 1, group: Member}]}\r\n- id: new\r\n"
+	assert.JSONEq(t, `{
+		"moves": [
+			{"action": "create", "shard": "07", "host": "2", "group": "member", "reason": "it replaces another"},
+			{"action": "delete", "shard": "07", "host": "1", "group": "member", "reason": "its host is down"}],
+		"unplaced": [
+			{"shard": "07", "group": "read", "missing": 1, "cause": "impossible", "reason": "impossible: the shard's other replicas need the hosts that match"},
+			{"shard": "new", "group": "", "missing": 0, "cause": "invalid", "reason": "shard \"new\": it has no tag placement:member"}],
+		"shards": [
+			{"id": "07", "tags": {"placement:member": "1", "placement:replica:read": "1"}, "replicas": [{"host": "2", "group": "member"}]},
+			{"id": "new", "replicas": []}]}`, invoke(file, "place", "-", "--json").stdout)
+}
+
+func TestBadPlacementFile(t *testing.T) {
+	for file, want := range map[string]string{
+		"shards: []":                                     `line 1: "hosts" is missing`,
+		"hosts: []":                                      `line 1: "shards" is missing`,
+		"hosts:\n- id: a\n- id: a":                       `line 3: hosts[1]: the ID "a" is already that of hosts[0], on line 2`,
+		"hosts: [{down: true}]":                          `line 1: hosts[0]: "id" is missing`,
+		"hosts: [{id: a, capacity: 0}]":                  `line 1: hosts[0].capacity: "0" is no number above 0, such as 2 or 1.5`,
+		"hosts: [{id: a, capacity: '1,5'}]":              `line 1: hosts[0].capacity: "1,5" is no number above 0, such as 2 or 1.5`,
+		"hosts: [{id: a, tags: [zone=a]}]":               `line 1: hosts[0].tags: expected keys and values`,
+		"shards: [{id: s, replicas: [{group: member}]}]": `line 1: shards[0].replicas[0]: "host" is missing`,
+		"shards: [{id: s, replica: []}]":                 `line 1: shards[0]: unknown key "replica"; the keys are id, tags, replicas`,
+		"hosts: &all [*all]":                             `the file's aliases stand for more than 10 million values`,
+		"a: &a [" + strings.Repeat("x, ", 4000) + "]\nb: [" + strings.Repeat("*a, ", 4000) + "]": `the file's aliases stand for more than 10 million values`,
+	} {
+		assert.Equal(t, result{1, "", "autopilot: standard input: " + want + "\n"}, invoke(file, "place", "-"))
+	}
+}
+
 func TestJSONHasListsEvenWhenEmpty(t *testing.T) {
 	assert.JSONEq(t, `{"steps": [], "held": [], "leader": "a", "voters": ["a"], "non_voters": [], "failure_tolerance": 0,
 		"optimistic_failure_tolerance": 0, "node_types": {"a": "voter"}, "upgrade": {"status": "disabled"}}`,

@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 	"time"
 
@@ -21,15 +20,11 @@ type planCommand struct {
 }
 
 func (c planCommand) Run(e *env) error {
-	in, name := e.in, "standard input"
-	if c.File != "-" {
-		f, err := os.Open(c.File)
-		if err != nil {
-			return err
-		}
-		defer f.Close()
-		in, name = f, c.File
+	in, name, err := e.open(c.File)
+	if err != nil {
+		return err
 	}
+	defer in.Close()
 	cluster, err := clusterfile.Read(in)
 	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)

@@ -1,0 +1,148 @@
+package document
+
+import (
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// scalar reads the text of a value as it was typed, so that 007 and 1.10 stay what they are.
+func scalar(read func(v Value, text string) error) func(Value) error {
+	return func(v Value) error {
+		if v.Kind != yaml.ScalarNode {
+			return v.Errorf("expected a single value")
+		}
+		return read(v, strings.TrimSpace(v.Value))
+	}
+}
+
+// Text reads text that is not empty.
+func Text[T ~string](to *T) func(Value) error {
+	return scalar(func(v Value, s string) error {
+		if s == "" {
+			return v.Errorf("it is empty")
+		}
+		*to = T(s)
+		return nil
+	})
+}
+
+// Optional reads text that may be empty.
+func Optional(to *string) func(Value) error {
+	return scalar(func(v Value, s string) error {
+		if !isNull(v.Node) {
+			*to = s
+		}
+		return nil
+	})
+}
+
+// Texts reads a list of texts.
+func Texts[T ~string](to *[]T) func(Value) error {
+	return func(v Value) error {
+		*to = nil
+		return v.Each(func(v Value) error {
+			*to = append(*to, "")
+			return Text(&(*to)[len(*to)-1])(v)
+		})
+	}
+}
+
+// OneOf reads one of some words, in any letter case.
+func OneOf[T ~string](to *T, words ...T) func(Value) error {
+	return scalar(func(v Value, s string) error {
+		bare := strings.NewReplacer("-", "", "_", "", " ", "").Replace // raft itself prints "Nonvoter"
+		for _, word := range words {
+			if strings.EqualFold(bare(s), bare(string(word))) {
+				*to = word
+				return nil
+			}
+		}
+		return v.Errorf("%q is none of %s", s, words)
+	})
+}
+
+// Boolean reads true or false, yes or no, on or off.
+func Boolean(to *bool) func(Value) error {
+	return scalar(func(v Value, s string) error {
+		switch strings.ToLower(s) {
+		case "true", "yes", "on":
+			*to = true
+		case "false", "no", "off":
+			*to = false
+		default:
+			return v.Errorf("%q is neither true nor false", s)
+		}
+		return nil
+	})
+}
+
+// Integer reads a whole number.
+func Integer(to *int) func(Value) error {
+	return scalar(func(v Value, s string) (err error) {
+		if *to, err = strconv.Atoi(strings.TrimSuffix(s, ".0")); err != nil {
+			return v.Errorf("%q is no whole number", s)
+		}
+		return nil
+	})
+}
+
+// Natural reads a whole number of 0 or more.
+func Natural(to *uint64) func(Value) error {
+	return scalar(func(v Value, s string) (err error) {
+		if *to, err = strconv.ParseUint(strings.TrimSuffix(s, ".0"), 10, 64); err != nil {
+			return v.Errorf("%q is no whole number of 0 or more", s)
+		}
+		return nil
+	})
+}
+
+// Positive reads a number above 0.
+func Positive(to *float64) func(Value) error {
+	return scalar(func(v Value, s string) (err error) {
+		if *to, err = strconv.ParseFloat(s, 64); err != nil || !(*to > 0) || math.IsInf(*to, 0) {
+			return v.Errorf("%q is no number above 0, such as 2 or 1.5", s)
+		}
+		return nil
+	})
+}
+
+// Duration reads a time of 0 or more, with its unit.
+func Duration(to *time.Duration) func(Value) error {
+	return scalar(func(v Value, s string) (err error) {
+		if *to, err = time.ParseDuration(s); err == nil && *to >= 0 {
+			return nil
+		}
+		if _, notNumber := strconv.ParseFloat(s, 64); notNumber == nil {
+			return v.Errorf("the duration %s has no unit; write %[1]ss for seconds", s)
+		}
+		if err == nil {
+			return v.Errorf("the duration %s is negative", s)
+		}
+		return v.Errorf("%q is no duration, such as 500ms, 30s, 5m or 1h30m", s)
+	})
+}
+
+// Tags reads a map of texts.
+func Tags(to *map[string]string) func(Value) error {
+	return func(v Value) error {
+		entries, err := v.entries()
+		if err != nil {
+			return err
+		}
+		*to = make(map[string]string, len(entries))
+		for _, key := range slices.Sorted(maps.Keys(entries)) {
+			n, tag := entries[key], ""
+			if err := Optional(&tag)(v.child(strconv.Quote(key), &n)); err != nil {
+				return err
+			}
+			(*to)[key] = tag
+		}
+		return nil
+	}
+}
