@@ -78,12 +78,18 @@ func (l *layout) bestFree(group, except int) (best int, crowding uint64) {
 		}
 	}
 
+	l.tally(group, except, 1)
+	defer l.tally(group, except, -1)
+
 	best, least, fits := nowhere, uint64(math.MaxUint64), l.fits[group]
 	for _, h := range l.scale().order {
 		if !fits[h] || l.tried.has(l.kind[h]) || l.taken.has(h) {
 			continue
 		}
-		cost := 2 * l.crowding(slot{h, group}, except)
+		var cost uint64
+		for k, values := range l.values {
+			cost += 2 * weight(k) * uint64(l.tallies[k][values[h]])
+		}
 		if l.had.has(h) {
 			cost++
 		} else {
@@ -96,6 +102,20 @@ func (l *layout) bestFree(group, except int) (best int, crowding uint64) {
 		}
 	}
 	return best, least / 2
+}
+
+// tally counts a group's slots by value, or takes that back. It is crowding for all hosts at once.
+func (l *layout) tally(group, except, n int) {
+	for k, values := range l.values {
+		if k == len(l.tallies) {
+			l.tallies = append(l.tallies, make([]int, len(l.hosts)))
+		}
+		for i, s := range l.slots {
+			if i != except && s.group == group && s.host != nowhere {
+				l.tallies[k][values[s.host]] += n
+			}
+		}
+	}
 }
 
 // placeNonVoters fills the named groups, and then spreads them.

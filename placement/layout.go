@@ -121,18 +121,21 @@ func (l *layout) leastUseful(g int) (worst int, most uint64) {
 	return worst, most
 }
 
-// crowding is how many of its group, but for slot except, share their values with s. Each of the
-// first vary keys outweighs all that follow it. For a member it must be 0.
+// crowding is how many of its group, but for slot except, share their values with s. For a
+// member it must be 0.
 func (l *layout) crowding(s slot, except int) (sum uint64) {
 	for k, values := range l.values {
 		for i, o := range l.slots {
 			if i != except && o.group == s.group && o.host != nowhere && values[o.host] == values[s.host] {
-				sum += 1 << (10 * max(0, 4-k))
+				sum += weight(k)
 			}
 		}
 	}
 	return sum
 }
+
+// weight has each of the first vary keys outweigh all that follow it.
+func weight(key int) uint64 { return 1 << (10 * max(0, 4-key)) }
 
 func (l *layout) count(g int) (n int) {
 	for _, s := range l.slots {

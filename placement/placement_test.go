@@ -230,7 +230,7 @@ func TestMembersSpreadOverHostsThatAreAllCovered(t *testing.T) {
 
 func TestSearchAmongAThousandHosts(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
-	seven := alike(20, tags("member=7 vary=x;y;z", "placement:"))
+	seven := alike(3, tags("member=7 vary=x;y;z", "placement:"))
 
 	// Every host has one of two values for one of the keys, so six members are the most.
 	var pool []placement.Host

@@ -25,7 +25,9 @@ type pool struct {
 	knownMatches map[string][]bool // by the text of the filters
 	knownValues  map[string][]int  // by vary key: a number for each host's value
 
-	taken, had, tried marks // for bestFree
+	// Room to work in.
+	taken, had, tried marks
+	tallies           [][]int // by vary key and value
 }
 
 func newPool(hosts []Host, shards []Shard) (*pool, error) {

@@ -12,11 +12,11 @@ import (
 	"github.com/autopilot/autopilot/placement"
 )
 
-// zoned returns n equal hosts, dealt in turn to some zones and in tens to racks.
-func zoned(n, zones int) (hosts []placement.Host) {
+// zoned returns n equal hosts, dealt in turn to three zones and in tens to racks.
+func zoned(n int) (hosts []placement.Host) {
 	for i := range n {
 		hosts = append(hosts, placement.Host{ID: fmt.Sprint("h", i), Tags: map[string]string{
-			"zone": fmt.Sprint("z", i%zones), "rack": fmt.Sprint("z", i%zones, "r", i/zones/10),
+			"zone": fmt.Sprint("z", i%3), "rack": fmt.Sprint("z", i%3, "r", i/30),
 		}})
 	}
 	return hosts
@@ -84,7 +84,7 @@ func loadsByZone(hosts []placement.Host, shards []placement.Shard) [][]int {
 
 func TestTenThousandShardsAndATenthMoreHosts(t *testing.T) {
 	shards := alike(10_000, threeZones)
-	for _, hosts := range [][]placement.Host{zoned(1000, 3), zoned(1100, 3)} {
+	for _, hosts := range [][]placement.Host{zoned(1000), zoned(1100)} {
 		result := plan(t, hosts, shards)
 		assert.Empty(t, result.Unplaced)
 		for _, zone := range loadsByZone(hosts, result.Shards) {
@@ -115,7 +115,7 @@ func BenchmarkPlan(b *testing.B) {
 		{"two keys and four non-voters", 10_000, racks, 0, 1000},
 	} {
 		b.Run(fmt.Sprint(c.name, "/", c.shards), func(b *testing.B) {
-			hosts, shards := zoned(c.then, 3), plan(b, zoned(c.before, 3), alike(c.shards, c.tags)).Shards
+			hosts, shards := zoned(c.then), plan(b, zoned(c.before), alike(c.shards, c.tags)).Shards
 			b.ReportAllocs()
 			var result placement.Result
 			for b.Loop() {

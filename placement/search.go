@@ -8,7 +8,7 @@ import (
 // The budgets count looks at a host's value. The first is spent once for all shards with the same
 // tags, and the second on each shard that the lightest hosts do not suit.
 const (
-	witnessBudget = 20_000_000
+	witnessBudget = 5_000_000
 	shardBudget   = 500_000
 )
 

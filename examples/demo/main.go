@@ -18,6 +18,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/program"
 	"github.com/autopilot/autopilot/internal/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
@@ -26,16 +27,14 @@ import (
 func main() {
 	stay := flag.Bool("stay", false, "keep the cluster up at the end, and serve its status page")
 	flag.Parse()
-	p := new(program)
+	p := new(program.TB)
+	defer p.Close()
 	c := demo(p, os.Stdout)
 	if *stay {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
 		serve(p, os.Stdout, c)
 		<-ctx.Done()
-	}
-	for _, cleanup := range slices.Backward(p.cleanups) {
-		cleanup()
 	}
 }
 
@@ -46,17 +45,6 @@ func serve(t cluster.TB, out io.Writer, c *cluster.Cluster) string {
 	_, _ = fmt.Fprintf(out, "\nThe status page is at %s/ui until you press Ctrl-C. For the command line:\n\n"+
 		"  export AUTOPILOT_ADDR=%[1]s AUTOPILOT_TOKEN=%s\n  go run ./cmd/autopilot why e\n", address, token)
 	return address
-}
-
-// program lets a test cluster run outside a test.
-type program struct{ cleanups []func() }
-
-func (*program) Helper()            {}
-func (p *program) Cleanup(f func()) { p.cleanups = append(p.cleanups, f) }
-
-func (*program) Fatalf(format string, args ...any) {
-	fmt.Fprintf(os.Stderr, "demo: "+format+"\n", args...)
-	os.Exit(1)
 }
 
 func demo(t cluster.TB, out io.Writer) *cluster.Cluster {

@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/program"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -56,23 +57,11 @@ func timed(cause func(), effect func() bool) time.Duration {
 	return time.Since(start)
 }
 
-// program stands in for a test.
-type program struct {
-	*log.Logger
-	cleanups []func()
-}
-
-func (*program) Helper()            {}
-func (p *program) Cleanup(f func()) { p.cleanups = append(p.cleanups, f) }
-
 // trial measures once in real time, on a cluster of four of its own.
 func trial(start contender, measure measure, delay time.Duration) time.Duration {
-	p := &program{Logger: log.Default()}
+	p := new(program.TB)
+	defer p.Close()
 	c, m := manage(p, start, "a", "b", "c", "d")
 	time.Sleep(2*stabilization + delay) // the peer skips stabilization while it is new
-	took := measure(c, m)
-	for _, cleanup := range slices.Backward(p.cleanups) {
-		cleanup()
-	}
-	return took
+	return measure(c, m)
 }

@@ -1,0 +1,145 @@
+// Package fleet keeps many raft groups where package placement wants them.
+//
+// A [Controller] runs on every server of one small control group, and acts on its leader. It never
+// changes a group's membership itself. It writes the group's [Roster], and the group's own
+// autopilot, reading that through [NewDelegate], makes each change under its guard. The
+// application stores hosts, shards and rosters, and starts and stops replicas: that is the [Backend].
+//
+// docs/placement.md follows a move from beginning to end.
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// Options tune a Controller. A field that is zero has its default.
+type Options struct {
+	// Interval is how often it reads the hosts, the shards and the State of each. The default is 1s.
+	Interval time.Duration
+	// CallTimeout bounds each call to the Backend. The default is 10s.
+	CallTimeout time.Duration
+	// DownWait is how long it must see a host down before it replaces its replicas. The default is 5m.
+	DownWait time.Duration
+
+	// MaxMoves limits the replicas that are being created or are catching up. The bootstrap of a
+	// shard and a transfer of leadership count as one each. The default is 64.
+	MaxMoves int
+	// MaxMovesPerHost limits those that go to one host. The default is 4.
+	MaxMovesPerHost int
+	// MaxMovesPerShard limits those of one shard. The default is 1.
+	MaxMovesPerShard int
+
+	// Logger gets every write, and the beginning and end of every Hold. The default logs nothing.
+	Logger hclog.Logger
+}
+
+// Controller places, replaces and balances replicas, and spreads leaders. It is safe for concurrent use.
+type Controller struct {
+	control autopilot.Raft
+	backend Backend
+	options Options
+
+	running atomic.Bool
+	status  atomic.Pointer[Status]
+}
+
+// New returns a Controller for this server of the control group. It does nothing until Run.
+func New(control autopilot.Raft, b Backend, o Options) (*Controller, error) {
+	if control == nil || b == nil {
+		return nil, errors.New("fleet: the control group's raft and a Backend are required")
+	}
+	err := cmp.Or(
+		orDefault("Interval", &o.Interval, time.Second), orDefault("CallTimeout", &o.CallTimeout, 10*time.Second),
+		orDefault("DownWait", &o.DownWait, 5*time.Minute), orDefault("MaxMoves", &o.MaxMoves, 64),
+		orDefault("MaxMovesPerHost", &o.MaxMovesPerHost, 4), orDefault("MaxMovesPerShard", &o.MaxMovesPerShard, 1),
+	)
+	if err != nil {
+		return nil, err
+	}
+	if o.Logger == nil {
+		o.Logger = hclog.NewNullLogger()
+	}
+	return &Controller{control: control, backend: b, options: o}, nil
+}
+
+func orDefault[T int | time.Duration](name string, option *T, otherwise T) error {
+	if *option = cmp.Or(*option, otherwise); *option < 0 {
+		return fmt.Errorf("fleet: %s must not be negative, as %v is", name, *option)
+	}
+	return nil
+}
+
+// Run controls the fleet whenever this server leads the control group. Call it on every server. It
+// returns nil when ctx ends, and raft.ErrRaftShutdown when raft shuts down.
+func (c *Controller) Run(ctx context.Context) error {
+	if !c.running.CompareAndSwap(false, true) {
+		return errors.New("fleet: Run is already running")
+	}
+	defer c.running.Store(false)
+	tick := time.NewTicker(c.options.Interval)
+	defer tick.Stop()
+	for ctx.Err() == nil {
+		switch term := c.control.CurrentTerm(); c.control.State() {
+		case raft.Shutdown:
+			return raft.ErrRaftShutdown
+		case raft.Leader:
+			c.lead(ctx, term, tick.C)
+		}
+		select {
+		case <-tick.C:
+		case <-ctx.Done():
+		}
+	}
+	return nil
+}
+
+// lead makes passes until the term ends, and then waits for its calls to the Backend.
+func (c *Controller) lead(ctx context.Context, term uint64, tick <-chan time.Time) {
+	l := newLeadership(c, term)
+	c.options.Logger.Info("controlling the fleet", "term", term)
+	defer c.options.Logger.Info("no longer controlling the fleet", "term", term)
+	defer c.status.Store(nil)
+	defer l.calls.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	for ctx.Err() == nil && l.leads() {
+		status := l.pass(ctx)
+		if ctx.Err() == nil {
+			status.logChanges(c.options.Logger, c.status.Swap(&status))
+		}
+		select {
+		case <-tick:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Status returns what the last pass found. Only the control group's leader knows: the error is an
+// autopilot.NotLeaderError, autopilot.ErrNotReady or autopilot.ErrNotRunning.
+func (c *Controller) Status() (Status, error) {
+	switch s := c.status.Load(); {
+	case c.control.State() != raft.Leader:
+		address, id := c.control.LeaderWithID()
+		return Status{}, autopilot.NotLeaderError{Leader: id, Address: address}
+	case !c.running.Load():
+		return Status{}, autopilot.ErrNotRunning
+	case s == nil || s.Term != c.control.CurrentTerm():
+		return Status{}, autopilot.ErrNotReady
+	default:
+		own := *s
+		own.Holds, own.Unplaced = slices.Clone(s.Holds), slices.Clone(s.Unplaced)
+		return own, nil
+	}
+}
