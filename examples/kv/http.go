@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/autopilot/autopilot/metrics"
+	"github.com/autopilot/autopilot/route"
 )
 
 const (
@@ -35,6 +36,7 @@ func (s *server) routes(serving context.Context) http.Handler {
 	mux.HandleFunc("GET /readyz", s.serveReady)
 	mux.HandleFunc("GET /standing", s.serveStanding)
 	mux.HandleFunc("POST /leave", s.serveLeave)
+	mux.Handle("/instances/", route.NewHandler(s.feed))
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(metrics.NewCollector(s.pilot, ""))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))

@@ -39,6 +39,10 @@ type flags struct {
 	Version     string `help:"The version to announce, for upgrade migration."`
 	ReadReplica bool   `help:"Never vote."`
 	Config      string `placeholder:"FILE" help:"The autopilot's first Config, with the keys of a cluster file's config."`
+
+	DNS            string  `placeholder:"ADDR" help:"Where to answer DNS queries for kv.service.autopilot, over UDP and TCP."`
+	DNSOnlyPassing bool    `help:"Leave servers that are warning out of DNS answers."`
+	Weights        weights `placeholder:"PASSING/WARNING" help:"This server's share of the clients, such as 100/7 (1/1)."`
 }
 
 func (f *flags) Validate() error {
@@ -49,6 +53,8 @@ func (f *flags) Validate() error {
 		return errors.New("a read replica never votes, so it cannot --bootstrap")
 	case f.Advertise != "" && net.ParseIP(f.Advertise) == nil && strings.Contains(f.Advertise, ":"):
 		return fmt.Errorf("--advertise takes a host without a port, not %q", f.Advertise)
+	case f.DNSOnlyPassing && f.DNS == "":
+		return errors.New("--dns-only-passing needs --dns")
 	case f.Bootstrap:
 		f.BootstrapExpect = 1
 	}

@@ -20,13 +20,16 @@ import (
 	"github.com/autopilot/autopilot/delegate/gossip"
 	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/operator"
+	"github.com/autopilot/autopilot/route"
+	"github.com/autopilot/autopilot/route/dnsserver"
 )
 
 // The tags that kv announces.
 const (
-	tagHTTP   = "http"
-	tagZone   = "zone"
-	tagExpect = "expect"
+	tagHTTP    = "http"
+	tagZone    = "zone"
+	tagExpect  = "expect"
+	tagWeights = "weights"
 )
 
 type server struct {
@@ -41,6 +44,8 @@ type server struct {
 	client    *http.Client
 	operator  *operator.Handler
 	authorize operator.Authorizer
+	feed      *route.Feed
+	dns       *dnsserver.Server // nil without --dns
 
 	bootstrapping sync.Mutex
 	stopping      atomic.Bool
@@ -79,6 +84,9 @@ func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.raft.Shutdown().Error()) }()
+	if err := s.startRouting(f); err != nil {
+		return err
+	}
 	log.Info("started", "id", s.id, "raft", peers.Addr(), "gossip", s.gossip.Addr(), "http", clients.Addr())
 	return s.serve(ctx, f, clients)
 }
@@ -94,6 +102,9 @@ func (s *server) startGossip(f *flags, peers, clients net.Listener) error {
 	}
 	if f.Zone != "" {
 		self.Tags[tagZone] = f.Zone
+	}
+	if f.Weights != (weights{}) {
+		self.Tags[tagWeights] = f.Weights.String()
 	}
 	if f.BootstrapExpect > 0 {
 		self.Tags[tagExpect] = fmt.Sprint(f.BootstrapExpect)
@@ -134,10 +145,14 @@ func (s *server) serve(ctx context.Context, f *flags, clients net.Listener) erro
 	var work sync.WaitGroup
 	defer work.Wait()
 	defer end()
-	failed := make(chan error, 2)
+	failed := make(chan error, 3)
 	work.Go(func() { failed <- s.pilot.Run(life) })
 	work.Go(func() { s.store.storeFirst(life) })
 	work.Go(func() { s.operator.Run(life) })
+	work.Go(func() { s.feed.Run(life) })
+	if s.dns != nil {
+		work.Go(func() { failed <- s.dns.Run(life) })
+	}
 	work.Go(func() { s.bootstrap(life, f) })
 	work.Go(func() { s.shunLeadership(life) })
 
