@@ -145,7 +145,7 @@ func (l *leadership) submit(s *State, at *attempt, steps []Step) {
 		if err != nil {
 			err = fmt.Errorf("%s %q: %w", steps[done].Action, steps[done].ID, err)
 		}
-		if at.request != nil && (err != nil || steps[0].Action == at.action) { // a removal may begin with a demotion
+		if at.request != nil && (err != nil || at.request.endsWith(steps[0].Action)) {
 			at.request.answer(err)
 		}
 		l.post(func() { l.conclude(at, steps, done, err) })

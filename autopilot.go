@@ -24,6 +24,7 @@ type Autopilot struct {
 	log                 hclog.Logger
 	pollInterval        time.Duration
 	joinHook, leaveHook Hook
+	joinsOnRequest      bool
 
 	running  atomic.Bool
 	current  atomic.Pointer[leadership]
@@ -47,6 +48,10 @@ func WithPromoter(p Promoter) Option { return func(a *Autopilot) { a.promoter = 
 // WithPollInterval sets how often the leader asks the Delegate. The default is one second. The
 // Delegate is also asked just before each step, and whenever it signals a change as a Notifier.
 func WithPollInterval(d time.Duration) Option { return func(a *Autopilot) { a.pollInterval = d } }
+
+// WithJoinsOnRequest keeps a listed server out of raft's configuration until Add is called for it.
+// It suits a list that shows who is there, where something else decides who belongs.
+func WithJoinsOnRequest() Option { return func(a *Autopilot) { a.joinsOnRequest = true } }
 
 // New returns an Autopilot for r, which is normally a *raft.Raft. It does nothing until Run.
 func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {

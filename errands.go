@@ -108,8 +108,10 @@ func (l *leadership) withErrands(s *State, at *attempt, steps []Step) []Step {
 			})
 			return err
 		})
-	case t.listed && srv.welcome():
+	case t.listed && srv.welcome() && !l.joinsOnRequest:
 		l.settle(&t.release, at.request, errStillListed)
+	case t.listed && srv.welcome() && at.request == nil:
+		l.settle(&t.release, nil, errStillWanted)
 	case l.leaveHook == nil || t.leave.done && !srv.voter():
 		return steps
 	case srv.voter():
@@ -123,7 +125,10 @@ func (l *leadership) withErrands(s *State, at *attempt, steps []Step) []Step {
 	return nil
 }
 
-var errStillListed = errors.New("the Delegate still lists it, so it would be added again")
+var (
+	errStillListed = errors.New("the Delegate still lists it, so it would be added again")
+	errStillWanted = errors.New("the Delegate still lists it as unknown; list it as failed, or remove it by hand")
+)
 
 // start runs an errand off the loop. The step is planned afresh when it is over.
 func (l *leadership) start(e *errand, name string, rule Rule, req *request, call func(context.Context) error) {
@@ -167,7 +172,7 @@ func (l *leadership) reviewErrands(s *State) {
 			srv.block = nil
 			continue
 		}
-		requested := l.beingRemoved(srv.ID)
+		requested := l.requested(ActionRemove, srv.ID)
 		if !srv.Failed && !requested && !t.release.running {
 			t.release = errand{}
 		}

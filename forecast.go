@@ -63,7 +63,7 @@ func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
 //
 // A server answers once it is added or given its new address, unless it is named in down: those
 // are silent from s.Time on. A lagging server stays behind, a removed one is forgotten, and clocks
-// run on through a transfer.
+// run on through a transfer. Nobody calls Add.
 func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error) {
 	if promoter == nil {
 		promoter = DefaultPromoter{}

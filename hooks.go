@@ -54,7 +54,7 @@ func (l *leadership) rejoin(s *State) {
 // worthJoining reports whether srv is wanted, and not about to be removed.
 func (l *leadership) worthJoining(s *State, srv *ServerState) bool {
 	overdue := srv.Failed && !s.unproven(srv) && s.Time.Sub(srv.SilentSince) >= s.Config.DeadServerThreshold
-	return srv.welcome() && !srv.Superseded && !overdue && !l.beingRemoved(srv.ID)
+	return srv.welcome() && !srv.Superseded && !overdue && !l.requested(ActionRemove, srv.ID)
 }
 
 // others returns the records of the other servers that are fit for a hook to rely on. If the list

@@ -11,10 +11,19 @@ import (
 	"github.com/hashicorp/raft"
 )
 
+// Add makes a listed server a non-voter now, or gives a member the address that it is listed at,
+// also while the autopilot is paused. A superseded member that has the address is removed first, as
+// by Remove. It returns nil once raft has the server at that address, and a Hold if it refuses.
+// Only WithJoinsOnRequest makes it necessary.
+func (a *Autopilot) Add(ctx context.Context, id raft.ServerID) error {
+	return a.byHand(ctx, ActionAdd, id)
+}
+
 // Remove takes a member out of raft's configuration now, also while the autopilot is paused. It
 // skips the rules that only make pruning wait, from RuleCleanupOff to RuleListDoubt; a refusal by
 // any other is returned as a Hold. A listed server is passed to Delegate.RemoveFailedServer first,
-// and is kept if it stays listed as alive or unknown, since it would be added again.
+// and is kept if it stays listed as alive or unknown, since it would be added again, unless joins
+// are on request.
 func (a *Autopilot) Remove(ctx context.Context, id raft.ServerID) error {
 	return a.byHand(ctx, ActionRemove, id)
 }
@@ -64,10 +73,18 @@ type request struct {
 	result   chan error
 }
 
+func (r *request) open() bool { return !r.answered.Load() && r.ctx.Err() == nil }
+
 func (r *request) answer(err error) {
 	if !r.answered.Swap(true) {
 		r.result <- err
 	}
+}
+
+// endsWith reports whether a step completes the request. A removal may begin with a demotion, and
+// an addition with the removal of the server that had the address.
+func (r *request) endsWith(step Action) bool {
+	return step == r.action || step == ActionReaddress
 }
 
 func (a *Autopilot) byHand(ctx context.Context, action Action, id raft.ServerID) error {
@@ -127,13 +144,17 @@ func (l *leadership) dropRequests() {
 // nextRequest returns the first open request that is due, with its step. It answers those that
 // need no step or are refused.
 func (l *leadership) nextRequest(s *State, proposal Proposal) (*request, decision) {
-	l.open = slices.DeleteFunc(l.open, func(r *request) bool { return r.answered.Load() || r.ctx.Err() != nil })
+	l.open = slices.DeleteFunc(l.open, func(r *request) bool { return !r.open() })
 	// The Delegate is told of one removal at a time, so that it drops none that the guard then holds.
 	releasing := false
 	for _, r := range l.open {
-		t, removal := l.view.track(r.id), r.action == ActionRemove
-		impatient := (!removal || s.Problem != "") && s.Time.Sub(r.taken) >= s.Config.LastContactThreshold
-		if l.view.reading < r.reading && !impatient || removal && releasing || t != nil && t.busy(r.action) {
+		action, id := r.action, r.id
+		if old := s.predecessor(id); old != nil && action == ActionAdd {
+			action, id = ActionRemove, old.ID
+		}
+		t, removal := l.view.track(id), action == ActionRemove
+		impatient := (action == ActionTransfer || s.Problem != "") && s.Time.Sub(r.taken) >= s.Config.LastContactThreshold
+		if l.view.reading < r.reading && !impatient || removal && releasing || t != nil && t.busy(action) {
 			releasing = releasing || removal && t != nil && t.release.running
 			continue
 		}
@@ -146,9 +167,9 @@ func (l *leadership) nextRequest(s *State, proposal Proposal) (*request, decisio
 	return nil, decision{}
 }
 
-// beingRemoved reports whether a request by hand is under way to remove a server.
-func (l *leadership) beingRemoved(id raft.ServerID) bool {
-	return slices.ContainsFunc(l.open, func(r *request) bool { return r.action == ActionRemove && r.id == id && !r.answered.Load() })
+// requested reports whether a request by hand is under way.
+func (l *leadership) requested(action Action, id raft.ServerID) bool {
+	return slices.ContainsFunc(l.open, func(r *request) bool { return r.action == action && r.id == id && r.open() })
 }
 
 // planByHand puts a requested step before the guard. With no step and no error, there is nothing to do.
@@ -156,6 +177,8 @@ func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (d
 	p := newPlanner(s, proposal)
 	m := move{action: action, server: s.find(id), byHand: true}
 	switch {
+	case action == ActionAdd:
+		return p.addByHand(id)
 	case action == ActionTransfer && id == "":
 		if m.server = p.successor(); m.server == nil {
 			return decision{}, Hold{Action: action, ID: s.Leader, Rule: RuleLeader, Reason: "no healthy voter that stays can take over"}
@@ -171,9 +194,38 @@ func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (d
 	case s.Problem != "":
 		return decision{}, m.hold(RuleDelegate, s.Problem)
 	}
+	return p.grant(m, askedByHand)
+}
+
+const askedByHand = "it was asked for by hand"
+
+// addByHand plans the next step toward having a server in raft's configuration at its listed address.
+func (p *planner) addByHand(id raft.ServerID) (decision, error) {
+	s := p.state
+	srv, old := s.find(id), s.predecessor(id)
+	switch {
+	case s.Problem != "":
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: s.Problem}
+	case srv == nil || !srv.welcome():
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: "it is not listed as alive or unknown; list it first"}
+	case srv.conflict:
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleListConflict, Reason: listedTwice}
+	case srv.Address == srv.RaftAddress:
+		return decision{}, nil
+	case old != nil && !s.unproven(old): // nobody has asked for this removal, so silence must be proven
+		return p.grant(move{action: ActionRemove, server: old, byHand: true}, whySuperseded(old))
+	case srv.member():
+		return p.grant(move{action: ActionReaddress, server: srv, address: srv.Address, byHand: true}, askedByHand)
+	default:
+		return p.grant(move{action: ActionAdd, server: srv, address: srv.Address, byHand: true}, askedByHand)
+	}
+}
+
+// grant makes m the step, or returns the Hold on it.
+func (p *planner) grant(m move, reason string) (decision, error) {
 	if h, held := p.obstacle(m); held {
 		return decision{}, h
 	}
-	p.take(m, "it was asked for by hand")
+	p.take(m, reason)
 	return p.decision, nil
 }

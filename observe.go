@@ -21,7 +21,8 @@ type view struct {
 	memory   *memory
 	promoter *proposer
 	joinHook bool
-	address  raft.ServerAddress // of the leader's own transport
+	asked    func(raft.ServerID) bool // whether Add waits for a server; nil unless joins are on request
+	address  raft.ServerAddress       // of the leader's own transport
 
 	reading uint64        // the number of the latest reading
 	list    *listing      // the latest good one; nil before the first
@@ -51,7 +52,7 @@ type logMark struct {
 }
 
 func newView(l *leadership, now time.Time) *view {
-	return &view{
+	v := &view{
 		state: State{
 			Time: now, Elected: now, lastLeader: l.lastLeader, Term: l.term, Leader: l.id, Config: DefaultConfig(),
 			Problem: "waiting for the FSM to catch up and for the Delegate's first answer",
@@ -59,6 +60,10 @@ func newView(l *leadership, now time.Time) *view {
 		contacts: l.contacts, memory: &l.memory, promoter: &proposer{Promoter: l.promoter},
 		lingering: map[raft.ServerID]*track{}, address: l.address, joinHook: l.joinHook != nil,
 	}
+	if l.joinsOnRequest {
+		v.asked = func(id raft.ServerID) bool { return l.requested(ActionAdd, id) }
+	}
+	return v
 }
 
 // accept takes in a reading of the Delegate. What failed stays as it last was.
@@ -230,6 +235,7 @@ func (v *view) listen(lastIndex uint64) {
 	c.config, c.floor, s.identified = s.Config, floor, !c.anonymous
 	for i, t := range v.tracks {
 		srv, k := &s.Servers[i], t.contact
+		srv.unasked = v.asked != nil && !srv.member() && !v.asked(srv.ID)
 		if srv.unjoined = v.joinHook && !srv.voter() && !t.join.done; !srv.member() {
 			continue
 		}

@@ -27,6 +27,8 @@ type Proposal struct {
 	Voters []raft.ServerID
 	// Leader is the voter that should lead, or empty if any will do.
 	Leader raft.ServerID
+	// Keep are servers that must not be pruned for now. They can still be removed by hand.
+	Keep []raft.ServerID
 	// Upgrade is shown in the State. A Promoter that migrates nothing leaves it empty.
 	Upgrade Upgrade
 }

@@ -32,6 +32,7 @@ type planner struct {
 	decision
 	upgrade Upgrade
 	wanted  []bool // by position in state.Servers: the proposal has it vote
+	kept    []raft.ServerID
 }
 
 // reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
@@ -46,7 +47,8 @@ func reconcile(s *State, proposal Proposal) decision {
 }
 
 func newPlanner(s *State, proposal Proposal) *planner {
-	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, wanted: make([]bool, len(s.Servers))}
+	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, kept: proposal.Keep}
+	p.wanted = make([]bool, len(s.Servers))
 	p.holds = make([]Hold, 0, len(s.Holds)) // about as many as last time
 	p.readProposal(proposal.Voters)
 	return p
@@ -134,6 +136,12 @@ const listedTwice = "the list has two live records for it that disagree; drop on
 func (p *planner) obstacle(m move) (Hold, bool) {
 	if m.server.conflict && m.heir == nil && !m.byHand {
 		return m.hold(RuleListConflict, listedTwice), true
+	}
+	if m.server.unasked {
+		return m.hold(RuleOnRequest, "it is listed, but servers join only on request; have the application add it"), true
+	}
+	if m.prunes() && slices.Contains(p.kept, m.server.ID) {
+		return m.hold(RuleKept, "the Promoter wants it kept; if it is gone for good, remove it by hand"), true
 	}
 	if h, held := p.check(m); held {
 		return h, true

@@ -22,7 +22,7 @@ func (p *planner) joinAndMove() {
 	}
 	for _, srv := range gone {
 		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
-			p.take(m, fmt.Sprintf("it is superseded: another server has taken its address, %s", srv.RaftAddress))
+			p.take(m, whySuperseded(srv))
 		}
 	}
 	for _, srv := range moved {
@@ -36,6 +36,24 @@ func (p *planner) joinAndMove() {
 			p.take(m, "it is listed and not yet a member")
 		}
 	}
+}
+
+func whySuperseded(srv *ServerState) string {
+	return fmt.Sprintf("it is superseded: another server has taken its address, %s", srv.RaftAddress)
+}
+
+// predecessor returns the superseded member that has the address which a server claims, or nil.
+func (s *State) predecessor(id raft.ServerID) *ServerState {
+	claimant := s.find(id)
+	if claimant == nil || !claimant.claims() {
+		return nil
+	}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.Superseded && srv.RaftAddress == claimant.Address {
+			return srv
+		}
+	}
+	return nil
 }
 
 // breakCycles parks one of each ring of members that have taken each other's addresses. Raft lets

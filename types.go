@@ -194,6 +194,7 @@ type ServerState struct {
 
 // history is what only a running leader knows of a server.
 type history struct {
+	unasked  bool      // it is no member, may join only on request, and there is none
 	flaps    uint8     // times its stabilization time was doubled
 	conflict bool      // listed twice, with live records that disagree
 	veteran  bool      // a member since before the election
@@ -212,9 +213,9 @@ func (s *ServerState) member() bool { return s.Suffrage != NonMember }
 // welcome reports whether the application wants s in the cluster.
 func (s *ServerState) welcome() bool { return !s.Stale && s.Status.live() }
 
-// claims reports whether s is listed at an address that raft does not have for it.
+// claims reports whether s is listed at an address that raft does not have for it, and is to get it.
 func (s *ServerState) claims() bool {
-	return s.welcome() && !s.conflict && s.Address != s.RaftAddress
+	return s.welcome() && !s.conflict && !s.unasked && s.Address != s.RaftAddress
 }
 
 // Server returns the server with the given ID.
@@ -329,6 +330,8 @@ const (
 const (
 	RuleNotStable    Rule = "not-stable"    // the server is not fit for a vote or for leadership yet
 	RuleBadProposal  Rule = "bad-proposal"  // the Promoter asks for what cannot be
+	RuleKept         Rule = "kept"          // the Promoter names the server in Proposal.Keep
+	RuleOnRequest    Rule = "on-request"    // WithJoinsOnRequest is set, and Add has not been called
 	RuleListConflict Rule = "list-conflict" // listed twice, with live records that disagree
 	RuleDelegate     Rule = "delegate"      // the Delegate fails, is slow or keeps the server listed
 	RuleHook         Rule = "hook"          // the join hook or the leave hook fails or is slow
