@@ -1,0 +1,23 @@
+// Package autopilot, in the directory compat, has the API of github.com/hashicorp/raft-autopilot
+// v0.3.0 on top of this module's core. A program switches by changing its import line:
+//
+//	import autopilot "github.com/autopilot/autopilot/compat"
+//
+// The program keeps its [ApplicationIntegration], its [Promoter] and its calls:
+//
+//	pilot := autopilot.New(r, delegate)
+//	pilot.Start(ctx)
+//	err := pilot.AddServer(&autopilot.Server{ID: "d", Address: "10.0.0.4:8300"})
+//	<-pilot.Stop()
+//
+// This package decides nothing. It shows the core the application's list as a Delegate, its
+// statistics as a Monitor and the changes that its Promoter wants as a Proposal. So every change,
+// those of [Autopilot.AddServer] and [Autopilot.RemoveServer] too, passes the core's guard, which
+// refuses whatever could cost a quorum. Each step and each refusal is logged with its reason.
+//
+// Three names are new, and lead on to the rest of the module. [WithMonitor] takes health from raft's
+// own traffic. [Autopilot.Core] has the Holds and forecasts, and with [Autopilot.ConfigStore] it is
+// all that the operator handler needs.
+//
+// docs/switching.md lists every difference in behaviour.
+package autopilot

@@ -1,0 +1,189 @@
+package autopilot
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// ExecutionStatus is where an Autopilot is between Start and the end of Stop.
+type ExecutionStatus string
+
+// The statuses, in the order in which they come round.
+const (
+	NotRunning   ExecutionStatus = "not-running"
+	Running      ExecutionStatus = "running"
+	ShuttingDown ExecutionStatus = "shutting-down"
+)
+
+// A run lasts from Start to the end of Stop.
+type run struct {
+	ctx  context.Context
+	stop context.CancelFunc
+	done chan struct{}
+}
+
+// Start begins to manage the cluster in the background, until Stop or the end of ctx. It returns
+// after the first update, so that GetState has something to show, or after three update intervals.
+// A second Start does nothing.
+func (a *Autopilot) Start(ctx context.Context) {
+	a.mu.Lock()
+	last := a.run
+	if last != nil && last.ctx.Err() == nil {
+		a.mu.Unlock()
+		return
+	}
+	r := &run{done: make(chan struct{})}
+	r.ctx, r.stop = context.WithCancel(ctx)
+	a.run = r
+	a.mu.Unlock()
+
+	updated := make(chan struct{})
+	go func() {
+		defer close(r.done)
+		if last != nil {
+			<-last.done
+		}
+		s := a.joinShift()
+		context.AfterFunc(r.ctx, s.end) // even while NotifyState is stuck
+		a.core.Refresh()                // a shift that was there for a request is paused
+		a.update(r.ctx, sync.OnceFunc(func() { close(updated) }))
+		<-s.done
+		a.state.Store(nil)
+	}()
+	select {
+	case <-updated:
+	case <-r.ctx.Done():
+	case <-time.After(3 * a.updateInterval):
+	}
+}
+
+// Stop ends the work that Start began, and returns a channel that is closed when it is over. That
+// waits for a NotifyState under way, and for no raft future.
+func (a *Autopilot) Stop() <-chan struct{} {
+	r := a.latestRun()
+	r.stop()
+	return r.done
+}
+
+// IsRunning returns the status, and the channel that Stop would.
+func (a *Autopilot) IsRunning() (ExecutionStatus, <-chan struct{}) {
+	r := a.latestRun()
+	select {
+	case <-r.done:
+		return NotRunning, r.done
+	default:
+	}
+	if r.ctx.Err() != nil {
+		return ShuttingDown, r.done
+	}
+	return Running, r.done
+}
+
+// latestRun returns one that is over if there has been none.
+func (a *Autopilot) latestRun() *run {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.run == nil {
+		a.run = &run{done: make(chan struct{})}
+		a.run.ctx, a.run.stop = context.WithCancel(context.Background())
+		a.run.stop()
+		close(a.run.done)
+	}
+	return a.run
+}
+
+// A shift is the core and the surveyor at work. A run has one throughout. AddServer and
+// RemoveServer need the guard even without a run, so they share its shift or have one of their own.
+type shift struct {
+	ctx   context.Context
+	end   context.CancelFunc
+	done  chan struct{}
+	users int // under Autopilot.mu
+}
+
+func (a *Autopilot) joinShift() *shift {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if last := a.shift; last == nil || last.ctx.Err() != nil {
+		s := &shift{done: make(chan struct{})}
+		s.ctx, s.end = context.WithCancel(context.Background())
+		a.shift = s
+		go func() {
+			defer close(s.done)
+			if last != nil {
+				<-last.done
+			}
+			a.work(s.ctx)
+		}()
+	}
+	a.shift.users++
+	return a.shift
+}
+
+func (a *Autopilot) leaveShift(s *shift) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if s.users--; s.users == 0 {
+		s.end()
+	}
+}
+
+func (a *Autopilot) work(ctx context.Context) {
+	surveyed := make(chan struct{})
+	go func() {
+		defer close(surveyed)
+		a.survey(ctx)
+	}()
+	for ctx.Err() == nil {
+		a.runCore(ctx)
+	}
+	select {
+	case <-surveyed:
+	case <-time.After(a.updateInterval): // FetchServerStats ignores its context
+	}
+}
+
+// runCore runs the core until ctx ends. If raft cannot tell the core of a change of leader, it
+// returns at each change too, as the core looks for itself when it starts.
+func (a *Autopilot) runCore(ctx context.Context) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	if a.polled {
+		go func(before leadership) {
+			defer cancel()
+			for sleep(ctx, raftPoll) {
+				if a.leadership() != before {
+					return
+				}
+			}
+		}(a.leadership())
+	}
+	if err := a.core.Run(ctx); err != nil {
+		a.log.Warn("not managing the cluster", "error", err)
+		<-ctx.Done()
+	}
+}
+
+type leadership struct {
+	state  raft.RaftState
+	term   uint64
+	leader raft.ServerID
+}
+
+func (a *Autopilot) leadership() leadership {
+	_, leader := a.raft.LeaderWithID()
+	return leadership{a.raft.State(), a.raft.CurrentTerm(), leader}
+}
+
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}

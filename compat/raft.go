@@ -1,0 +1,90 @@
+package autopilot
+
+import (
+	"strconv"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	core "github.com/autopilot/autopilot"
+)
+
+// Raft is the least that New needs of a *raft.Raft. A wrapper should embed the *raft.Raft: with
+// only these methods, a change of leader has to be polled for.
+type Raft interface {
+	State() raft.RaftState
+	Stats() map[string]string
+	Leader() raft.ServerAddress
+	LastIndex() uint64
+	GetConfiguration() raft.ConfigurationFuture
+
+	AddNonvoter(id raft.ServerID, address raft.ServerAddress, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	AddVoter(id raft.ServerID, address raft.ServerAddress, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	DemoteVoter(id raft.ServerID, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	RemoveServer(id raft.ServerID, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	LeadershipTransferToServer(id raft.ServerID, address raft.ServerAddress) raft.Future
+}
+
+// widen returns r with the methods that the core needs, and whether they had to be made up.
+func widen(r Raft) (wide core.Raft, polled bool) {
+	if wide, ok := r.(core.Raft); ok {
+		return wide, false
+	}
+	return polledRaft{r}, true
+}
+
+// raftPoll is how often a polledRaft is looked at.
+const raftPoll = 50 * time.Millisecond
+
+// A polledRaft works out from Stats and Leader what a *raft.Raft would tell directly.
+type polledRaft struct{ Raft }
+
+func (polledRaft) RegisterObserver(*raft.Observer)   {}
+func (polledRaft) DeregisterObserver(*raft.Observer) {}
+
+// VerifyLeader only hastens heartbeats for the core, which does not look at the answer.
+func (polledRaft) VerifyLeader() raft.Future { return answered{} }
+
+func (r polledRaft) CurrentTerm() uint64 { return figure(r.Stats(), "term") }
+
+func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
+	address := r.Leader()
+	for _, m := range r.GetConfiguration().Configuration().Servers {
+		if m.Address == address {
+			return address, m.ID
+		}
+	}
+	return address, ""
+}
+
+// Barrier waits until the FSM has taken every entry that the log has now.
+func (r polledRaft) Barrier(timeout time.Duration) raft.Future {
+	last := r.LastIndex()
+	for end := time.Now().Add(timeout); time.Now().Before(end); time.Sleep(raftPoll / 10) {
+		if stats := r.Stats(); figure(stats, "applied_index") >= last && figure(stats, "fsm_pending") == 0 {
+			return answered{}
+		}
+	}
+	return answered{raft.ErrEnqueueTimeout}
+}
+
+func figure(stats map[string]string, name string) uint64 {
+	n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
+	return n
+}
+
+type answered struct{ err error }
+
+func (f answered) Error() error { return f.err }
+
+// A promptingRaft passes on the core's call for fresh replies, which it makes with VerifyLeader
+// before a step that relies on them. The step would otherwise wait for the next update.
+type promptingRaft struct {
+	core.Raft
+	surveyor *surveyor
+}
+
+func (r promptingRaft) VerifyLeader() raft.Future {
+	r.surveyor.prompt()
+	return r.Raft.VerifyLeader()
+}

@@ -1,0 +1,149 @@
+package autopilot
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	core "github.com/autopilot/autopilot"
+)
+
+var errNoConfig = errors.New("AutopilotConfig returned nil")
+
+// ComputeState asks the delegate and the Promoter, and returns the State that an update would make
+// of their answers. GetState and NotifyState do not see it. It needs no Start.
+func (a *Autopilot) ComputeState(ctx context.Context) (*State, error) {
+	config := a.readConfig()
+	if config == nil {
+		return nil, errNoConfig
+	}
+	c := a.takeCensus()
+	latest := a.takeSample(ctx, config, c)
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	return a.stateOf(config, c, latest), nil
+}
+
+// update makes a State of each sample that is due, until ctx ends. It has a goroutine of its own,
+// so that a slow NotifyState delays no sample, and a stuck FetchServerStats no State.
+func (a *Autopilot) update(ctx context.Context, updated func()) {
+	s := &a.surveyor
+	poked(s.finished) // of an earlier run
+	s.due.Store(true)
+	s.prompt()
+	overdue := time.NewTimer(a.sampleLife())
+	defer overdue.Stop()
+	for {
+		select {
+		case <-s.finished:
+			overdue.Reset(a.sampleLife())
+		case <-overdue.C:
+			overdue.Reset(a.updateInterval)
+		case <-ctx.Done():
+		}
+		if ctx.Err() != nil {
+			return
+		}
+		config, c := a.config.Load(), a.census.Load()
+		if config == nil || c == nil {
+			updated()
+			continue
+		}
+		state := a.stateOf(config, c, s.sample.Load())
+		a.state.Store(state)
+		updated()
+		a.app.NotifyState(state)
+	}
+}
+
+// stateOf returns the State for the application. Unlike the core's, it can be made on a follower.
+func (a *Autopilot) stateOf(config *Config, c *census, latest *sample) *State {
+	var replies map[raft.ServerID]reply
+	if latest != nil && time.Since(latest.at) < a.sampleLife() {
+		replies = latest.replies
+	}
+	s := &State{Leader: a.leader(c), Servers: make(map[raft.ServerID]*ServerState, len(c.members))}
+	last, now := a.GetState(), a.clock.Now()
+	for _, m := range c.members {
+		r, replied := replies[m.ID]
+		srv := s.add(c.record(m.ID), m)
+		status := statusOf(srv.Server.NodeStatus)
+		srv.Stats, srv.Health = r.ServerStats, ServerHealth{
+			Healthy:     r.inTouch && r.caughtUp && (status == core.StatusAlive || status == core.StatusUnknown),
+			StableSince: now,
+		}
+		if was := last.Servers[m.ID]; was != nil {
+			if !replied {
+				srv.Stats = was.Stats
+			}
+			if was.Health.Healthy == srv.Health.Healthy {
+				srv.Health.StableSince = was.Health.StableSince
+			}
+		}
+	}
+	a.promoting.Lock()
+	defer a.promoting.Unlock()
+	s.complete(config, a.promoter)
+	return s
+}
+
+// leader returns the one that raft knows, or else the one that the application names.
+func (a *Autopilot) leader(c *census) raft.ServerID {
+	if _, id := a.raft.LeaderWithID(); id != "" {
+		return id
+	}
+	for _, m := range c.members {
+		if c.records[m.ID].IsLeader {
+			return m.ID
+		}
+	}
+	return ""
+}
+
+// add puts a member into a State that has its Leader.
+func (s *State) add(record *Server, m raft.Server) *ServerState {
+	srv := &ServerState{Server: *record, State: RaftStaging}
+	srv.Server.Address, srv.Server.IsLeader = m.Address, m.ID == s.Leader
+	switch {
+	case m.Suffrage == raft.Voter && m.ID == s.Leader:
+		srv.State = RaftLeader
+	case m.Suffrage == raft.Voter:
+		srv.State = RaftVoter
+	case m.Suffrage == raft.Nonvoter:
+		srv.State = RaftNonVoter
+	}
+	s.Servers[m.ID] = srv
+	return srv
+}
+
+// complete adds the totals, and what the Promoter has to say.
+func (s *State) complete(config *Config, p Promoter) {
+	s.Healthy = true
+	healthyVoters := 0
+	for _, id := range slices.Sorted(maps.Keys(s.Servers)) {
+		srv := s.Servers[id]
+		s.Healthy = s.Healthy && srv.Health.Healthy
+		if srv.HasVotingRights() {
+			s.Voters = append(s.Voters, id)
+			if srv.Health.Healthy {
+				healthyVoters++
+			}
+		}
+		if ext := p.GetServerExt(config, srv); ext != nil {
+			srv.Server.Ext = ext
+		}
+	}
+	SortServers(s.Voters, s)
+	s.FailureTolerance = max(0, healthyVoters-(len(s.Voters)/2+1))
+	s.Ext = p.GetStateExt(config, s)
+	for id, nodeType := range p.GetNodeTypes(config, s) {
+		if srv := s.Servers[id]; srv != nil {
+			srv.Server.NodeType = nodeType
+		}
+	}
+}
