@@ -12,6 +12,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -79,6 +80,27 @@ func TestOnlyARequestedServerSupersedesAnother(t *testing.T) {
 			assert.Equal(t, []raft.ServerID{old.ID, "d"}, hooked)
 		})
 	}
+}
+
+func TestAddEvictsNoMemberThatHasHadNoTimeToReply(t *testing.T) {
+	o := onRequest()
+	o.Monitor = func(n *cluster.Node) autopilot.Monitor { // its replies do not tell who sent them
+		return monitor.Poll(func(_ context.Context, m raft.Server) (autopilot.Stats, error) {
+			if m.Suffrage != raft.Voter {
+				return autopilot.Stats{}, errors.New("no reply")
+			}
+			return autopilot.Stats{Term: n.Raft.CurrentTerm(), LastIndex: n.Raft.LastIndex()}, nil
+		})
+	}
+	virtual(t, o, func(t *testing.T, c *cluster.Cluster) {
+		pilot, ctx := c.Leader().Autopilot, t.Context()
+		c.List.Set(autopilot.Server{ID: "x", Address: "shared:8300"}, autopilot.Server{ID: "y", Address: "shared:8300"})
+		require.NoError(t, pilot.Add(ctx, "x"))
+		assertHeld(t, pilot.Add(ctx, "y"), autopilot.RuleAddressConflict, "belongs to x")
+		time.Sleep(time.Second)
+		require.NoError(t, pilot.Add(ctx, "y"))
+		assert.Equal(t, []string{"add x", "remove x", "add y"}, c.Trace())
+	})
 }
 
 func TestAddReturnsTheFailureOfTheJoinHook(t *testing.T) {

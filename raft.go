@@ -153,11 +153,12 @@ func transfer(ctx context.Context, r Raft, news *signal.Signal, from tenure, to 
 			return nil
 		case leader != "" && r.CurrentTerm() > from.term:
 			return fmt.Errorf("%q was elected instead", leader)
+		case ctx.Err() != nil:
+			return fmt.Errorf("waiting for the election: %w", context.Cause(ctx))
 		}
 		select {
 		case <-next:
-		case <-ctx.Done():
-			return fmt.Errorf("waiting for the election: %w", context.Cause(ctx))
+		case <-ctx.Done(): // one last look, as the election may be the reason why Run was stopped
 		}
 	}
 }
