@@ -147,7 +147,7 @@ func (a *Autopilot) work(ctx context.Context) {
 }
 
 // runCore runs the core until ctx ends. If raft cannot tell the core of a change of leader, it
-// returns at each change too, as the core looks for itself when it starts.
+// returns after each election too, as the core looks for itself when it starts.
 func (a *Autopilot) runCore(ctx context.Context) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -155,7 +155,8 @@ func (a *Autopilot) runCore(ctx context.Context) {
 		go func(before leadership) {
 			defer cancel()
 			for sleep(ctx, raftPoll) {
-				if a.leadership() != before {
+				if now := a.leadership(); now != before && now.leader != "" {
+					sleep(ctx, raftPoll/5) // for raft to answer a transfer that has just succeeded
 					return
 				}
 			}

@@ -145,7 +145,7 @@ var ordinary = []scenario{
 			time.Sleep(20 * time.Second)
 			return fmt.Sprintf("%s, %s updates", out, show(p, &p.updates))
 		}},
-	{"helpers", "[l v u n m s], potential [leader staging voter], stable true false false, 1m0s, app.autopilot", func(t *testing.T) string {
+	{"helpers", "[l v u n m s], potential [leader staging voter], stable true false false, 1m0s, app.autopilot", func(*testing.T) string {
 		now := time.Now()
 		at := func(state autopilot.RaftState, healthy bool, age time.Duration) *autopilot.ServerState {
 			return &autopilot.ServerState{State: state, Health: autopilot.ServerHealth{Healthy: healthy, StableSince: now.Add(-age)}}

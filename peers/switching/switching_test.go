@@ -58,11 +58,15 @@ func TestOneProgramOnBothLibraries(t *testing.T) {
 			var got string
 			synctest.Test(t, func(t *testing.T) { got = s.run(t) })
 			assert.Equal(t, s.want, got, "compat")
-			outcome, hung := runPeer(t, peer, s.name)
+			outcome, broke := runPeer(t, peer, s.name)
 			t.Logf("%s\ncompat: %s\n  peer: %s", s.name, got, outcome)
-			if i < len(ordinary) && !hung {
-				assert.Equal(t, s.want, outcome, "the peer")
+			if i >= len(ordinary) {
+				return
 			}
+			if broke {
+				t.Skip("the peer gave nothing to compare with")
+			}
+			assert.Equal(t, s.want, outcome, "the peer")
 		})
 	}
 }
@@ -101,8 +105,8 @@ func goTool(t *testing.T, verb string, args ...string) string {
 	return string(out)
 }
 
-// runPeer uses a process of its own, where the peer may race, panic or deadlock.
-func runPeer(t *testing.T, binary, name string) (outcome string, hung bool) {
+// runPeer uses a process of its own, and reports whether a race or a deadlock kept it from an outcome.
+func runPeer(t *testing.T, binary, name string) (outcome string, broke bool) {
 	limit := time.Minute
 	if name == deadlocks {
 		limit = 3 * time.Second
@@ -118,5 +122,5 @@ func runPeer(t *testing.T, binary, name string) (outcome string, hung bool) {
 	if ctx.Err() != nil {
 		return fmt.Sprint("no outcome within ", limit), true
 	}
-	return fmt.Sprintf("%v\n%s", err, out), false
+	return fmt.Sprintf("%v\n%s", err, out), regexp.MustCompile("DATA RACE|concurrent map").Match(out)
 }
