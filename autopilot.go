@@ -274,14 +274,6 @@ func (l *leadership) post(news func()) {
 
 // askForReading returns the number that a reading of the Delegate will have if it begins after now.
 func (l *leadership) askForReading() uint64 {
-	defer poke(l.reread)
+	defer signal.Poke(l.reread)
 	return l.readsAsked.Add(1)
-}
-
-// poke wakes the reader of a channel that has room for one, and never waits.
-func poke(wake chan struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
 }

@@ -84,6 +84,10 @@ func (c Config) clone() Config {
 	return c
 }
 
+// Equal reports whether two Configs say the same. The order of Drained does not matter.
+func (c Config) Equal(o Config) bool { return c.clone().equal(o.clone()) }
+
+// equal is for Configs that clone has made.
 func (c Config) equal(o Config) bool {
 	return c.CleanupDeadServers == o.CleanupDeadServers && c.MinQuorum == o.MinQuorum &&
 		c.LastContactThreshold == o.LastContactThreshold && c.MaxTrailingLogs == o.MaxTrailingLogs &&

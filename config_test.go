@@ -40,6 +40,14 @@ func TestConfigFromJSONKeepsWhatIsNotNamed(t *testing.T) {
 	assert.ErrorContains(t, json.Unmarshal([]byte(`{"stale_grace": 30}`), &c), "stale_grace")
 }
 
+func TestConfigsAreEqualInAnyOrderOfDrained(t *testing.T) {
+	a, b := DefaultConfig(), DefaultConfig()
+	a.Drained, b.Drained = []raft.ServerID{"x", "y"}, []raft.ServerID{"y", "x", "y"}
+	assert.True(t, a.Equal(b))
+	b.Drained = []raft.ServerID{"x y"}
+	assert.False(t, a.Equal(b))
+}
+
 func TestMemoryStoreComparesAndSets(t *testing.T) {
 	store := MemoryStore(DefaultConfig())
 	_, index, err := store.Load(t.Context())

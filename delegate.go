@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"time"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A Delegate tells the autopilot what the application knows and raft does not. Only the leader
@@ -69,20 +71,12 @@ func (l *leadership) readDelegate() {
 // awaitFSM waits until the application has applied what earlier leaders committed. Before that, a
 // replicated Config may lack a pause or a higher MinQuorum.
 func (l *leadership) awaitFSM() bool {
+	barrier := func() error { return l.raft.Barrier(enqueueTimeout).Error() }
 	for l.ctx.Err() == nil {
-		applied := make(chan error, 1) // however long that takes
-		go func() { applied <- l.raft.Barrier(enqueueTimeout).Error() }()
-		select {
-		case err := <-applied:
-			if err == nil {
-				return true
-			}
-		case <-l.ctx.Done():
+		if signal.Await(l.ctx, barrier) == nil { // however long that takes
+			return true
 		}
-		select {
-		case <-time.After(100 * time.Millisecond):
-		case <-l.ctx.Done():
-		}
+		signal.Sleep(l.ctx, 100*time.Millisecond)
 	}
 	return false
 }

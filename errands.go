@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 const (
@@ -121,7 +123,7 @@ func (l *leadership) withErrands(s *State, at *attempt, steps []Step) []Step {
 		l.startLeaveHook(s, srv, t, at.request)
 	}
 	l.setAttempt(nil)
-	poke(l.contacts.wake)
+	signal.Poke(l.contacts.wake)
 	return nil
 }
 

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Add makes a listed server a non-voter now, or gives a member the address that it is listed at,
@@ -50,9 +52,7 @@ func (a *Autopilot) HandOver(ctx context.Context) error {
 		if s, stateErr := a.State(); errors.Is(err, ErrNotRunning) || stateErr == nil && countVotes(&s).voters == 1 {
 			return err
 		}
-		select {
-		case <-time.After(50 * time.Millisecond):
-		case <-ctx.Done():
+		if !signal.Sleep(ctx, 50*time.Millisecond) {
 			if cause == nil {
 				return err
 			}

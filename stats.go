@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A Monitor tells the leader what the other members reply. Package monitor has one that listens to
@@ -104,7 +106,7 @@ func (c *contacts) Report(id raft.ServerID, address raft.ServerAddress, reply St
 	k := c.of(endpoint{id, address})
 	if reply.ID != "" && reply.ID != id {
 		if c.usurper(k, now) != reply.ID {
-			poke(c.wake)
+			signal.Poke(c.wake)
 		}
 		k.usurper, k.usurperAt = reply.ID, now
 		return
@@ -116,7 +118,7 @@ func (c *contacts) Report(id raft.ServerID, address raft.ServerAddress, reply St
 	k.broke = k.broke || wasSilent || v != responsive
 	if v != k.seen || c.eager {
 		k.seen = v
-		poke(c.wake)
+		signal.Poke(c.wake)
 	}
 }
 

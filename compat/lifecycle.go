@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // ExecutionStatus is where an Autopilot is between Start and the end of Stop.
@@ -154,9 +156,9 @@ func (a *Autopilot) runCore(ctx context.Context) {
 	if a.polled {
 		go func(before leadership) {
 			defer cancel()
-			for sleep(ctx, raftPoll) {
+			for signal.Sleep(ctx, raftPoll) {
 				if now := a.leadership(); now != before && now.leader != "" {
-					sleep(ctx, raftPoll/5) // for raft to answer a transfer that has just succeeded
+					signal.Sleep(ctx, raftPoll/5) // for raft to answer a transfer that has just succeeded
 					return
 				}
 			}
@@ -177,14 +179,4 @@ type leadership struct {
 func (a *Autopilot) leadership() leadership {
 	_, leader := a.raft.LeaderWithID()
 	return leadership{a.raft.State(), a.raft.CurrentTerm(), leader}
-}
-
-// sleep reports whether d passed before ctx ended.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }

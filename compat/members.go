@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // AddServer makes s a non-voter, which the Promoter may then promote, or gives a member its new
@@ -127,7 +128,7 @@ func (a *Autopilot) submit(r *request, call func(context.Context, raft.ServerID)
 		default:
 			return err
 		}
-		if !sleep(ctx, pause) {
+		if !signal.Sleep(ctx, pause) {
 			return err
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A surveyor is the core's Monitor, fed by FetchServerStats. That is called once in each update
@@ -49,14 +50,7 @@ func (s *surveyor) Watch(ctx context.Context, r core.Reporter) {
 	s.watcher.CompareAndSwap(w, nil)
 }
 
-func (s *surveyor) prompt() { poke(s.prompts) }
-
-func poke(wake chan struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
-}
+func (s *surveyor) prompt() { signal.Poke(s.prompts) }
 
 // poked takes a poke, if there is one.
 func poked(wake chan struct{}) bool {
@@ -105,7 +99,7 @@ func (a *Autopilot) survey(ctx context.Context) {
 			return
 		}
 		if publish(); s.due.Swap(false) {
-			poke(s.finished)
+			signal.Poke(s.finished)
 		}
 		select {
 		case <-tick.C:

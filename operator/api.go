@@ -2,9 +2,11 @@ package operator
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -47,18 +49,42 @@ func refuseAPI(x exchange, status int, err error) {
 
 func (h *Handler) routeAPI() {
 	for route, serve := range map[string]func(exchange) error{
-		"GET state": h.getState, "GET config": h.getConfig, "PATCH config": h.patchConfig,
-		"GET forecast": h.getForecast, "GET check": h.getCheck,
-		"POST drain": h.drain, "POST undrain": h.undrain, "POST pause": h.pausing(true), "POST resume": h.pausing(false),
-		"POST remove": h.remove, "POST transfer": h.transfer,
+		"GET state?after&wait&local": h.getState, "GET config?local": h.getConfig, "PATCH config?cas": h.patchConfig,
+		"GET forecast?stop&config": h.getForecast, "GET check?stop": h.getCheck,
+		"POST drain?id": h.drain, "POST undrain?id": h.undrain, "POST pause": h.pausing(true), "POST resume": h.pausing(false),
+		"POST remove?id": h.remove, "POST transfer?id": h.transfer,
 	} {
-		h.handle(strings.Replace(route, " ", " /v1/autopilot/", 1), refuseAPI, serve)
+		route, parameters, _ := strings.Cut(route, "?")
+		h.handle(strings.Replace(route, " ", " /v1/autopilot/", 1), refuseAPI, func(x exchange) error {
+			if err := checkRequest(x, strings.Split(parameters, "&")); err != nil {
+				return err
+			}
+			return serve(x)
+		})
 	}
 }
 
-// config returns the Config of the leader or, with ?stale, of this server.
-func (h *Handler) config(x exchange) (c StoredConfig, err error) {
-	if !x.URL.Query().Has("stale") || changes(x.Request) {
+// checkRequest refuses what a route would ignore. A mistyped or misplaced ID would otherwise count
+// as none, and to stop no server is always safe.
+func checkRequest(x exchange, parameters []string) error {
+	query := x.URL.Query()
+	for _, name := range slices.Sorted(maps.Keys(query)) {
+		switch {
+		case !slices.Contains(parameters, name):
+			return badRequest("unknown parameter %q; this route takes %s", name, cmp.Or(strings.Join(parameters, ", "), "none"))
+		case len(query[name]) > 1 && name != "stop":
+			return badRequest("%s is given twice", name)
+		}
+	}
+	if body := string(bytes.TrimSpace(x.body)); x.Method != http.MethodPatch && body != "" && body != "{}" {
+		return badRequest("this route takes no body; put its parameters in the query")
+	}
+	return nil
+}
+
+// config returns the Config of the leader or, if local, of this server.
+func (h *Handler) config(x exchange, local bool) (c StoredConfig, err error) {
+	if !local {
 		if _, err := h.state(x.Context()); err != nil {
 			return c, err
 		}
@@ -78,7 +104,7 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 		return badRequest("cas must be an index, not %q", query.Get("cas"))
 	}
 	for range 10 {
-		stored, err := h.config(x)
+		stored, err := h.config(x, false)
 		if err != nil {
 			return err
 		}
@@ -108,16 +134,15 @@ func (h *Handler) awaitEffect(ctx context.Context, c autopilot.Config) {
 	h.pilot.Refresh()
 	ctx, cancel := context.WithTimeout(ctx, maxAge)
 	defer cancel()
-	c.Drained = slices.Compact(slices.Sorted(slices.Values(c.Drained)))
 	for s, err := range h.pilot.Subscribe(ctx) {
-		if err != nil || fmt.Sprint(s.Config) == fmt.Sprint(c) {
+		if err != nil || s.Config.Equal(c) {
 			return
 		}
 	}
 }
 
 func (h *Handler) getConfig(x exchange) error {
-	c, err := h.config(x)
+	c, err := h.config(x, x.URL.Query().Has("local"))
 	if err != nil {
 		return err
 	}
@@ -146,8 +171,8 @@ func (h *Handler) pausing(paused bool) func(exchange) error {
 }
 
 func idOf(x exchange) (raft.ServerID, error) {
-	if ids := x.URL.Query()["id"]; len(ids) == 1 && ids[0] != "" {
-		return raft.ServerID(ids[0]), nil
+	if id := x.URL.Query().Get("id"); id != "" {
+		return raft.ServerID(id), nil
 	}
 	return "", badRequest("id must name one server")
 }
@@ -201,7 +226,11 @@ func (h *Handler) remove(x exchange) error {
 }
 
 func (h *Handler) transfer(x exchange) error {
-	return done(x, h.pilot.Transfer(x.Context(), raft.ServerID(x.URL.Query().Get("id"))))
+	id, err := idOf(x)
+	if err != nil && x.URL.Query().Has("id") { // as from a script's empty variable
+		return err
+	}
+	return done(x, h.pilot.Transfer(x.Context(), id))
 }
 
 func stopping(x exchange) (ids []raft.ServerID) {

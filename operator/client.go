@@ -128,7 +128,11 @@ func (c Client) Pause(ctx context.Context) error { return c.post(ctx, "pause", "
 func (c Client) Resume(ctx context.Context) error { return c.post(ctx, "resume", "") }
 
 func (c Client) post(ctx context.Context, route string, id raft.ServerID) error {
-	_, err := c.do(ctx, http.MethodPost, route, url.Values{"id": {string(id)}}, "")
+	query := url.Values{}
+	if id != "" {
+		query.Set("id", string(id))
+	}
+	_, err := c.do(ctx, http.MethodPost, route, query, "")
 	return err
 }
 

@@ -27,7 +27,7 @@ func (h *Handler) routeConsul() {
 }
 
 func (h *Handler) consulGetConfig(x exchange) error {
-	stored, err := h.config(x)
+	stored, err := h.config(x, x.URL.Query().Has("stale"))
 	if err != nil {
 		return err
 	}

@@ -88,7 +88,7 @@ func TestDrainsAtOnceAreAllKept(t *testing.T) {
 func TestFollowerShowsWhatItKnowsWithoutALeader(t *testing.T) {
 	l := start(t, guarded)
 	mirrored := func() (s operator.Status) {
-		require.NoError(t, json.Unmarshal([]byte(ask(t, l.Of("b").URL, "GET /v1/autopilot/state?stale", "")[4:]), &s))
+		require.NoError(t, json.Unmarshal([]byte(ask(t, l.Of("b").URL, "GET /v1/autopilot/state?local", "")[4:]), &s))
 		return s
 	}
 	eventually(t, func() bool { return mirrored().Notice == "" })
@@ -140,6 +140,11 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{`^400 .*the query`, "POST /v1/autopilot/transfer?id=%zz", ""},
 		{`^400 .*wait must`, "GET /v1/autopilot/state?wait=1h", ""},
 		{`^404 `, "GET /v1/autopilot/check?stop=x", ""},
+		{`^400 .*unknown parameter \\"stops\\"; this route takes stop`, "GET /v1/autopilot/check?stops=a&stops=b", ""},
+		{`^400 .*unknown parameter \\"id\\"; this route takes none`, "POST /v1/autopilot/pause?id=b", ""},
+		{`^400 .*takes no body`, "POST /v1/autopilot/transfer", `{"id": "c"}`},
+		{`^400 .*id must`, "POST /v1/autopilot/transfer?id=", ""},
+		{`^400 .*id is given twice`, "POST /v1/autopilot/transfer?id=b&id=c", ""},
 		{`^405 `, "GET /v1/autopilot/pause", ""},
 		{`^409 .*"rule":"min-quorum","reason":"2 voters`, "POST /v1/autopilot/remove?id=c", ""},
 		{`^409 .*min-quorum: 2 voters`, "DELETE /v1/operator/raft/peer?id=c", ""},
@@ -189,7 +194,7 @@ func TestAuthorizerSeesReadsAndTheMirror(t *testing.T) {
 		assert.Regexp(t, "^200 ", ask(t, l.Of("b").URL, "GET "+path, ""))
 	}
 	eventually(t, func() bool {
-		return !strings.Contains(ask(t, l.Of("b").URL, "GET /v1/autopilot/state?stale", ""), "notice")
+		return !strings.Contains(ask(t, l.Of("b").URL, "GET /v1/autopilot/state?local", ""), "notice")
 	})
 }
 

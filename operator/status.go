@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Status is what a server knows of the cluster, with or without a leader.
@@ -66,10 +67,7 @@ func (h *Handler) Run(ctx context.Context) {
 			h.mirror.status, h.mirror.at = status, time.Now()
 		}
 		h.mirror.mu.Unlock()
-		select { // a busy leader is not asked for every change
-		case <-time.After(50 * time.Millisecond):
-		case <-ctx.Done():
-		}
+		signal.Sleep(ctx, 50*time.Millisecond) // a busy leader is not asked for every change
 	}
 }
 
@@ -162,7 +160,7 @@ func (h *Handler) getState(x exchange) error {
 			return badRequest("wait must be a duration from 0s to %s, not %q", maxWait, query.Get("wait"))
 		}
 	}
-	if query.Has("stale") {
+	if query.Has("local") {
 		return reply(x, http.StatusOK, h.Status())
 	}
 
@@ -176,10 +174,7 @@ func (h *Handler) getState(x exchange) error {
 		}
 	}
 	if after == "none" { // the client knows already, and must not spin
-		select {
-		case <-time.After(min(wait, mirrorWait)):
-		case <-x.Context().Done():
-		}
+		signal.Sleep(x.Context(), min(wait, mirrorWait))
 	}
 	status := h.Status()
 	if status.Notice == "" && status.Age > 0 {

@@ -29,7 +29,7 @@ func (h *Handler) routeVault() {
 }
 
 func (h *Handler) vaultGetConfig(x exchange) error {
-	stored, err := h.config(x)
+	stored, err := h.config(x, false)
 	if err != nil {
 		return err
 	}

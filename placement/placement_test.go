@@ -155,7 +155,7 @@ func TestBadShardIsLeftAloneAndTheOthersGoOn(t *testing.T) {
 		assert.Equal(t, placement.CauseInvalid, result.Unplaced[0].Cause)
 		assert.Contains(t, result.Unplaced[0].Reason, want)
 
-		_, err := bad.Members()
+		_, err := bad.Voters()
 		assert.EqualError(t, err, result.Unplaced[0].Reason)
 		assert.ErrorContains(t, err, `shard "bad"`)
 	}
@@ -170,7 +170,7 @@ func TestBadReplicasStopTheirShard(t *testing.T) {
 func TestTagsAsPeopleTypeThem(t *testing.T) {
 	s := placement.Shard{ID: "s", Tags: map[string]string{"placement:member": " 2 ; r = us ;", "placement:vary": "z; z ;"}}
 	assert.Equal(t, []string{"+a:member", "+d:member"}, story(plan(t, hosts("a r=us z=1, b r=us z=1, c r=eu z=2, d r=us z=2"), []placement.Shard{s})))
-	members, err := s.Members()
+	members, err := s.Voters()
 	require.NoError(t, err)
 	assert.Equal(t, 2, members)
 }
@@ -274,7 +274,7 @@ func FuzzTags(f *testing.F) {
 		s.Tags[key] = value
 		pool := hosts("a z=1 r=1 ssd, b z=1 r=2, c z=2 r=1 ssd, d z=3 r=3 down, e z=3 r=2")
 		result := plan(t, pool, []placement.Shard{s})
-		if _, err := s.Members(); err != nil {
+		if _, err := s.Voters(); err != nil {
 			for _, m := range result.Moves {
 				require.Equal(t, placement.ActionCreate, m.Action)
 			}

@@ -41,9 +41,9 @@ func (f filter) matches(h *Host) bool {
 	return has && (f.bare || value == f.value)
 }
 
-// Members returns how many voters the shard's tags ask for. The error names a placement tag that is
+// Voters returns how many members the shard's tags ask for. The error names a placement tag that is
 // malformed, unknown or missing, so this also serves to check a shard before it is stored.
-func (s Shard) Members() (int, error) {
+func (s Shard) Voters() (int, error) {
 	n, err := parseTags(s.Tags)
 	if err == nil && n.groups[0].count == 0 {
 		err = errNoMemberTag

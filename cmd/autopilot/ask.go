@@ -11,6 +11,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -43,7 +44,7 @@ func (c checkCommand) Run(e *env, client operator.Client) error {
 		if refusal := new(operator.Error); errors.As(err, &refusal) && transient(err) {
 			v.Reason, err = err.Error(), nil // without a leader nothing is safe
 		}
-		if !v.Safe && c.Wait && transient(err) && sleep(waiting, 250*time.Millisecond) {
+		if !v.Safe && c.Wait && transient(err) && signal.Sleep(waiting, 250*time.Millisecond) {
 			if err != nil {
 				v.Reason = err.Error()
 			}

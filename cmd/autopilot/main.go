@@ -14,7 +14,6 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
-	"time"
 
 	"github.com/alecthomas/kong"
 	"github.com/mattn/go-isatty"
@@ -58,16 +57,6 @@ func (e *env) open(path string) (in io.ReadCloser, name string, err error) {
 	}
 	in, err = os.Open(path)
 	return in, path, err
-}
-
-// sleep reports whether it slept, or ctx ended first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }
 
 // errNo is a check's answer of no, which it has printed already.

@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -38,7 +39,7 @@ func (c statusCommand) Run(e *env, client operator.Client) error {
 			return nil
 		}
 		// A watch outlasts the restart of the server that it asks.
-		if status, err = client.NextStatus(e.ctx, status, time.Second); err != nil && sleep(e.ctx, time.Second) {
+		if status, err = client.NextStatus(e.ctx, status, time.Second); err != nil && signal.Sleep(e.ctx, time.Second) {
 			status = operator.Status{Notice: err.Error(), Cursor: "lost"}
 		}
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -48,7 +49,7 @@ func (c drainCommand) Run(e *env, client operator.Client) error {
 				return err
 			}
 		}
-		if !sleep(ctx, 100*time.Millisecond) {
+		if !signal.Sleep(ctx, 100*time.Millisecond) {
 			return fmt.Errorf("%s is still draining after %s: %s", c.ID, c.Timeout, said)
 		}
 	}

@@ -82,7 +82,7 @@ func (n *narrator) tell(what string, change func()) {
 	change()
 	for tick := 1; ; tick++ {
 		time.Sleep(interval)
-		s, known := n.status()
+		s, known := n.progress()
 		if known && s.Settled() && tick > 3 { // by then a pass has seen the change
 			break
 		}
@@ -99,11 +99,11 @@ func (n *narrator) tell(what string, change func()) {
 	}
 }
 
-func (n *narrator) status() (fleet.Status, bool) {
+func (n *narrator) progress() (fleet.Progress, bool) {
 	for _, c := range n.controllers {
-		if s, err := c.Status(); err == nil {
+		if s, err := c.Progress(); err == nil {
 			return s, true
 		}
 	}
-	return fleet.Status{}, false
+	return fleet.Progress{}, false
 }

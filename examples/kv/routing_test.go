@@ -51,7 +51,7 @@ func (n nameServer) key() string { return n.id + n.http[strings.LastIndex(n.http
 
 // view returns what a server knows of the cluster, and whether it is current.
 func (n nameServer) view() (status operator.Status, current bool) {
-	_, body := n.do("GET", "/v1/autopilot/state?stale", "")
+	_, body := n.do("GET", "/v1/autopilot/state?local", "")
 	return status, json.Unmarshal([]byte(body), &status) == nil && status.Notice == ""
 }
 

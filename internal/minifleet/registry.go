@@ -10,6 +10,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/placement/fleet"
 )
 
@@ -87,21 +88,14 @@ func apply(ctx context.Context, control *raft.Raft, c command) error {
 	if err != nil {
 		return err
 	}
-	answer := make(chan error, 1)
-	go func() {
+	return signal.Await(ctx, func() error {
 		f := control.Apply(data, time.Second)
 		err := f.Error()
 		if err == nil {
 			err, _ = f.Response().(error)
 		}
-		answer <- err
-	}()
-	select {
-	case err := <-answer:
 		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	})
 }
 
 // Roster returns a shard's latest Roster. Hosts on a network would ask the control group's leader.

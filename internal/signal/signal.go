@@ -1,9 +1,9 @@
-// Package signal wakes any number of goroutines that wait for a change.
+// Package signal has the ways in which goroutines here wait for each other.
 package signal
 
 import "sync"
 
-// Signal is ready to use as its zero value.
+// A Signal wakes any number of goroutines that wait for a change. It is ready to use as its zero value.
 type Signal struct {
 	mu     sync.Mutex
 	raised chan struct{}

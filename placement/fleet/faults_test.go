@@ -108,12 +108,12 @@ func TestHostIsLostAndControllersDieAndLinger(t *testing.T) {
 				r.Control.Restart(second)
 				r.runController(second)
 
-				r.wait(func(s fleet.Status) bool {
+				r.wait(func(s fleet.Progress) bool {
 					return s.Moving+s.Waiting == 0 && r.load()["a2"] == 8 && r.load()["b1"] == 0
 				})
 				assert.Equal(t, 4, r.load()["a1"], "its disk is out of reach")
 				r.SetHost(draining("a1"))
-				r.wait(fleet.Status.Settled)
+				r.wait(fleet.Progress.Settled)
 				r.inject(nil)
 				r.late.Wait()
 				r.settle()
@@ -234,7 +234,7 @@ func TestGroupWithoutAQuorumIsReportedAndLeftAlone(t *testing.T) {
 		assert.Empty(t, writes())
 
 		r.SetHost(host("b1"))
-		r.wait(func(fleet.Status) bool { return r.Roster("s0").Replicas[0].Phase == fleet.PhaseDeleting })
+		r.wait(func(fleet.Progress) bool { return r.Roster("s0").Replicas[0].Phase == fleet.PhaseDeleting })
 		r.SetHost(draining("a1"))
 		r.settle()
 		assert.Equal(t, map[string]string{"a2": "member", "b1": "member", "c1": "member"}, r.groups("s0"))
@@ -249,7 +249,7 @@ func TestFounderThatCannotBeReachedIsReplacedAndNotBootstrappedLater(t *testing.
 		bootstraps := r.since("bootstrap")
 		r.SetHost(host("a2"))
 		r.SetHost(down("a1"))
-		r.wait(func(fleet.Status) bool { return r.Roster("s0").Replicas[0].Phase == fleet.PhaseDeleting })
+		r.wait(func(fleet.Progress) bool { return r.Roster("s0").Replicas[0].Phase == fleet.PhaseDeleting })
 		r.Unlist("a1")
 		r.settle()
 		assert.Empty(t, bootstraps())
@@ -270,7 +270,7 @@ func TestTwoOfFiveAreReplaced(t *testing.T) {
 		r.SetHost(draining("a1"))
 		r.until("move", r.someReplicaIs(fleet.PhaseJoining))
 		r.SetHost(down("b1"))
-		r.wait(func(s fleet.Status) bool { return s.Moving == 0 && r.load()["b2"] == 1 })
+		r.wait(func(s fleet.Progress) bool { return s.Moving == 0 && r.load()["b2"] == 1 })
 		r.SetHost(draining("b1"))
 		r.settle()
 		assert.Equal(t, map[string]int{"a1": 0, "a2": 1, "b1": 0, "b2": 1, "c1": 1, "d1": 1, "e1": 1}, r.load())

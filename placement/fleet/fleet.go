@@ -50,8 +50,8 @@ type Controller struct {
 	backend Backend
 	options Options
 
-	running atomic.Bool
-	status  atomic.Pointer[Status]
+	running  atomic.Bool
+	progress atomic.Pointer[Progress]
 }
 
 // New returns a Controller for this server of the control group. It does nothing until Run.
@@ -109,15 +109,15 @@ func (c *Controller) lead(ctx context.Context, term uint64, tick <-chan time.Tim
 	l := newLeadership(c, term)
 	c.options.Logger.Info("controlling the fleet", "term", term)
 	defer c.options.Logger.Info("no longer controlling the fleet", "term", term)
-	defer c.status.Store(nil)
+	defer c.progress.Store(nil)
 	defer l.calls.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
 	for ctx.Err() == nil && l.leads() {
-		status := l.pass(ctx)
+		progress := l.pass(ctx)
 		if ctx.Err() == nil {
-			status.logChanges(c.options.Logger, c.status.Swap(&status))
+			progress.logChanges(c.options.Logger, c.progress.Swap(&progress))
 		}
 		select {
 		case <-tick:
@@ -126,17 +126,17 @@ func (c *Controller) lead(ctx context.Context, term uint64, tick <-chan time.Tim
 	}
 }
 
-// Status returns what the last pass found. Only the control group's leader knows: the error is an
+// Progress returns what the last pass found. Only the control group's leader knows: the error is an
 // autopilot.NotLeaderError, autopilot.ErrNotReady or autopilot.ErrNotRunning.
-func (c *Controller) Status() (Status, error) {
-	switch s := c.status.Load(); {
+func (c *Controller) Progress() (Progress, error) {
+	switch s := c.progress.Load(); {
 	case c.control.State() != raft.Leader:
 		address, id := c.control.LeaderWithID()
-		return Status{}, autopilot.NotLeaderError{Leader: id, Address: address}
+		return Progress{}, autopilot.NotLeaderError{Leader: id, Address: address}
 	case !c.running.Load():
-		return Status{}, autopilot.ErrNotRunning
+		return Progress{}, autopilot.ErrNotRunning
 	case s == nil || s.Term != c.control.CurrentTerm():
-		return Status{}, autopilot.ErrNotReady
+		return Progress{}, autopilot.ErrNotReady
 	default:
 		own := *s
 		own.Holds, own.Unplaced = slices.Clone(s.Holds), slices.Clone(s.Unplaced)

@@ -65,7 +65,7 @@ func TestLimitsOnMoves(t *testing.T) {
 			r.SetHost(host(id + "2"))
 			r.SetHost(draining(id + "1"))
 		}
-		r.wait(func(s fleet.Status) bool { return s.Waiting > 0 })
+		r.wait(func(s fleet.Progress) bool { return s.Waiting > 0 })
 		r.settle()
 		assert.Equal(t, map[string]int{"a1": 0, "a2": 4, "b1": 0, "b2": 4, "c1": 4}, r.load())
 		r.mu.Lock()
@@ -121,7 +121,7 @@ func TestChangesOfTags(t *testing.T) {
 
 		writes := r.since()
 		r.SetShard("s0", with(threeZones, "placement:member", "one"))
-		s := r.wait(func(s fleet.Status) bool { return len(s.Unplaced) > 0 })
+		s := r.wait(func(s fleet.Progress) bool { return len(s.Unplaced) > 0 })
 		assert.Contains(t, s.Unplaced[0].Reason, `shard "s0": tag "placement:member=one"`)
 		assert.Empty(t, writes())
 
@@ -135,7 +135,7 @@ func TestNewShardWaitsForAllItsMembers(t *testing.T) {
 	virtual(t, fleet.Options{}, "", func(t *testing.T, r *rig) {
 		writes := r.since()
 		r.add(1, with(threeZones, "placement:replica:read", "1"))
-		assert.Equal(t, "cannot use the list of hosts: it is empty", r.wait(func(fleet.Status) bool { return true }).Problem)
+		assert.Equal(t, "cannot use the list of hosts: it is empty", r.wait(func(fleet.Progress) bool { return true }).Problem)
 
 		r.SetHost(host("a1"))
 		r.SetHost(host("a2"))
@@ -151,17 +151,17 @@ func TestNewShardWaitsForAllItsMembers(t *testing.T) {
 	})
 }
 
-func TestOnlyTheLeaderHasAStatus(t *testing.T) {
+func TestOnlyTheLeaderKnowsTheProgress(t *testing.T) {
 	virtual(t, fleet.Options{}, "a1", func(t *testing.T, r *rig) {
-		r.wait(fleet.Status.Settled)
+		r.wait(fleet.Progress.Settled)
 		leader := r.Control.Leader()
-		_, err := r.controllers[r.Control.Followers()[0]].Status()
+		_, err := r.controllers[r.Control.Followers()[0]].Progress()
 		assert.Equal(t, autopilot.NotLeaderError{Leader: leader.ID, Address: leader.Address}, err)
 		assert.EqualError(t, r.controllers[leader.ID].Run(t.Context()), "fleet: Run is already running")
 
 		idle, err := fleet.New(leader.Raft, r.Backend(leader), fleet.Options{})
 		require.NoError(t, err)
-		_, err = idle.Status()
+		_, err = idle.Progress()
 		assert.ErrorIs(t, err, autopilot.ErrNotRunning)
 		r.Control.Kill(leader.ID)
 		assert.ErrorIs(t, idle.Run(t.Context()), raft.ErrRaftShutdown)

@@ -100,13 +100,15 @@ func (r *rig) add(n int, tags map[string]string) {
 	}
 }
 
-func (r *rig) status() (fleet.Status, error) { return r.controllers[r.Control.Leader().ID].Status() }
+func (r *rig) progress() (fleet.Progress, error) {
+	return r.controllers[r.Control.Leader().ID].Progress()
+}
 
 func (r *rig) until(what string, met func() bool) {
 	r.t.Helper()
 	for end := time.Now().Add(5 * time.Minute); !met(); time.Sleep(50 * time.Millisecond) {
 		if time.Now().After(end) {
-			s, err := r.status()
+			s, err := r.progress()
 			for _, id := range r.shards {
 				r.t.Logf("%s: %+v", id, r.Roster(id))
 			}
@@ -115,21 +117,21 @@ func (r *rig) until(what string, met func() bool) {
 	}
 }
 
-// wait returns the first Status that meets a condition, of a pass that began after the call.
-func (r *rig) wait(met func(fleet.Status) bool) (s fleet.Status) {
+// wait returns the first Progress that meets a condition, of a pass that began after the call.
+func (r *rig) wait(met func(fleet.Progress) bool) (s fleet.Progress) {
 	r.t.Helper()
 	time.Sleep(2500 * time.Millisecond)
-	r.until("such Status", func() bool {
+	r.until("such Progress", func() bool {
 		var err error
-		s, err = r.status()
+		s, err = r.progress()
 		return err == nil && met(s)
 	})
 	return s
 }
 
 // held is the condition that the first shard has a Hold.
-func held(rule fleet.Rule) func(fleet.Status) bool {
-	return func(s fleet.Status) bool {
+func held(rule fleet.Rule) func(fleet.Progress) bool {
+	return func(s fleet.Progress) bool {
 		return slices.ContainsFunc(s.Holds, func(h fleet.Hold) bool { return h.Shard == "s0" && h.Rule == rule })
 	}
 }
@@ -137,7 +139,7 @@ func held(rule fleet.Rule) func(fleet.Status) bool {
 // settle waits until there is nothing left to do. The rosters, raft and the disks must then agree.
 func (r *rig) settle() {
 	r.t.Helper()
-	r.wait(fleet.Status.Settled)
+	r.wait(fleet.Progress.Settled)
 	onDisk := map[string][]raft.ServerID{}
 	for _, l := range r.Loads() {
 		for shard, id := range l.Replicas {

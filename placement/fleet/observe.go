@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/placement"
 )
 
@@ -93,18 +94,8 @@ func (l *leadership) call(ctx context.Context, f func(context.Context) error) er
 	return f(ctx)
 }
 
-// await can be abandoned, as a future may never be answered once raft has shut down.
 func (l *leadership) await(ctx context.Context, future func() raft.Future) error {
-	return l.call(ctx, func(ctx context.Context) error {
-		answer := make(chan error, 1)
-		go func() { answer <- future().Error() }()
-		select {
-		case err := <-answer:
-			return err
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	})
+	return l.call(ctx, func(ctx context.Context) error { return signal.Await(ctx, func() error { return future().Error() }) })
 }
 
 func (l *leadership) readHosts(ctx context.Context) error {

@@ -17,20 +17,20 @@ const electionTime = 5 * time.Second
 // A pass decides what to do about each shard, once.
 type pass struct {
 	*leadership
-	plan   plan
-	room   room
-	status Status
+	plan     plan
+	room     room
+	progress Progress
 }
 
-func (l *leadership) pass(ctx context.Context) Status {
-	p := pass{leadership: l, status: Status{Term: l.term, Holds: []Hold{}, Unplaced: []placement.Unplaced{}}}
+func (l *leadership) pass(ctx context.Context) Progress {
+	p := pass{leadership: l, progress: Progress{Term: l.term, Holds: []Hold{}, Unplaced: []placement.Unplaced{}}}
 	err := l.observe(ctx)
 	if err == nil {
 		p.plan, err = l.plan()
 	}
 	if err != nil {
-		p.status.Problem = err.Error()
-		return p.status
+		p.progress.Problem = err.Error()
+		return p.progress
 	}
 
 	p.room = l.newRoom()
@@ -42,14 +42,14 @@ func (l *leadership) pass(ctx context.Context) Status {
 	}
 	p.spreadLeaders(ctx, idle)
 
-	slices.SortStableFunc(p.status.Holds, compareHolds)
-	p.status.Holds = slices.CompactFunc(p.status.Holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
+	slices.SortStableFunc(p.progress.Holds, compareHolds)
+	p.progress.Holds = slices.CompactFunc(p.progress.Holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
 	for _, u := range p.plan.unplaced {
 		if i, _ := slices.BinarySearchFunc(l.groups, u.Shard, func(g *group, id string) int { return cmp.Compare(g.ID, id) }); !l.lost(l.groups[i]) {
-			p.status.Unplaced = append(p.status.Unplaced, u)
+			p.progress.Unplaced = append(p.progress.Unplaced, u)
 		}
 	}
-	return p.status
+	return p.progress
 }
 
 func (l *leadership) lost(g *group) bool {
@@ -77,7 +77,7 @@ func (p *pass) mostUrgentFirst() []*group {
 }
 
 func (p *pass) hold(g *group, rule Rule, format string, args ...any) {
-	p.status.Holds = append(p.status.Holds, Hold{g.ID, rule, fmt.Sprintf(format, args...)})
+	p.progress.Holds = append(p.progress.Holds, Hold{g.ID, rule, fmt.Sprintf(format, args...)})
 }
 
 // tend starts whatever is due for a shard, and reports whether it has a leader and nothing to do.
@@ -88,7 +88,7 @@ func (p *pass) tend(ctx context.Context, g *group) (idle bool) {
 	next := g.Roster
 	switch {
 	case g.job != nil:
-		p.status.Moving++
+		p.progress.Moving++
 		return false
 	case g.Roster.Revision == 0:
 		next = p.found(g)
@@ -96,7 +96,7 @@ func (p *pass) tend(ctx context.Context, g *group) (idle bool) {
 		if p.lost(g) {
 			p.hold(g, RuleNoQuorum, "it has no leader, and is left alone: %v; bring back a majority of its voters", g.noState)
 		} else if g.Roster.Bootstrapped {
-			p.status.Moving++
+			p.progress.Moving++
 		}
 		if g.Roster.Bootstrapped {
 			return false
@@ -106,10 +106,10 @@ func (p *pass) tend(ctx context.Context, g *group) (idle bool) {
 		return false
 	default:
 		p.report(g)
-		next = p.move(g, p.progress(g))
+		next = p.move(g, p.advance(g))
 	}
 	if p.write(ctx, g, next) || next.moving() {
-		p.status.Moving++
+		p.progress.Moving++
 		return false
 	}
 	return g.state != nil && len(p.plan.moves[g.ID]) == 0
@@ -139,18 +139,18 @@ func silentFor(s *autopilot.State, srv autopilot.ServerState) time.Duration {
 func (p *pass) found(g *group) Roster {
 	next := p.adopt(g.Roster, p.plan.moves[g.ID])
 	var err error
-	if next.Members, err = (placement.Shard{ID: g.ID, Tags: g.Tags}).Members(); err != nil {
+	if next.Voters, err = (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters(); err != nil {
 		return g.Roster // it is among the unplaced
 	}
-	if founders := len(next.founders()); founders < next.Members {
-		p.hold(g, RuleBootstrap, "only %d of its %d members can be placed; add hosts, or change its tags", founders, next.Members)
+	if founders := len(next.founders()); founders < next.Voters {
+		p.hold(g, RuleBootstrap, "only %d of its %d members can be placed; add hosts, or change its tags", founders, next.Voters)
 		return g.Roster
 	}
 	if g.backsOff(setRoster, p.now) {
 		return g.Roster
 	}
 	if !p.room.startFounders(next) {
-		p.status.Waiting++
+		p.progress.Waiting++
 		return g.Roster
 	}
 	return next
@@ -163,18 +163,18 @@ func (p *pass) move(g *group, roster Roster) Roster {
 		return roster
 	}
 	moves := p.plan.moves[g.ID]
-	if members, err := (placement.Shard{ID: g.ID, Tags: g.Tags}).Members(); err == nil && p.mayBegin(g, roster, moves) {
+	if members, err := (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters(); err == nil && p.mayBegin(g, roster, moves) {
 		next := p.adopt(roster, moves)
-		next.Members = members
+		next.Voters = members
 		// A plan that has to wait is better made again when its turn comes.
 		if p.room.startQueued(next) || !slices.ContainsFunc(next.Replicas, queued) {
 			return next
 		}
-		p.status.Waiting++
+		p.progress.Waiting++
 		return roster
 	}
 	if !p.room.startQueued(roster) && slices.ContainsFunc(roster.Replicas, queued) {
-		p.status.Waiting++
+		p.progress.Waiting++
 	}
 	return roster
 }

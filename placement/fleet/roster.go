@@ -15,8 +15,8 @@ import (
 type Roster struct {
 	// Revision counts the changes. It is 0 until the shard's first members are chosen.
 	Revision uint64 `json:"revision"`
-	// Members is how many replicas vote. It is the group's MinQuorum and TargetVoters.
-	Members int `json:"members"`
+	// Voters is how many replicas vote. It is the group's MinQuorum and TargetVoters.
+	Voters int `json:"voters"`
 	// Bootstrapped is true once the group has had a leader. No replica is bootstrapped after that.
 	Bootstrapped bool      `json:"bootstrapped"`
 	Replicas     []Replica `json:"replicas"`
@@ -67,7 +67,7 @@ func (r Roster) clone() Roster {
 }
 
 func (r Roster) equal(o Roster) bool {
-	return r.Members == o.Members && r.Bootstrapped == o.Bootstrapped && slices.Equal(r.Replicas, o.Replicas)
+	return r.Voters == o.Voters && r.Bootstrapped == o.Bootstrapped && slices.Equal(r.Replicas, o.Replicas)
 }
 
 // moving reports whether the group's membership has yet to become what the Roster asks for.
@@ -103,7 +103,7 @@ type delegate struct {
 func (d delegate) Config(ctx context.Context) (autopilot.Config, error) {
 	roster, err := d.read(ctx)
 	c := d.base
-	c.MinQuorum, c.TargetVoters, c.CleanupDeadServers = roster.Members, roster.Members, true
+	c.MinQuorum, c.TargetVoters, c.CleanupDeadServers = roster.Voters, roster.Voters, true
 	return c, err
 }
 

@@ -1,0 +1,64 @@
+package fleet
+
+import (
+	"slices"
+
+	"github.com/autopilot/autopilot"
+)
+
+// advance returns the Roster of a group that has a leader, with each replica in the phase that the
+// group's State has earned it.
+func (l *leadership) advance(g *group) Roster {
+	next := g.Roster.clone()
+	next.Bootstrapped = true
+	for i := range next.Replicas {
+		r := &next.Replicas[i]
+		if h, listed := l.hosts[r.Host]; listed {
+			r.Address = h.Address
+		}
+		switch srv, _ := g.state.Server(r.ID); {
+		case r.Phase == PhaseRemoving && g.removed(*r):
+			r.Phase = PhaseDeleting
+		case r.retired():
+		case r.Leaving && srv.Suffrage != autopilot.Voter && g.dispensable(*r, srv):
+			r.Phase = PhaseRemoving
+		case r.Phase == PhaseJoining && srv.Healthy && (!r.member() || srv.Stable || srv.Suffrage == autopilot.Voter):
+			r.Phase = PhaseActive
+		}
+	}
+	next.Replicas = slices.DeleteFunc(next.Replicas, func(r Replica) bool {
+		_, listed := l.hosts[r.Host]
+		return r.Phase == PhaseDeleting && !listed && !l.awaited(r.Host)
+	})
+	return next
+}
+
+// dispensable reports whether the replicas that stay have taken over from one that leaves. While it
+// works, it is kept as a standby for any of them that does not.
+func (g *group) dispensable(leaving Replica, its autopilot.ServerState) bool {
+	if !leaving.member() {
+		return !its.Responsive || !slices.ContainsFunc(g.Roster.Replicas, func(r Replica) bool { return r.Group == leaving.Group && r.arriving() })
+	}
+	voters := 0
+	for _, r := range g.Roster.Replicas {
+		if srv, _ := g.state.Server(r.ID); r.member() && !r.Leaving && srv.Suffrage == autopilot.Voter && (srv.Responsive || !its.Responsive) {
+			voters++
+		}
+	}
+	return voters >= g.Roster.Voters
+}
+
+// removed reports whether the leader knows that r has left, and a configuration without r is
+// committed. A State shows the latest configuration, which the next leader may yet undo. It is
+// committed once a majority has all that the leader had then.
+func (g *group) removed(r Replica) bool {
+	return slices.ContainsFunc([]*autopilot.State{g.state, g.earlier}, func(then *autopilot.State) bool {
+		if then == nil || then.Term != g.state.Term {
+			return false
+		}
+		srv, _ := then.Server(r.ID)
+		leader, _ := then.Server(then.Leader)
+		return srv.Status == autopilot.StatusLeft && srv.Suffrage == autopilot.NonMember &&
+			majority(g.state, func(voter autopilot.ServerState) bool { return voter.LastIndex >= leader.LastIndex })
+	})
+}
