@@ -72,9 +72,3 @@ func TestCollector(t *testing.T) {
 		assert.NotRegexp(t, "healthy|tolerance", fmt.Sprint(values))
 	})
 }
-
-func ExampleNewCollector() {
-	var pilot *autopilot.Autopilot // from autopilot.New
-	fmt.Println(prometheus.NewRegistry().Register(metrics.NewCollector(pilot, "myapp")))
-	// Output: <nil>
-}

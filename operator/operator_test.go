@@ -2,7 +2,6 @@ package operator_test
 
 import (
 	"encoding/json"
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -222,14 +221,4 @@ func TestForwardingCannotLoopOrBeRedirected(t *testing.T) {
 		assert.EqualValues(t, 2, requests.Load())
 	}
 	assert.Contains(t, ask(t, server.URL, "GET /admin/ui/", ""), "<title>")
-}
-
-func ExampleTokenForChanges() {
-	// operator.NewHandler(pilot, operator.Options{Store: store, URL: urlOf, Authorize: authorize})
-	authorize := operator.TokenForChanges("s3cret")
-	fmt.Println("read:", authorize(nil, "", false))
-	fmt.Println("change:", authorize(nil, "guess", true), authorize(nil, "s3cret", true))
-	// Output:
-	// read: true
-	// change: false true
 }

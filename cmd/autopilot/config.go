@@ -67,7 +67,7 @@ func edited(e *env, client operator.Client, settings []string) (stored operator.
 		key = strings.ReplaceAll(key, "-", "_")
 		field, _ := json.Marshal(map[string]string{key: value}) // strings always marshal
 		if key == "drained" {
-			field, _ = json.Marshal(map[string][]string{key: append([]string{}, strings.FieldsFunc(value, func(r rune) bool { return r == ',' })...)})
+			field, _ = json.Marshal(map[string][]string{key: splitIDs(value)})
 		}
 		fields = append(fields, string(field[1:len(field)-1]))
 	}
@@ -78,4 +78,18 @@ func edited(e *env, client operator.Client, settings []string) (stored operator.
 		return stored, errors.New(strings.TrimPrefix(err.Error(), "line 1: "))
 	}
 	return stored, nil
+}
+
+// splitIDs reads a,b and also ["a", "b"], which is how config get prints it.
+func splitIDs(list string) []string {
+	if strings.HasPrefix(list, "[") && strings.HasSuffix(list, "]") {
+		list = list[1 : len(list)-1]
+	}
+	ids := []string{}
+	for id := range strings.SplitSeq(list, ",") {
+		if id = strings.Trim(id, ` "'`); id != "" {
+			ids = append(ids, id)
+		}
+	}
+	return ids
 }
