@@ -1,0 +1,65 @@
+package autopilot_test
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+)
+
+func contents(t *testing.T, path string) string {
+	text, err := os.ReadFile(path)
+	require.NoError(t, err)
+	return strings.ReplaceAll(string(text), "\r", "")
+}
+
+func matches(pattern, text string) (found []string) {
+	for _, m := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found = append(found, m[1])
+	}
+	return found
+}
+
+func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
+	pages, err := filepath.Glob("docs/*.md")
+	require.NoError(t, err)
+	for _, page := range pages {
+		assert.Contains(t, contents(t, "README.md"), "("+filepath.ToSlash(page)+")")
+	}
+	punctuation := regexp.MustCompile(`[^\w -]`)
+	for _, page := range append(pages, "README.md", "CONTRIBUTING.md") {
+		for _, link := range matches(`\]\(([^):\s]+)\)`, contents(t, page)) {
+			file, anchor, _ := strings.Cut(link, "#")
+			target := page
+			if file != "" {
+				target = filepath.Join(filepath.Dir(page), file)
+			}
+			if _, err := os.Stat(target); !assert.NoError(t, err, page) || anchor == "" {
+				continue
+			}
+			var anchors []string
+			for _, heading := range matches(`(?m)^#+ (.*)$`, contents(t, target)) {
+				anchors = append(anchors, strings.ReplaceAll(punctuation.ReplaceAllString(strings.ToLower(heading), ""), " ", "-"))
+			}
+			assert.Contains(t, anchors, anchor, "%s links to %s", page, link)
+		}
+	}
+}
+
+func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
+	const firstColumn = "(?m)^\\| `([\\w-]+)` \\|"
+	assert.ElementsMatch(t, matches(`Rule = "(.*?)"`, contents(t, "types.go")), matches(firstColumn, contents(t, "docs/runbook.md")))
+
+	var settings []string
+	for _, f := range reflect.VisibleFields(reflect.TypeFor[autopilot.Config]()) {
+		settings = append(settings, f.Name)
+	}
+	assert.ElementsMatch(t, settings, matches(firstColumn, contents(t, "docs/config.md")))
+}
