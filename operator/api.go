@@ -158,6 +158,9 @@ func done(x exchange, err error) error {
 }
 
 func (h *Handler) patchConfig(x exchange) error {
+	if len(bytes.TrimSpace(x.body)) == 0 {
+		return badRequest("the body is empty; it should have the settings to change")
+	}
 	return done(x, h.editConfig(x, func(c *autopilot.Config) (err error) {
 		*c, err = clusterfile.ReadConfig(bytes.NewReader(x.body), *c)
 		return err

@@ -53,10 +53,10 @@ func (h *Handler) consulPutConfig(x exchange) error {
 		c.CleanupDeadServers, c.LastContactThreshold, c.MaxTrailingLogs = d.CleanupDeadServers, d.LastContactThreshold, d.MaxTrailingLogs
 		c.ServerStabilizationTime, c.ZoneTag, c.VersionTag, c.UpgradeMigration, c.MinQuorum = d.ServerStabilizationTime, "", "", false, 0
 		err := readSettings(x.body, map[string]func(json.RawMessage) error{
-			"cleanupdeadservers": plain(&c.CleanupDeadServers), "maxtrailinglogs": plain(&c.MaxTrailingLogs), "minquorum": plain(&c.MinQuorum),
+			"cleanupdeadservers": truth(&c.CleanupDeadServers), "maxtrailinglogs": whole(&c.MaxTrailingLogs), "minquorum": whole(&c.MinQuorum),
 			"lastcontactthreshold": duration(&c.LastContactThreshold, "ns"), "serverstabilizationtime": duration(&c.ServerStabilizationTime, "ns"),
 			"redundancyzonetag": text(&c.ZoneTag), "upgradeversiontag": text(&c.VersionTag), "disableupgrademigration": negated(&c.UpgradeMigration),
-			"createindex": plain(&index), "modifyindex": plain(&index),
+			"createindex": whole(&index), "modifyindex": whole(&index),
 		})
 		if c.MinQuorum == 0 { // what Consul's client sends when it is not set
 			c.MinQuorum = d.MinQuorum

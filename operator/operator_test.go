@@ -131,6 +131,8 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{`^200 false`, consul + "?cas=99", `{}`},
 		{`^400 {"errors":\["min_quorum must be`, vault, `{"min_quorum": "0"}`},
 		{`^400 .*server_stabilization_time: \\"soon`, vault, `{"server_stabilization_time": "soon"}`},
+		{`^400 .*max_trailing_logs: \\"null\\" is not valid: it must be a whole number`, vault, `{"max_trailing_logs": "null"}`},
+		{`^400 .*the body is empty`, own, " "},
 		{`^400 .*unknown field`, vault, `{"quorum": 3}`},
 		{`^400 give either`, "DELETE /v1/operator/raft/peer", ""},
 		{`^400 give either`, "DELETE /v1/operator/raft/peer?id=b&address=b:8300", ""},
@@ -162,7 +164,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 func TestVendorsNumbersAndOmissions(t *testing.T) {
 	l := start(t, guarded)
 	assert.Equal(t, "204 ", ask(t, l.Of("b").URL, "PUT /v1/sys/storage/raft/autopilot/configuration",
-		"\ufeff"+`{"dead_server_last_contact_threshold": 90, "server_stabilization_time": "2", "max_trailing_logs": "7"}`))
+		"\ufeff"+`{"dead_server_last_contact_threshold": 90, "server_stabilization_time": "2", "max_trailing_logs": "7", "min_quorum": 3.0}`))
 	want := autopilot.DefaultConfig()
 	want.DeadServerThreshold, want.ServerStabilizationTime, want.MaxTrailingLogs = 90*time.Second, 2*time.Second, 7
 	assert.Equal(t, want, l.State().Config)

@@ -54,7 +54,7 @@ var vaultNames = strings.NewReplacer("MinQuorum", "min_quorum", "LastContactThre
 func (h *Handler) vaultMergeConfig(x exchange) error {
 	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
 		err := readSettings(x.body, map[string]func(json.RawMessage) error{
-			"cleanup_dead_servers": plain(&c.CleanupDeadServers), "max_trailing_logs": plain(&c.MaxTrailingLogs), "min_quorum": plain(&c.MinQuorum),
+			"cleanup_dead_servers": truth(&c.CleanupDeadServers), "max_trailing_logs": whole(&c.MaxTrailingLogs), "min_quorum": whole(&c.MinQuorum),
 			"last_contact_threshold":             duration(&c.LastContactThreshold, "s"),
 			"dead_server_last_contact_threshold": duration(&c.DeadServerThreshold, "s"),
 			"server_stabilization_time":          duration(&c.ServerStabilizationTime, "s"),

@@ -116,16 +116,32 @@ func readSettings(body []byte, setters map[string]func(json.RawMessage) error) e
 	return nil
 }
 
-// plain reads a number or a truth value, which may be quoted.
-func plain[T bool | int | uint64](to *T) func(json.RawMessage) error {
-	return func(raw json.RawMessage) error { return json.Unmarshal(bytes.Trim(raw, `"`), to) }
+// unquoted reads a value that may be in quotes.
+func unquoted(raw json.RawMessage) string { return strings.TrimSpace(string(bytes.Trim(raw, `"`))) }
+
+func whole[T int | uint64](to *T) func(json.RawMessage) error {
+	return func(raw json.RawMessage) error {
+		n, err := strconv.ParseUint(strings.TrimSuffix(unquoted(raw), ".0"), 10, 64)
+		if *to = T(n); err != nil || *to < 0 || uint64(*to) != n {
+			return errors.New("it must be a whole number of 0 or more")
+		}
+		return nil
+	}
+}
+
+func truth(to *bool) func(json.RawMessage) error {
+	return func(raw json.RawMessage) (err error) {
+		if *to, err = strconv.ParseBool(unquoted(raw)); err != nil {
+			return errors.New("it must be true or false")
+		}
+		return nil
+	}
 }
 
 func negated(to *bool) func(json.RawMessage) error {
 	return func(raw json.RawMessage) error {
-		var not bool
-		err := plain(&not)(raw)
-		*to = !not
+		err := truth(to)(raw)
+		*to = !*to
 		return err
 	}
 }
@@ -137,7 +153,7 @@ func text(to *string) func(json.RawMessage) error {
 // duration reads a Go duration, or a bare number of some unit.
 func duration(to *time.Duration, unit string) func(json.RawMessage) error {
 	return func(raw json.RawMessage) (err error) {
-		value := string(bytes.Trim(raw, `"`))
+		value := unquoted(raw)
 		if n, err := strconv.ParseFloat(value, 64); err == nil {
 			value = strconv.FormatFloat(n, 'f', -1, 64) + unit
 		}
