@@ -144,6 +144,10 @@ func TestBadShardIsLeftAloneAndTheOthersGoOn(t *testing.T) {
 		`the name cover is reserved`:                          {"placement:member": "1", "placement:replica:cover": "1"},
 		`tag "placement:vary=": it needs the key`:             {"placement:member": "1", "placement:vary": ""},
 		`tag "placement:vary=zone=a": it takes keys`:          {"placement:member": "1", "placement:vary": "zone=a"},
+		`"zone!=a" is neither key=value`:                      {"placement:member": "1", "placement:replica:read": "1;zone!=a"},
+		`"zone==a" is neither key=value`:                      {"placement:member": "1", "placement:cover": "zone==a"},
+		`"!ssd" is neither key=value`:                         {"placement:member": "1;!ssd"},
+		`"zone,rack" has a comma`:                             {"placement:member": "1", "placement:vary": "zone,rack"},
 		`it has no tag placement:member`:                      {"placement:replica:read": "0", "owner": "billing"},
 	} {
 		bad := shard("", "a b c:read gone")

@@ -115,10 +115,16 @@ func parseGroup(name, value string, least int) (need, error) {
 	return need{name, count, filters}, err
 }
 
+// parseFilters refuses what looks like another language. Taken at its word it would match no host,
+// and have the group deleted.
 func parseFilters(text string) (filters []filter, err error) {
 	for part := range strings.SplitSeq(text, ";") {
 		key, value, valued := strings.Cut(part, "=")
 		switch f := (filter{strings.TrimSpace(key), strings.TrimSpace(value), !valued}); {
+		case strings.Contains(part, ","):
+			return nil, fmt.Errorf("%q has a comma; filters and keys are joined by ;", part)
+		case valued && (strings.HasPrefix(value, "=") || strings.ContainsAny(f.key, "!<>~")), strings.HasPrefix(f.key, "!"):
+			return nil, fmt.Errorf("the filter %q is neither key=value nor a bare key", part)
 		case f.key != "":
 			filters = append(filters, f)
 		case valued:

@@ -90,7 +90,7 @@ func (n *narrator) tell(what string, change func()) {
 			n.t.Fatalf("the fleet has not settled: %+v", s)
 		}
 		if known && tick%5 == 0 {
-			n.printf("  %4.1fs  %2d shards moving, %2d waiting, %2d held\n", time.Since(began).Seconds(), s.Moving, s.Waiting, len(s.Holds))
+			n.printf("  %4.1fs  %2d shards moving, %2d waiting, %2d held\n", time.Since(began).Seconds(), len(s.Moving), len(s.Waiting), len(s.Holds))
 		}
 	}
 	n.printf("  %4.1fs  settled; █ leads, ░ follows\n", time.Since(began).Seconds())

@@ -6,6 +6,7 @@ package minifleet
 import (
 	"cmp"
 	"context"
+	"strings"
 	"sync"
 	"time"
 
@@ -84,7 +85,11 @@ func (s *System) Power(id string, on bool) {
 	}
 }
 
-func addressOf(host string) raft.ServerAddress { return raft.ServerAddress(host + ":7000") }
+// addressOf gives a1.2, the machine a1 with its second disk, the address of a1.
+func addressOf(host string) raft.ServerAddress {
+	machine, _, _ := strings.Cut(host, ".")
+	return raft.ServerAddress(machine + ":7000")
+}
 
 // Unlist takes a host off the list.
 func (s *System) Unlist(id string) { s.store(command{Unlist: id}) }

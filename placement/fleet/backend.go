@@ -16,7 +16,7 @@ import (
 // change what they have returned. A write may be repeated, and may arrive late: its Fence tells.
 type Backend interface {
 	// Hosts returns every host. Take one off the list only when its disk is gone for good, as its
-	// replicas are then forgotten and not deleted.
+	// replicas are then forgotten and not deleted. With a new disk it needs a new ID.
 	Hosts(ctx context.Context) ([]Host, error)
 	// Shards returns every shard, each with the last Roster that was set. One that is no longer
 	// listed is left as it is. Never use an ID again.
@@ -70,7 +70,8 @@ var ErrFenced = errors.New("fenced off")
 
 // A Gate keeps a host from acting on a write that has been overtaken, such as the creation of a
 // replica that has been deleted since. The zero value is ready. The host keeps it on disk, and
-// holds one lock across Admit and the creation or deletion.
+// holds one lock across Admit and the creation or deletion. A control group that is built anew
+// begins at a low term, so every Gate must then be reset.
 type Gate struct {
 	Term      uint64            `json:"term"`
 	Revisions map[string]uint64 `json:"revisions,omitempty"` // by shard, in that term

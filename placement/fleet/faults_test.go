@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -109,7 +110,7 @@ func TestHostIsLostAndControllersDieAndLinger(t *testing.T) {
 				r.runController(second)
 
 				r.wait(func(s fleet.Progress) bool {
-					return s.Moving+s.Waiting == 0 && r.load()["a2"] == 8 && r.load()["b1"] == 0
+					return len(s.Moving)+len(s.Waiting) == 0 && r.load()["a2"] == 8 && r.load()["b1"] == 0
 				})
 				assert.Equal(t, 4, r.load()["a1"], "its disk is out of reach")
 				r.SetHost(draining("a1"))
@@ -174,7 +175,7 @@ func TestFailingWriteBacksOffAndHoldsUpNoOtherShard(t *testing.T) {
 		assert.Equal(t, map[string]string{"a2": "member", "b1": "member", "c1": "member"}, r.groups("s2"))
 
 		s := r.wait(held(fleet.RuleRetry))
-		assert.Regexp(t, `^creating replica "a2#\d+" failed: the disk is full$`, s.Holds[0].Reason)
+		assert.Regexp(t, `^creating replica "a2-r\d+" failed: the disk is full$`, s.Holds[0].Reason)
 		tries := slices.DeleteFunc(creations(), func(w write) bool { return w.Shard != "s0" })
 		require.Len(t, tries, 6)
 		assert.GreaterOrEqual(t, tries[5].at.Sub(tries[4].at), 16*time.Second)
@@ -189,12 +190,7 @@ func TestDataStaysUntilTheRemovalIsCommitted(t *testing.T) {
 	virtual(t, fleet.Options{}, "a1 b1 c1", func(t *testing.T, r *rig) {
 		r.add(1, threeZones)
 		r.settle()
-		distort := func(f func(*autopilot.State)) {
-			r.mu.Lock()
-			defer r.mu.Unlock()
-			r.distort = f
-		}
-		distort(func(s *autopilot.State) {
+		r.distortStates(func(s *autopilot.State) {
 			for i := range s.Servers {
 				if s.Servers[i].ID != s.Leader {
 					s.Servers[i].LastIndex = 1
@@ -210,7 +206,7 @@ func TestDataStaysUntilTheRemovalIsCommitted(t *testing.T) {
 		assert.Len(t, members, 3)
 		assert.Empty(t, deletions())
 
-		distort(nil)
+		r.distortStates(nil)
 		r.settle()
 		assert.Len(t, deletions(), 1)
 	})
@@ -270,9 +266,65 @@ func TestTwoOfFiveAreReplaced(t *testing.T) {
 		r.SetHost(draining("a1"))
 		r.until("move", r.someReplicaIs(fleet.PhaseJoining))
 		r.SetHost(down("b1"))
-		r.wait(func(s fleet.Progress) bool { return s.Moving == 0 && r.load()["b2"] == 1 })
+		r.wait(func(s fleet.Progress) bool { return len(s.Moving) == 0 && r.load()["b2"] == 1 })
 		r.SetHost(draining("b1"))
 		r.settle()
 		assert.Equal(t, map[string]int{"a1": 0, "a2": 1, "b1": 0, "b2": 1, "c1": 1, "d1": 1, "e1": 1}, r.load())
 	})
+}
+
+func TestRandomChangesEndInAFleetAtRest(t *testing.T) {
+	const hosts = "a1 a2 b1 b2 c1 c2 d1 e1"
+	for seed := range 2 * *seeds {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			virtual(t, fleet.Options{DownWait: 4 * time.Second, MaxMoves: 3, MaxMovesPerHost: 2}, hosts, func(t *testing.T, r *rig) {
+				r.add(3, threeZones)
+				r.settle()
+				r.keepQuorums()
+				if seed%2 == 0 {
+					r.unreliable(seed)
+				}
+				random := rand.New(rand.NewPCG(seed, 1))
+				oneOf := func(words string) string { list := strings.Fields(words); return list[random.IntN(len(list))] }
+				dead := "" // one at a time, so that a lost quorum is the Controller's doing
+				for range 20 {
+					switch id, what := oneOf(hosts), random.IntN(10); {
+					case what < 2 && dead == "":
+						dead = id
+						r.SetHost(down(id))
+					case what < 2:
+						r.SetHost(host(dead))
+						dead = ""
+					case what < 4 && id != dead:
+						r.SetHost(draining(id))
+					case what < 5 && id != dead:
+						r.SetHost(host(id))
+					case what < 9:
+						tags := map[string]string{"placement:member": oneOf("3 3 4 5"), "placement:replica:read": oneOf("0 1 2 1;zone=a 1;zone=b")}
+						if random.IntN(3) > 0 {
+							tags["placement:vary"] = "zone"
+						}
+						if random.IntN(4) == 0 {
+							tags["placement:cover"] = "zone=c"
+						}
+						r.SetShard(oneOf("s0 s1 s2"), tags)
+					default:
+						leader := r.Control.Leader().ID
+						r.Control.Restart(leader)
+						r.runController(leader)
+					}
+					time.Sleep(time.Duration(random.IntN(7000)) * time.Millisecond)
+				}
+				for _, id := range strings.Fields(hosts) {
+					r.SetHost(host(id))
+				}
+				r.inject(nil)
+				r.late.Wait()
+				r.settle()
+				writes := r.since("roster", "create", "delete")
+				time.Sleep(10 * time.Second)
+				assert.Empty(t, writes())
+			})
+		})
+	}
 }

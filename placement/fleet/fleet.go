@@ -33,7 +33,7 @@ type Options struct {
 	DownWait time.Duration
 
 	// MaxMoves limits the replicas that are being created or are catching up. The bootstrap of a
-	// shard and a transfer of leadership count as one each. The default is 64.
+	// shard and a transfer of leadership count as one each, and one that has stalled as none. The default is 64.
 	MaxMoves int
 	// MaxMovesPerHost limits those that go to one host. The default is 4.
 	MaxMovesPerHost int
@@ -140,6 +140,7 @@ func (c *Controller) Progress() (Progress, error) {
 	default:
 		own := *s
 		own.Holds, own.Unplaced = slices.Clone(s.Holds), slices.Clone(s.Unplaced)
+		own.Moving, own.Waiting = slices.Clone(s.Moving), slices.Clone(s.Waiting)
 		return own, nil
 	}
 }

@@ -65,7 +65,7 @@ func TestLimitsOnMoves(t *testing.T) {
 			r.SetHost(host(id + "2"))
 			r.SetHost(draining(id + "1"))
 		}
-		r.wait(func(s fleet.Progress) bool { return s.Waiting > 0 })
+		r.wait(func(s fleet.Progress) bool { return len(s.Waiting) > 0 })
 		r.settle()
 		assert.Equal(t, map[string]int{"a1": 0, "a2": 4, "b1": 0, "b2": 4, "c1": 4}, r.load())
 		r.mu.Lock()
@@ -91,7 +91,7 @@ func TestHostThatIsBackInTimeKeepsItsReplicas(t *testing.T) {
 
 		r.Power("a1", false)
 		s := r.wait(held(fleet.RuleUnhealthy))
-		assert.Regexp(t, `^replica "a1#1" is not healthy: it has not replied.*; mend it, or drain its host$`, s.Holds[0].Reason)
+		assert.Regexp(t, `^replica "a1-r1" is not healthy: it has not replied.*; mend it, or drain its host$`, s.Holds[0].Reason)
 	})
 }
 

@@ -43,21 +43,30 @@ func (r Replica) errand() string {
 }
 
 // write starts a job that stores next and does what it calls for, and reports whether there is any.
-func (l *leadership) write(ctx context.Context, g *group, next Roster) bool {
-	j := &job{roster: next, changed: !next.equal(g.Roster)}
+func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
+	j, retries := &job{roster: next, changed: !next.equal(g.Roster)}, 0
 	due := map[string]bool{moveLeader: !next.moving(), setRoster: j.changed}
 	for _, r := range next.Replicas {
-		if name := r.errand(); name != "" && l.up(r.Host) {
-			if due[name], due[setRoster] = true, true; !g.backsOff(name, l.now) {
-				j.replicas = append(j.replicas, r)
-			}
+		name := r.errand()
+		if name == "" || !p.up(r.Host) {
+			continue
 		}
+		if due[name], due[setRoster] = true, true; g.backsOff(name, p.now) {
+			continue
+		}
+		if r.copying() && g.stalled(r) {
+			if !p.room.retry(g, next, retries) {
+				continue
+			}
+			retries++
+		}
+		j.replicas = append(j.replicas, r)
 	}
 	maps.DeleteFunc(g.retries, func(name string, _ retry) bool { return !due[name] })
-	if !j.changed && len(j.replicas) == 0 || g.backsOff(setRoster, l.now) {
+	if !j.changed && len(j.replicas) == 0 || g.backsOff(setRoster, p.now) {
 		return false
 	}
-	l.start(ctx, g, j)
+	p.start(ctx, g, j)
 	return true
 }
 

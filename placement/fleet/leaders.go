@@ -37,13 +37,13 @@ func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 			delete(g.retries, moveLeader)
 		case g.state.FailureTolerance == 0 && !g.state.Healthy, g.backsOff(moveLeader, p.now):
 		case !p.room.fits(heir.Host):
-			p.progress.Waiting++
+			p.waiting(g)
 		default:
 			p.room.take(heir.Host)
 			leaders[g.leader]--
 			leaders[heir.Host]++
 			g.leader = heir.Host
-			p.progress.Moving++
+			p.moving(g)
 			p.start(ctx, g, &job{roster: g.Roster, leader: heir})
 		}
 	}

@@ -225,6 +225,12 @@ func (r *rig) inject(fault func(ctx context.Context, w write, deliver func() err
 	r.fault = fault
 }
 
+func (r *rig) distortStates(distort func(*autopilot.State)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.distort = distort
+}
+
 var errInjected = errors.New("the disk is full")
 
 // A wire is a Backend at the other end of an RPC.
@@ -253,9 +259,10 @@ func (w wire) Shards(ctx context.Context) ([]fleet.Shard, error) {
 func (w wire) State(ctx context.Context, shard string) (autopilot.State, error) {
 	s, err := w.Backend.State(ctx, shard)
 	w.rig.mu.Lock()
-	defer w.rig.mu.Unlock()
-	if w.rig.distort != nil {
-		w.rig.distort(&s)
+	distort := w.rig.distort
+	w.rig.mu.Unlock()
+	if distort != nil {
+		distort(&s)
 	}
 	return sent(w.rig.t, s), err
 }

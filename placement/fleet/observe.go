@@ -39,7 +39,7 @@ type group struct {
 	retries map[string]retry // by what failed
 
 	state     *autopilot.State // as read for this pass; nil if nobody leads or has answered
-	earlier   *autopilot.State // the one before, while a replica is being removed
+	earlier   *autopilot.State // the last one before, while a replica is being removed
 	noState   error
 	lostSince time.Time // of its leader
 	leader    string    // the host that led last
@@ -182,8 +182,8 @@ func (l *leadership) readStates(ctx context.Context) {
 }
 
 func (g *group) accept(r reading) {
-	if g.earlier = nil; slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
-		g.earlier = g.state
+	if g.earlier = cmp.Or(g.state, g.earlier); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
+		g.earlier = nil
 	}
 	if g.state, g.noState = nil, r.err; r.err == nil && !majority(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
 		g.noState = errors.New("no majority of its voters is responsive")

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/autopilot/autopilot"
@@ -13,9 +14,8 @@ func (l *leadership) advance(g *group) Roster {
 	next.Bootstrapped = true
 	for i := range next.Replicas {
 		r := &next.Replicas[i]
-		if h, listed := l.hosts[r.Host]; listed {
-			r.Address = h.Address
-		}
+		h, listed := l.hosts[r.Host]
+		r.Address, r.Lost = cmp.Or(h.Address, r.Address), !listed && (r.Lost || !l.awaited(r.Host))
 		switch srv, _ := g.state.Server(r.ID); {
 		case r.Phase == PhaseRemoving && g.removed(*r):
 			r.Phase = PhaseDeleting
@@ -26,11 +26,21 @@ func (l *leadership) advance(g *group) Roster {
 			r.Phase = PhaseActive
 		}
 	}
-	next.Replicas = slices.DeleteFunc(next.Replicas, func(r Replica) bool {
-		_, listed := l.hosts[r.Host]
-		return r.Phase == PhaseDeleting && !listed && !l.awaited(r.Host)
-	})
+	next.Replicas = slices.DeleteFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseDeleting && r.Lost })
 	return next
+}
+
+// regrouping reports whether some vote has yet to follow the groups in the Roster.
+func (g *group) regrouping() bool {
+	voters := 0
+	for _, r := range g.Roster.Replicas {
+		if srv, _ := g.state.Server(r.ID); srv.Suffrage == autopilot.Voter && !r.member() {
+			return true
+		} else if r.member() && (srv.Suffrage == autopilot.Voter || !srv.Healthy) {
+			voters++
+		}
+	}
+	return voters < min(g.Roster.Voters, g.Roster.members())
 }
 
 // dispensable reports whether the replicas that stay have taken over from one that leaves. While it

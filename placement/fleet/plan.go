@@ -50,8 +50,8 @@ func (l *leadership) plan() (plan, error) {
 	return p, nil
 }
 
-// adopt returns the Roster with all of a shard's moves in it. Half of them would be a placement
-// that nobody planned.
+// adopt returns the Roster with a shard's moves in it, all at once. Half of a group's moves would be
+// a placement that nobody planned.
 func (l *leadership) adopt(roster Roster, moves []placement.Move) Roster {
 	roster = roster.clone()
 	for _, m := range moves {
@@ -64,7 +64,7 @@ func (l *leadership) adopt(roster Roster, moves []placement.Move) Roster {
 			roster.Replicas[i].Leaving, roster.Replicas[i].Group = false, m.Group
 		default:
 			roster.Replicas = append(roster.Replicas, Replica{
-				ID:   raft.ServerID(fmt.Sprintf("%s#%d", m.Host, roster.Revision+1)),
+				ID:   raft.ServerID(fmt.Sprintf("%s-r%d", m.Host, roster.Revision+1)),
 				Host: m.Host, Address: l.hosts[m.Host].Address, Group: m.Group, Phase: PhaseQueued,
 			})
 		}

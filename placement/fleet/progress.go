@@ -14,11 +14,11 @@ type Progress struct {
 	Term uint64 `json:"term"`
 	// Problem says why nothing is being changed when the hosts or the shards cannot be used.
 	Problem string `json:"problem,omitempty"`
-	// Moving is the number of shards that are changing, or between two leaders.
-	Moving int `json:"moving"`
-	// Waiting is the number of shards whose next move waits for room under the limits.
-	Waiting int `json:"waiting"`
-	// Holds has the shards that wait for something else, sorted by shard.
+	// Moving has the shards that are changing, or between two leaders. Every list is sorted by shard.
+	Moving []string `json:"moving"`
+	// Waiting has the shards whose next move waits for room under the limits.
+	Waiting []string `json:"waiting"`
+	// Holds has the shards that wait for something else.
 	Holds []Hold `json:"holds"`
 	// Unplaced has what no move can mend.
 	Unplaced []placement.Unplaced `json:"unplaced"`
@@ -26,7 +26,7 @@ type Progress struct {
 
 // Settled reports whether every shard is where it should be, with nothing left to do.
 func (p Progress) Settled() bool {
-	return p.Problem == "" && p.Moving+p.Waiting+len(p.Holds)+len(p.Unplaced) == 0
+	return p.Problem == "" && len(p.Moving)+len(p.Waiting)+len(p.Holds)+len(p.Unplaced) == 0
 }
 
 // Hold says what a shard waits for.
@@ -42,10 +42,10 @@ type Rule string
 // What a shard can wait for.
 const (
 	RuleNoQuorum  Rule = "no-quorum" // its group has no leader, and is left alone
-	RuleAutopilot Rule = "autopilot" // its autopilot is paused, or cannot read the Roster
-	RuleHostDown  Rule = "host-down" // a host is down, and may come back
+	RuleAutopilot Rule = "autopilot" // its autopilot is paused, cannot read the Roster, or holds a move
+	RuleHostDown  Rule = "host-down" // a host is down
 	RuleUnhealthy Rule = "unhealthy" // a replica is not healthy, though its host is up
-	RuleBootstrap Rule = "bootstrap" // it is new, and not all of its members can be placed
+	RuleBootstrap Rule = "bootstrap" // it is new, and cannot begin
 	RuleRetry     Rule = "retry"     // a write failed, and will be tried again
 )
 

@@ -33,6 +33,8 @@ type Replica struct {
 	Phase Phase  `json:"phase"`
 	// Leaving means that it is to go once the shard can do without it.
 	Leaving bool `json:"leaving,omitempty"`
+	// Lost means that its host has been off the list for DownWait. Another may then take its address.
+	Lost bool `json:"lost,omitempty"`
 }
 
 // Phase is how far a replica has come.
@@ -77,6 +79,16 @@ func (r Roster) moving() bool {
 	})
 }
 
+// members counts those that are to stay.
+func (r Roster) members() (n int) {
+	for _, replica := range r.Replicas {
+		if replica.member() && !replica.Leaving {
+			n++
+		}
+	}
+	return n
+}
+
 // founders returns the configuration with which the group begins, or nil once it has begun. The
 // members do not change until then, so every replica that is bootstrapped gets the same.
 func (r Roster) founders() (servers []raft.Server) {
@@ -107,12 +119,15 @@ func (d delegate) Config(ctx context.Context) (autopilot.Config, error) {
 	return c, err
 }
 
-// KnownServers vouches for every replica until the Controller lets it go, so that the group prunes
+// KnownServers vouches for every replica until the Controller gives it up, so that the group prunes
 // none by itself.
 func (d delegate) KnownServers(ctx context.Context) (servers []autopilot.Server, err error) {
 	roster, err := d.read(ctx)
 	for _, r := range roster.Replicas {
 		s := autopilot.Server{ID: r.ID, Address: r.Address, Status: autopilot.StatusAlive, ReadReplica: !r.member(), Drain: r.Leaving}
+		if r.Lost {
+			s.Status = autopilot.StatusFailed
+		}
 		if r.Phase == PhaseRemoving {
 			s.Status, s.ReadReplica = autopilot.StatusLeft, true // MinQuorum is not to count on it
 		}

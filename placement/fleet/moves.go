@@ -1,0 +1,88 @@
+package fleet
+
+import (
+	"slices"
+
+	"github.com/autopilot/autopilot/placement"
+)
+
+// found returns the first Roster of a new shard, if it can begin now. It waits for all its members,
+// so that no write is ever kept on fewer hosts than was asked for.
+func (p *pass) found(g *group) Roster {
+	next := p.adopt(g.Roster, p.plan.moves[g.ID])
+	var err error
+	if next.Voters, err = (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters(); err != nil {
+		return g.Roster // it is among the unplaced
+	}
+	if founders := len(next.founders()); founders < next.Voters {
+		p.hold(g, RuleBootstrap, "only %d of its %d members can be placed; add hosts, or change its tags", founders, next.Voters)
+		return g.Roster
+	}
+	if g.backsOff(setRoster, p.now) {
+		return g.Roster
+	}
+	if !p.room.startFounders(next) {
+		p.waiting(g)
+		return g.Roster
+	}
+	return next
+}
+
+// move returns the Roster with the planned moves in it if they may begin, and with as many queued
+// replicas started as there is room for.
+func (p *pass) move(g *group, roster Roster) Roster {
+	if g.backsOff(setRoster, p.now) {
+		return roster
+	}
+	next := roster
+	voters, err := (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters()
+	if moves := p.withoutAwaited(p.plan.moves[g.ID]); err == nil && p.mayBegin(g, roster, moves) {
+		next = p.adopt(roster, moves)
+		next.Voters = voters
+	}
+	if !p.room.startQueued(g, next) && slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
+		p.waiting(g)
+		return roster // a plan that has to wait is better made again when its turn comes
+	}
+	return next
+}
+
+// withoutAwaited leaves out the moves that would replace a non-voter whose host may yet come back.
+// They must not hold up the others: in a large fleet some host is always rebooting.
+func (p *pass) withoutAwaited(moves []placement.Move) []placement.Move {
+	waits := map[string]bool{} // by group
+	for _, m := range moves {
+		waits[m.Group] = waits[m.Group] || p.awaited(m.Host)
+	}
+	return slices.DeleteFunc(slices.Clone(moves), func(m placement.Move) bool {
+		return m.Group != placement.GroupMember && waits[m.Group] && (m.Group != placement.GroupCover || p.awaited(m.Host))
+	})
+}
+
+// mayBegin holds a shard's moves while a member's host may yet come back. Moves that repair nothing
+// also wait for every host, and for the members that stay to be active and healthy. They do not
+// wait for a replica that is leaving, as that may be waiting for them.
+func (p *pass) mayBegin(g *group, roster Roster, moves []placement.Move) bool {
+	if slices.ContainsFunc(roster.Replicas, func(r Replica) bool { return r.member() && !r.Leaving && p.awaited(r.Host) }) {
+		return false
+	}
+	deletes, repairs := map[string]bool{}, p.adopt(roster, moves).members() > roster.members()
+	for _, m := range moves {
+		if m.Action == placement.ActionDelete {
+			deletes[m.Host], repairs = true, repairs || !p.up(m.Host) || p.hosts[m.Host].Drain
+		}
+	}
+	if repairs || len(deletes) == 0 {
+		return true
+	}
+	for host := range p.downSince {
+		if p.awaited(host) {
+			p.hold(g, RuleHostDown, "a host is down; moves for balance wait until it is back or given up")
+			return false
+		}
+	}
+	return !slices.ContainsFunc(roster.Replicas, func(r Replica) bool {
+		srv, _ := g.state.Server(r.ID)
+		return r.member() && !r.Leaving && !deletes[r.Host] && (r.arriving() || !srv.Healthy)
+	})
+}
