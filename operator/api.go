@@ -36,11 +36,20 @@ type Verdict struct {
 // apiError is the body of a refusal.
 type apiError struct {
 	Message string          `json:"error"`
+	Code    string          `json:"code,omitempty"`
 	Hold    *autopilot.Hold `json:"hold,omitempty"`
 }
 
+// codes name the errors that a client acts on, so that the messages are free to change.
+var codes = map[string]error{"config-changed": ErrConfigChanged, "unknown-server": autopilot.ErrUnknownServer}
+
 func refuseAPI(x exchange, status int, err error) {
 	body := apiError{Message: err.Error()}
+	for code, known := range codes {
+		if errors.Is(err, known) {
+			body.Code = code
+		}
+	}
 	if h := new(autopilot.Hold); errors.As(err, h) {
 		body.Hold = h
 	}
@@ -76,7 +85,17 @@ func checkRequest(x exchange, parameters []string) error {
 			return badRequest("%s is given twice", name)
 		}
 	}
-	if body := string(bytes.TrimSpace(x.body)); x.Method != http.MethodPatch && body != "" && body != "{}" {
+	if local := query.Get("local"); local != "" && local != "true" {
+		return badRequest("local takes no value; leave it out to ask the leader")
+	}
+	if x.Method == http.MethodPatch {
+		return nil
+	}
+	return checkNoBody(x)
+}
+
+func checkNoBody(x exchange) error {
+	if len(bytes.Trim(x.body, "{} \t\r\n")) > 0 {
 		return badRequest("this route takes no body; put its parameters in the query")
 	}
 	return nil
@@ -228,12 +247,14 @@ func (h *Handler) remove(x exchange) error {
 	return done(x, h.pilot.Remove(x.Context(), id))
 }
 
-func (h *Handler) transfer(x exchange) error {
+func (h *Handler) transfer(x exchange) error { return done(x, h.transferTo(x)) }
+
+func (h *Handler) transferTo(x exchange) error {
 	id, err := idOf(x)
 	if err != nil && x.URL.Query().Has("id") { // as from a script's empty variable
 		return err
 	}
-	return done(x, h.pilot.Transfer(x.Context(), id))
+	return h.pilot.Transfer(x.Context(), id)
 }
 
 func stopping(x exchange) (ids []raft.ServerID) {

@@ -33,14 +33,14 @@ type Client struct {
 type Error struct {
 	StatusCode int
 	Message    string
+
+	code string
 }
 
 func (e *Error) Error() string { return e.Message }
 
-// Is matches the errors that a caller acts on.
-func (e *Error) Is(target error) bool {
-	return (target == ErrConfigChanged || target == autopilot.ErrUnknownServer) && strings.HasSuffix(e.Message, target.Error())
-}
+// Unwrap returns the error that a caller acts on, if it is one.
+func (e *Error) Unwrap() error { return codes[e.code] }
 
 // Status returns the leader's State or, without a leader, what the server knows.
 func (c Client) Status(ctx context.Context) (Status, error) { return c.status(ctx, "", 0) }
@@ -176,5 +176,5 @@ func (c Client) do(ctx context.Context, method, route string, query url.Values, 
 	if refusal.Hold != nil {
 		return nil, *refusal.Hold
 	}
-	return nil, &Error{resp.StatusCode, refusal.Message}
+	return nil, &Error{resp.StatusCode, refusal.Message, refusal.Code}
 }

@@ -22,7 +22,15 @@ func (h *Handler) routeConsul() {
 		"GET autopilot/health": h.consulHealth, "GET autopilot/state": h.consulState,
 		"GET raft/configuration": h.consulPeers, "DELETE raft/peer": h.consulRemovePeer, "POST raft/transfer-leader": h.consulTransfer,
 	} {
-		h.handle(strings.Replace(route, " ", " /v1/operator/", 1), refuseConsul, serve)
+		h.handle(strings.Replace(route, " ", " /v1/operator/", 1), refuseConsul, func(x exchange) error {
+			// Consul's clients send parameters that mean nothing here, so only near misses are refused.
+			for name := range x.URL.Query() {
+				if lower := strings.ToLower(name); lower != name && (lower == "id" || lower == "cas") {
+					return badRequest("unknown parameter %q; write %s", name, lower)
+				}
+			}
+			return serve(x)
+		})
 	}
 }
 
@@ -58,6 +66,9 @@ func (h *Handler) consulPutConfig(x exchange) error {
 			"redundancyzonetag": text(&c.ZoneTag), "upgradeversiontag": text(&c.VersionTag), "disableupgrademigration": negated(&c.UpgradeMigration),
 			"createindex": whole(&index), "modifyindex": whole(&index),
 		})
+		if t := c.LastContactThreshold; err == nil && t > 0 && t < time.Millisecond {
+			return fmt.Errorf(`LastContactThreshold is %s, as a bare number is nanoseconds; give it a unit, as in "200ms"`, t)
+		}
 		if c.MinQuorum == 0 { // what Consul's client sends when it is not set
 			c.MinQuorum = d.MinQuorum
 		}
@@ -181,7 +192,10 @@ func (h *Handler) consulRemovePeer(x exchange) error {
 }
 
 func (h *Handler) consulTransfer(x exchange) error {
-	if err := h.pilot.Transfer(x.Context(), raft.ServerID(x.URL.Query().Get("id"))); err != nil {
+	if err := checkNoBody(x); err != nil {
+		return err
+	}
+	if err := h.transferTo(x); err != nil {
 		return err
 	}
 	return reply(x, http.StatusOK, struct{ Success bool }{true})

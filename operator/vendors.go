@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strconv"
 	"strings"
@@ -102,16 +101,24 @@ func readSettings(body []byte, setters map[string]func(json.RawMessage) error) e
 	if err := json.Unmarshal(body, &settings); err != nil || settings == nil {
 		return fmt.Errorf("the body must be a JSON object: %w", cmp.Or(err, errors.New("it is null")))
 	}
-	for _, key := range slices.Sorted(maps.Keys(settings)) {
-		set, known := setters[strings.ToLower(key)]
-		if !known {
+	// The map has kept only the last of a repeated key.
+	decoder, seen := json.NewDecoder(bytes.NewReader(body)), map[string]bool{}
+	for _, _ = decoder.Token(); decoder.More(); { // the body is valid
+		var raw json.RawMessage
+		key, _ := decoder.Token()
+		_ = decoder.Decode(&raw)
+		name := strings.ToLower(fmt.Sprint(key))
+		switch set := setters[name]; {
+		case set == nil:
 			return fmt.Errorf("unknown field %q", key)
-		}
-		if raw := settings[key]; string(raw) != "null" {
+		case seen[name]:
+			return fmt.Errorf("the field %q is given twice", key)
+		case string(raw) != "null":
 			if err := set(raw); err != nil {
 				return fmt.Errorf("%s: %s is not valid: %w", key, raw, err)
 			}
 		}
+		seen[name] = true
 	}
 	return nil
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -40,7 +41,7 @@ func (c checkCommand) Run(e *env, client operator.Client) error {
 	waiting, cancel := context.WithTimeout(e.ctx, c.Timeout)
 	defer cancel()
 	for said := ""; ; {
-		v, err := client.SafeToStop(e.ctx, c.Stop...)
+		v, err := client.SafeToStop(e.ctx, trimmed(c.Stop)...)
 		if refusal := new(operator.Error); errors.As(err, &refusal) && transient(err) {
 			v.Reason, err = err.Error(), nil // without a leader nothing is safe
 		}
@@ -83,7 +84,7 @@ type forecastCommand struct {
 }
 
 func (c forecastCommand) Run(e *env, client operator.Client) error {
-	whatIf := autopilot.WhatIf{Stop: c.Stop}
+	whatIf := autopilot.WhatIf{Stop: trimmed(c.Stop)}
 	if len(c.Set) > 0 {
 		stored, err := edited(e, client, c.Set)
 		if err != nil {
@@ -117,4 +118,12 @@ func (exportCommand) Run(e *env, client operator.Client) error {
 		_, err = e.out.Write(file)
 	}
 	return err
+}
+
+// trimmed takes "a, b" for a,b.
+func trimmed(ids []raft.ServerID) []raft.ServerID {
+	for i, id := range ids {
+		ids[i] = raft.ServerID(strings.TrimSpace(string(id)))
+	}
+	return ids
 }

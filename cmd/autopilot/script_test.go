@@ -67,6 +67,7 @@ func TestScripts(t *testing.T) {
 			l.cluster.Kill(id)
 			l.cluster.Wait(time.Minute, func(s autopilot.State) bool { srv, _ := s.Server(id); return !srv.Answering })
 		}),
+		"fail":    node(func(l live, id raft.ServerID) { l.cluster.List.SetStatus(autopilot.StatusFailed, id) }),
 		"halt":    node(func(l live, id raft.ServerID) { l.cluster.Kill(id); l.nodes.Stop(id) }),
 		"restart": node(func(l live, id raft.ServerID) { l.cluster.Restart(id) }),
 		"status": func(ts *testscript.TestScript, _ bool, args []string) { // status N ARGS... checks the exit status

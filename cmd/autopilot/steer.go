@@ -1,8 +1,8 @@
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -69,7 +69,9 @@ func (c drainCommand) progress(ctx context.Context, client operator.Client) (tex
 	}
 	srv, known := s.Server(c.ID)
 	end, _ := outlook.End.Server(c.ID)
-	held := slices.IndexFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID == c.ID || h.Rule == autopilot.RulePaused })
+	held := slices.IndexFunc(s.Holds, func(h autopilot.Hold) bool {
+		return h.ID == c.ID && h.Action != autopilot.ActionRemove || h.Rule == autopilot.RulePaused
+	})
 	switch {
 	case !known || srv.Suffrage != autopilot.Voter:
 		return fmt.Sprintf("drained: %s neither leads nor votes", c.ID), true, nil
@@ -99,11 +101,18 @@ func (c removeCommand) Run(e *env, client operator.Client) error {
 }
 
 type transferCommand struct {
-	ID raft.ServerID `arg:"" optional:"" help:"The next leader. The default is the best placed voter."`
+	ID *string `arg:"" optional:"" help:"The next leader. The default is the best placed voter."`
 }
 
 func (c transferCommand) Run(e *env, client operator.Client) error {
-	return confirm(e, client.Transfer(e.ctx, c.ID), "%s leads", cmp.Or(c.ID, "another server"))
+	switch {
+	case c.ID == nil:
+		return confirm(e, client.Transfer(e.ctx, ""), "another server leads")
+	case *c.ID == "": // as from a script's empty variable
+		return errors.New("the ID is empty; leave it out for the best placed voter")
+	default:
+		return confirm(e, client.Transfer(e.ctx, raft.ServerID(*c.ID)), "%s leads", *c.ID)
+	}
 }
 
 type pauseCommand struct{}
