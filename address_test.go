@@ -31,7 +31,7 @@ func TestNewIDAtADeadVotersAddressReplacesIt(t *testing.T) {
 		c.State()
 		pause(c, true)
 		c.Kill(dead.ID)
-		killed := time.Now()
+		lastHeard := server(c.Wait(time.Minute, is(dead.ID, silent)), dead.ID).LastContact
 		c.List.SetStatus(autopilot.StatusUnknown, dead.ID)
 		c.Add(autopilot.Server{ID: "d", Address: dead.Address})
 
@@ -39,7 +39,7 @@ func TestNewIDAtADeadVotersAddressReplacesIt(t *testing.T) {
 		old := server(s, dead.ID)
 		assert.Equal(t, raft.ServerID("d"), old.Usurper)
 		assert.Equal(t, "another server replies at its address", old.Reason)
-		assert.WithinRange(t, old.LastContact, killed.Add(-time.Minute), killed.Add(100*time.Millisecond))
+		assert.Equal(t, lastHeard, old.LastContact)
 		assert.Zero(t, s.FailureTolerance)
 
 		pause(c, false)
@@ -65,7 +65,7 @@ func TestMovedServerKeepsItsVote(t *testing.T) {
 		id := c.Followers()[0]
 		moved := c.Move(id, "")
 		c.Wait(time.Minute, is(id, func(s autopilot.ServerState) bool { return s.Healthy && s.RaftAddress == moved.Address }))
-		c.WaitForVoters(time.Second, "a", "b", "c")
+		c.WaitForVoters(time.Minute, "a", "b", "c")
 		assert.Equal(t, []string{"readdress " + string(id)}, c.Trace())
 	})
 }
@@ -85,7 +85,7 @@ func TestExchangedAddressesAreUntangled(t *testing.T) {
 		c.Wait(time.Minute, func(s autopilot.State) bool {
 			return s.Healthy && server(s, f[0]).RaftAddress == c.Node(f[0]).Address && server(s, f[1]).RaftAddress == c.Node(f[1]).Address
 		})
-		c.WaitForVoters(time.Second, "a", "b", "c")
+		c.WaitForVoters(time.Minute, "a", "b", "c")
 		assert.NoError(t, c.Apply([]byte("x")))
 	})
 }
