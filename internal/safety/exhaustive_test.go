@@ -10,10 +10,19 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/safety"
 )
 
-var servers = flag.Int("servers", 4, "enumerate every cluster of up to this many servers")
+var servers = flag.Int("servers", quick(), "enumerate every cluster of up to this many servers")
+
+// quick is smaller under the race detector, which slows this pure code tenfold. CI also runs without it.
+func quick() int {
+	if racy.Detector {
+		return 3
+	}
+	return 4
+}
 
 func TestEveryCluster(t *testing.T) {
 	defer debug.SetGCPercent(debug.SetGCPercent(2000)) // the heap is tiny, and all garbage

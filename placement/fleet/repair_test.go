@@ -85,6 +85,7 @@ func TestCreationsThatKeepFailingDoNotHoldUpARepair(t *testing.T) {
 		r.SetHost(host("a2"))
 		r.SetHost(down("a1"))
 		r.until("repair", r.votes("a2"))
+		assert.Zero(t, r.load()["x1"])
 	})
 }
 
@@ -122,6 +123,7 @@ func TestSlowStatesOfABusyGroupStillEndARemoval(t *testing.T) {
 		r.SetHost(host("a2"))
 		r.SetHost(draining("a1"))
 		r.until("deletion", func() bool { return r.load()["a1"] == 0 })
+		assert.True(t, r.votes("a2")())
 	})
 }
 
