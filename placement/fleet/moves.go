@@ -40,9 +40,16 @@ func (p *pass) move(g *group, roster Roster) Roster {
 		next = p.adopt(roster, moves)
 		next.Voters = voters
 	}
-	if !p.room.startQueued(g, next) && slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
-		p.waiting(g)
-		return roster // a plan that has to wait is better made again when its turn comes
+	if p.room.startQueued(g, next) || !slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
+		return next
+	}
+	// A plan whose new replicas have to wait is better made again when its turn comes. But one that
+	// finds its new members among the non-voters must not wait for copies of those.
+	p.waiting(g)
+	regroups := slices.ContainsFunc(p.plan.moves[g.ID], func(m placement.Move) bool { return m.Group == placement.GroupMember }) &&
+		!slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued && r.member() })
+	if len(next.Replicas) > len(roster.Replicas) && !regroups {
+		return roster
 	}
 	return next
 }

@@ -3,6 +3,7 @@ package fleet_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -85,6 +86,34 @@ func TestCreationsThatKeepFailingDoNotHoldUpARepair(t *testing.T) {
 		r.SetHost(host("a2"))
 		r.SetHost(down("a1"))
 		r.until("repair", r.votes("a2"))
+		assert.Zero(t, r.load()["x1"])
+	})
+}
+
+func TestNonVoterTakesOverWhileAnotherWaitsForRoom(t *testing.T) {
+	virtual(t, fleet.Options{DownWait: 5 * time.Second, MaxMovesPerHost: 1}, "a1 b1 c1", func(t *testing.T, r *rig) {
+		everywhere := map[string]string{"placement:member": "3;zone", "placement:cover": ""}
+		r.add(2, threeZones)
+		r.settle()
+		r.inject(func(_ context.Context, w write, deliver func() error) error {
+			if w.host == "x1" {
+				return errInjected
+			}
+			return deliver()
+		})
+		r.SetHost(compute("x1", false))
+		r.SetShard("s1", everywhere) // which takes the room on x1
+		r.until("creation", r.someReplicaIs(fleet.PhaseCreating))
+		r.SetShard("s0", everywhere)
+		r.SetHost(host("a2"))
+		r.wait(func(p fleet.Progress) bool { return slices.Equal(p.Waiting, []string{"s0"}) && r.groups("s0")["a2"] != "" })
+
+		victim := "a1"
+		if r.groups("s0")["a1"] != "member" {
+			victim = "b1"
+		}
+		r.SetHost(down(victim))
+		r.until("repair", func() bool { return r.groups("s0")["a2"] == "member" && r.votes("a2")() && !r.votes(victim)() })
 		assert.Zero(t, r.load()["x1"])
 	})
 }
