@@ -1,6 +1,7 @@
 package autopilot_test
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -45,6 +46,18 @@ func TestNewIDAtADeadVotersAddressReplacesIt(t *testing.T) {
 		pause(c, false)
 		c.WaitForVoters(time.Minute, leader, f[1], "d")
 		assert.Equal(t, []string{"remove " + string(dead.ID), "add d", "promote d"}, c.Trace())
+	})
+}
+
+func TestNewIDInAnOtherwiseEqualRecordIsNoticed(t *testing.T) {
+	var d atomic.Pointer[distortion]
+	virtual(t, cluster.Options{Delegate: distorted(&d)}, func(t *testing.T, c *cluster.Cluster) {
+		for _, id := range []raft.ServerID{"x", "y"} {
+			extra := adding(autopilot.Server{ID: id, Address: "somewhere:8300", Status: autopilot.StatusFailed})
+			d.Store(&extra)
+			s := c.Wait(2*time.Second, is(id, silent))
+			assert.Equal(t, []raft.ServerID{id}, s.With(autopilot.NonMember))
+		}
 	})
 }
 

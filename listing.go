@@ -55,7 +55,7 @@ func (l *listing) update(servers []Server) (*listing, error) {
 		next.order[i] = next.position[servers[i].ID]
 	}
 	if l != nil && slices.EqualFunc(l.records, next.records, func(a, b record) bool {
-		return a.conflict == b.conflict && a.equal(&b.Server)
+		return a.ID == b.ID && a.conflict == b.conflict && a.equal(&b.Server)
 	}) {
 		return l, nil
 	}
