@@ -57,5 +57,5 @@ func ExampleFeed() {
 		log.Fatal(err)
 	}
 	go feed.Run(context.Background())
-	http.Handle("/instances/", route.NewHandler(feed))
+	http.Handle("/instances/", http.StripPrefix("/instances", route.NewHandler(feed)))
 }

@@ -14,9 +14,9 @@ import (
 )
 
 // NewHandler serves the instances of a Source as a JSON array, which decodes into a []Instance.
-// Each also has its status and its weight. What follows the path's last slash names the service:
+// Each also has its status and its weight. The path names the service:
 //
-//	mux.Handle("/instances/", route.NewHandler(feed))
+//	mux.Handle("/instances/", http.StripPrefix("/instances", route.NewHandler(feed)))
 //
 //	GET /instances/db                  those that may get traffic
 //	GET /instances/db?passing          only those that are passing
@@ -65,7 +65,10 @@ func filterOf(u *url.URL) (func(Instance) bool, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the query: %w", err)
 	}
-	q, all := Query{Service: u.Path[strings.LastIndex(u.Path, "/")+1:], Tags: values["tag"]}, false
+	q, all := Query{Service: strings.Trim(u.Path, "/"), Tags: values["tag"]}, false
+	if strings.Contains(q.Service, "/") {
+		return nil, fmt.Errorf("the path %q should be one service's name", u.Path)
+	}
 	flags := map[string]*bool{"passing": &q.OnlyPassing, "all": &all}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		if flag := flags[key]; flag != nil {

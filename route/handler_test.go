@@ -17,7 +17,7 @@ import (
 
 func TestInstancesOverHTTP(t *testing.T) {
 	var source changing
-	server := httptest.NewServer(route.NewHandler(&source))
+	server := httptest.NewServer(http.StripPrefix("/instances", route.NewHandler(&source)))
 	defer server.Close()
 	ask := func(method, path string) (int, string) {
 		req, err := http.NewRequestWithContext(t.Context(), method, server.URL+"/instances/"+path, nil)
@@ -42,7 +42,7 @@ func TestInstancesOverHTTP(t *testing.T) {
 		tagged(instance("c", 1, 1, route.Critical), "x"), instance("d", 1, 1, route.Maintenance), instance("e", 5, 5, "OK")))
 	for path, want := range map[string]string{
 		"db": "a b e", "DB?passing": "a", "db?passing=false": "a b e", "db?tag=X": "a b", "db?tag=x&tag=y": "a",
-		"db?all": "a b c d e", "db?all&tag=x": "a b c", "": "a b e web1", "web": "web1",
+		"db?all": "a b c d e", "db?all&tag=x": "a b c", "": "a b e web1", "web": "web1", "web/": "web1",
 	} {
 		_, body := ask("GET", path)
 		var got []route.Instance
@@ -56,6 +56,7 @@ func TestInstancesOverHTTP(t *testing.T) {
 		"nothing":          `200 []`,
 		"web":              `200 [{"service":"web","node":"web1","address":"10.0.0.1","port":80,"weights":{"passing":1,"warning":1},"status":"passing","weight":1}]`,
 		"db?passing=maybe": `400 {"error":"passing must be true or false, not \"maybe\""}`,
+		"db/x":             `400 {"error":"the path \"/db/x\" should be one service's name"}`,
 		"db?pasing":        `400 {"error":"\"pasing\" is none of passing, tag and all"}`,
 		"db?all&passing":   `400 {"error":"all and passing cannot be used together"}`,
 		"db?tag=%zz":       `400 {"error":"the query: invalid URL escape \"%zz\""}`,

@@ -36,7 +36,7 @@ func (s *server) routes(serving context.Context) http.Handler {
 	mux.HandleFunc("GET /readyz", s.serveReady)
 	mux.HandleFunc("GET /standing", s.serveStanding)
 	mux.HandleFunc("POST /leave", s.serveLeave)
-	mux.Handle("/instances/", route.NewHandler(s.feed))
+	mux.Handle("/instances/", http.StripPrefix("/instances", route.NewHandler(s.feed)))
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(metrics.NewCollector(s.pilot, ""))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))

@@ -82,6 +82,12 @@ func TestFirstAddressesFollowTheWeights(t *testing.T) {
 	assert.InDelta(t, 500, firsts(seeded(zeros, Options{}), 1000, dns.TypeA)["10.0.0.1"], 50)
 }
 
+func TestHostNameComesBeforeAnAddressOfWeightZero(t *testing.T) {
+	source := table(t, instance("a", "10.0.0.1", "9/0", route.Warning), instance("b", "b.test", "9/0", route.Passing))
+	answers := seeded(source, Options{}).reply(question(service, dns.TypeA), false).Answer
+	assert.Equal(t, "["+service+"\t0\tIN\tCNAME\tb.test.]", fmt.Sprint(answers))
+}
+
 func TestInstancesAtOneAddressAreOneRecordWithAllTheirWeight(t *testing.T) {
 	source := table(t, instance("a", "10.0.0.1", "1/1", route.Passing), instance("b", "::ffff:10.0.0.1", "2/1", route.Passing),
 		instance("c", "10.0.0.2", "1/1", route.Passing))

@@ -25,7 +25,7 @@ type zone struct {
 // records are what one name has. An empty set is nil.
 type records struct {
 	srv, a, aaaa *urn.Urn[endpoint]
-	// cname is for a name whose instances all have host names, which this server does not resolve.
+	// cname is for a name whose instances, but for some of weight 0, have host names, which this server does not resolve.
 	cname *urn.Urn[endpoint]
 }
 
@@ -143,8 +143,11 @@ func addressRecords(all []endpoint) *records {
 		})
 	}
 	r := &records{a: family(net.IPv4len), aaaa: family(net.IPv6len)}
-	if r.a == nil && r.aaaa == nil {
-		r.cname = family(0)
+	weighs := func(named bool) bool {
+		return slices.ContainsFunc(all, func(e endpoint) bool { return e.weight > 0 && (e.ip == nil) == named })
+	}
+	if r.a == nil && r.aaaa == nil || !weighs(false) && weighs(true) {
+		return &records{cname: family(0)}
 	}
 	return r
 }
