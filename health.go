@@ -170,6 +170,8 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it has not replied within LastContactThreshold"
 	case srv.loading:
 		return "it is loading a snapshot"
+	case srv.Term == 0 && !srv.LastContact.IsZero():
+		return "its latest statistics are missing or out of date"
 	case srv.Term != s.Term:
 		return "it is not in the leader's term"
 	case srv.LastIndex == 0 && !srv.LastContact.IsZero():

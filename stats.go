@@ -25,7 +25,7 @@ type Reporter interface {
 	Members() []raft.Server
 	// Interval returns how often a member should be heard from to count as answering throughout.
 	Interval() time.Duration
-	// Report records that the member was asked at its address, and that the reply has just come.
+	// Report records that the member was asked at its address, and what it replied.
 	Report(id raft.ServerID, address raft.ServerAddress, reply Stats)
 }
 
@@ -41,6 +41,9 @@ type Stats struct {
 	LastIndex uint64
 	// Loading is true while it installs a snapshot.
 	Loading bool
+	// Age is how old the figures are, if they come from a cache. The server is heard from as of then,
+	// so that old figures do not pass for the fresh reply that a change of votes waits for.
+	Age time.Duration
 }
 
 // An endpoint is a member at one address. What was heard at another says nothing about it.
@@ -113,7 +116,7 @@ func (c *contacts) Report(id raft.ServerID, address raft.ServerAddress, reply St
 	}
 	c.anonymous = c.anonymous || reply.ID == "" && !reply.Loading
 	wasSilent := c.verdict(k, now) == silent
-	k.stats, k.at, k.usurper = reply, now, ""
+	k.stats, k.at, k.usurper = reply, now.Add(-max(0, reply.Age)), ""
 	v := c.verdict(k, now)
 	k.broke = k.broke || wasSilent || v != responsive
 	if v != k.seen || c.eager {

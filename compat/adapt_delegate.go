@@ -115,6 +115,8 @@ func (d delegateAdapter) barred(c *census) map[raft.ServerID]bool {
 // RemoveFailedServer does not tell the application of a removal that it has asked for itself.
 func (d delegateAdapter) RemoveFailedServer(_ context.Context, s core.Server) error {
 	if !slices.ContainsFunc(d.a.requested(core.ActionRemove), func(r Server) bool { return r.ID == s.ID }) {
+		d.a.releasing.Store(s.ID, true)
+		defer d.a.releasing.Delete(s.ID)
 		d.a.app.RemoveFailedServer(d.a.census.Load().record(s.ID))
 	}
 	return nil

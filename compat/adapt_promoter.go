@@ -63,10 +63,10 @@ func (p promoterAdapter) translate(state *core.State, c *census) *State {
 	for i := range state.Servers {
 		from := &state.Servers[i]
 		m := raft.Server{ID: from.ID, Address: from.RaftAddress, Suffrage: raft.Nonvoter}
-		switch from.Suffrage {
-		case core.NonMember:
+		switch _, counted := c.records[from.ID]; {
+		case from.Suffrage == core.NonMember, !counted: // it has joined since the census
 			continue
-		case core.Voter:
+		case from.Suffrage == core.Voter:
 			m.Suffrage = raft.Voter
 		}
 		srv := s.add(c.record(from.ID), m)

@@ -34,6 +34,7 @@ type Autopilot struct {
 	disabled  atomic.Bool
 	promoting sync.Mutex // the core and the updates would otherwise be in the Promoter at once
 	surveyor  surveyor
+	releasing sync.Map // the IDs for which RemoveFailedServer is running
 
 	// The latest of each. They are replaced, never changed.
 	config atomic.Pointer[Config]

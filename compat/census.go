@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"cmp"
 	"maps"
 
 	"github.com/hashicorp/raft"
@@ -15,32 +16,39 @@ type census struct {
 	joining []Server // as passed to AddServer
 	// records has one for each of these servers. A stale member keeps its last, marked as left.
 	records map[raft.ServerID]Server
+	// supplied has those whose record came from the application, and so has the Ext that it expects.
+	supplied map[raft.ServerID]bool
+	// failed has the members that are listed so, or were when they were last listed.
+	failed map[raft.ServerID]bool
 }
 
 // takeCensus asks the application and raft.
 func (a *Autopilot) takeCensus() *census {
-	known := a.app.KnownServers()
-	// In this order, a server that is joining is missing from neither.
+	// In this order, a server that is joining, or is listed and then added, is not taken for stale.
 	joining := a.requested(core.ActionAdd)
-	c := &census{joining: joining, members: a.core.Members(), listed: map[raft.ServerID]bool{}, records: map[raft.ServerID]Server{}}
-
-	var last map[raft.ServerID]Server
-	if previous := a.census.Load(); previous != nil {
-		last = previous.records
+	c := &census{
+		joining: joining, members: a.core.Members(),
+		listed: map[raft.ServerID]bool{}, records: map[raft.ServerID]Server{}, supplied: map[raft.ServerID]bool{},
+		failed: map[raft.ServerID]bool{},
 	}
+	known := a.app.KnownServers()
+
+	last := cmp.Or(a.census.Load(), new(census))
 	for _, m := range c.members {
-		record := last[m.ID]
+		record := last.records[m.ID]
 		record.ID, record.Address, record.NodeStatus, record.IsLeader = m.ID, m.Address, NodeLeft, false
-		c.records[m.ID] = record
+		if c.records[m.ID] = record; last.supplied[m.ID] {
+			c.supplied[m.ID], c.failed[m.ID] = true, last.failed[m.ID]
+		}
 	}
 	for _, s := range c.joining {
-		c.records[s.ID] = s
+		c.records[s.ID], c.supplied[s.ID], c.failed[s.ID] = s, true, false
 	}
 	for id, s := range known {
 		if s != nil {
 			record := s.clone()
 			record.ID = id
-			c.listed[id], c.records[id] = true, record
+			c.listed[id], c.records[id], c.supplied[id], c.failed[id] = true, record, true, s.NodeStatus == NodeFailed
 		}
 	}
 	a.census.Store(c)

@@ -34,12 +34,23 @@ func (a *Autopilot) AddServer(s *Server) error {
 // RemoveServer takes a server out of raft's configuration, if it is there, whatever the delegate
 // and the Promoter say of it. It needs neither Start nor reconciliation.
 //
+// Inside RemoveFailedServer it returns at once, and the removal follows.
+//
 // The guard refuses to remove the leader, to go below MinQuorum and to risk the quorum. Its refusal
 // is a Hold of the root package, which errors.As finds.
 func (a *Autopilot) RemoveServer(id raft.ServerID) error {
 	if _, ok := a.member(id); !ok {
 		return nil
 	}
+	if _, pruning := a.releasing.Load(id); pruning {
+		// This may be RemoveFailedServer calling, and the removal waits for that to return.
+		go func() { _ = a.remove(id) }() // a refusal shows as the Hold on its pruning
+		return nil
+	}
+	return a.remove(id)
+}
+
+func (a *Autopilot) remove(id raft.ServerID) error {
 	if err := a.submit(&request{action: core.ActionRemove, server: Server{ID: id}}, a.core.Remove); !errors.Is(err, core.ErrUnknownServer) {
 		return err
 	}
@@ -109,7 +120,7 @@ func (a *Autopilot) submit(r *request, call func(context.Context, raft.ServerID)
 	}()
 	a.surveyor.prompt()
 
-	patience := a.silenceLimit(a.readConfig()) + 2*a.updateInterval
+	patience := a.silenceLimit(a.config.Load()) + 2*a.updateInterval
 	ctx, cancel := context.WithTimeout(context.Background(), patience+requestTimeout)
 	defer cancel()
 	for final := time.Now().Add(patience); ; {

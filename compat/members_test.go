@@ -13,13 +13,13 @@ import (
 	"github.com/autopilot/autopilot/internal/racy"
 )
 
-func TestAFailedServerGoesOnceItIsSilentAndAStaleOneAfterTheGrace(t *testing.T) {
+func TestAFailedServerGoesAtOnceAndAStaleOneAfterTheGrace(t *testing.T) {
 	virtual(t, "abcde", func(t *testing.T, a *app) {
 		pilot, f := a.start(t), a.Followers()
-		a.List.SetStatus(core.StatusFailed, f[0])
-		await(t, 3*time.Second, held(pilot, f[0], core.RuleStillAnswering))
+		time.Sleep(5 * time.Second) // a new leader watches first
 		a.Kill(f[0])
-		await(t, 7500*time.Millisecond, voters(pilot, 4)) // one update, and the silence limit
+		a.List.SetStatus(core.StatusFailed, f[0])
+		await(t, 2100*time.Millisecond, voters(pilot, 4)) // one update
 
 		a.Kill(f[1])
 		a.List.Drop(f[1])

@@ -85,6 +85,9 @@ type promptingRaft struct {
 }
 
 func (r promptingRaft) VerifyLeader() raft.Future {
-	r.surveyor.prompt()
+	// The statistics must show contact since then. That comes with the heartbeats that this sends or,
+	// from a polledRaft, with the next ones.
+	time.AfterFunc(10*time.Millisecond, r.surveyor.prompt)
+	time.AfterFunc(250*time.Millisecond, r.surveyor.prompt)
 	return r.Raft.VerifyLeader()
 }

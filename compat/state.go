@@ -78,7 +78,7 @@ func (a *Autopilot) stateOf(config *Config, c *census, latest *sample) *State {
 			StableSince: now,
 		}
 		if was := last.Servers[m.ID]; was != nil {
-			if !replied {
+			if !replied || r.gone && r.ServerStats == (ServerStats{}) {
 				srv.Stats = was.Stats
 			}
 			if was.Health.Healthy == srv.Health.Healthy {

@@ -32,13 +32,14 @@ type reply struct {
 	ServerStats
 	inTouch  bool               // with the leader, within LastContactThreshold
 	caughtUp bool               // in the leader's term, and within MaxTrailingLogs
+	gone     bool               // by the application's word, whatever the figures say
 	address  raft.ServerAddress // where the application has the server
 }
 
 // A watcher is one leadership of the core.
 type watcher struct {
 	core.Reporter
-	inTouch map[raft.ServerID]bool // at the last report
+	last map[raft.ServerID]reply // at the last report
 }
 
 // Watch implements the core's Monitor.
@@ -75,7 +76,7 @@ func (a *Autopilot) silenceLimit(c *Config) time.Duration {
 	}
 	switch {
 	case a.monitor == nil:
-		return max(threshold, a.sampleLife())
+		return max(threshold+a.updateInterval*3/2, a.sampleLife())
 	case threshold <= 0:
 		return core.DefaultConfig().LastContactThreshold
 	default:
@@ -134,28 +135,32 @@ func (a *Autopilot) ask(ctx context.Context) (publish func()) {
 	latest := a.takeSample(ctx, config, c)
 	return func() {
 		if a.surveyor.sample.Store(latest); w != nil {
-			w.report(c.members, latest)
+			w.report(c.members, latest, a.silenceLimit(config))
 		}
 	}
 }
 
 // report tells the core of a sample. To the core a server without a report turns silent only after
-// the silence limit, so one that has just lost touch is reported once more, as not caught up. That
-// takes its health at once.
-func (w *watcher) report(members []raft.Server, s *sample) {
-	inTouch := make(map[raft.ServerID]bool, len(members))
+// the silence limit. So one that has just lost touch is reported once more, without figures, which
+// takes its health at once; and one that is gone is reported once as silent already.
+//
+// The ID stays empty, as the statistics do not tell who replied.
+func (w *watcher) report(members []raft.Server, s *sample, silence time.Duration) {
 	for _, m := range members {
-		r := s.replies[m.ID]
-		// The ID stays empty, as the statistics do not tell who replied.
-		stats := core.Stats{Address: r.address, Term: r.LastTerm}
-		if r.inTouch && r.caughtUp {
-			stats.LastIndex = r.LastIndex
-		}
-		if inTouch[m.ID] = r.inTouch; r.inTouch || w.inTouch[m.ID] {
-			w.Report(m.ID, m.Address, stats)
+		switch r, last := s.replies[m.ID], w.last[m.ID]; {
+		case r.inTouch:
+			if !r.caughtUp && m.Suffrage != raft.Voter {
+				r.LastIndex = 0 // it gets a vote only within the application's limit; the core's is kinder to a busy cluster
+			}
+			// LastContact may be the age of a cached report, and a dead server must not pass for a witness.
+			w.Report(m.ID, m.Address, core.Stats{Address: r.address, Term: r.LastTerm, LastIndex: r.LastIndex, Age: r.LastContact})
+		case r.gone && !last.gone:
+			w.Report(m.ID, m.Address, core.Stats{Age: silence})
+		case last.inTouch:
+			w.Report(m.ID, m.Address, core.Stats{})
 		}
 	}
-	w.inTouch = inTouch
+	w.last = s.replies
 }
 
 func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *sample {
@@ -165,7 +170,7 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *
 		}
 	}
 	servers := make(map[raft.ServerID]*Server, len(c.records))
-	for id := range c.records {
+	for id := range c.supplied {
 		servers[id] = c.record(id)
 	}
 	// The leader's figures are read first, so that writes during the fetch count against nobody.
@@ -193,7 +198,27 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *
 				standard.LastIndex-min(standard.LastIndex, stats.LastIndex) <= config.MaxTrailingLogs,
 		}
 	}
+	for _, m := range c.members {
+		if r := s.replies[m.ID]; c.gone(m) && (!leads || m.ID != leader) {
+			r.inTouch, r.gone = false, true
+			s.replies[m.ID] = r
+		}
+	}
 	return s
+}
+
+// gone reports whether a member's statistics must not count. Those of a failed server may be its
+// last, from a cache. Where another has taken a departed server's address, they may be that one's.
+func (c *census) gone(m raft.Server) bool {
+	if c.failed[m.ID] || c.records[m.ID].NodeStatus != NodeLeft {
+		return c.failed[m.ID]
+	}
+	for id := range c.listed {
+		if c.records[id].NodeStatus == NodeAlive && c.whereabouts(id) == m.Address {
+			return true
+		}
+	}
+	return false
 }
 
 // whereabouts returns the address that a server's statistics stand for: the one it is listed at or,

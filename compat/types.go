@@ -17,7 +17,7 @@ type ApplicationIntegration interface {
 	// NotifyState gets a State at every update interval, changed or not. It must not edit it.
 	NotifyState(*State)
 	// FetchServerStats asks the given servers how far they are, and should return when the context
-	// ends. They include members that KnownServers lacks. One that is left out is unhealthy.
+	// ends. They include members that KnownServers no longer has. One that is left out is unhealthy.
 	FetchServerStats(context.Context, map[raft.ServerID]*Server) map[raft.ServerID]*ServerStats
 	// KnownServers lists every server, this one included. A member that is missing is stale. While
 	// the list is empty, nothing changes.
@@ -68,7 +68,7 @@ type NodeStatus string
 const (
 	NodeUnknown NodeStatus = "unknown" // the statistics decide
 	NodeAlive   NodeStatus = "alive"   // never pruned
-	NodeFailed  NodeStatus = "failed"  // pruned as soon as it does not answer
+	NodeFailed  NodeStatus = "failed"  // pruned at once, unless a monitor hears from it
 	NodeLeft    NodeStatus = "left"    // pruned at once; also how a State shows a stale server
 )
 
