@@ -12,7 +12,7 @@ import (
 // it after all of this, in order:
 //
 //  1. The Delegate has been read again, and the index of raft's configuration learnt.
-//  2. The servers that the step relies on have replied since then.
+//  2. The servers that the step relies on have replied since then, and the voters have that configuration.
 //  3. The application has done its part, such as a hook. That starts a new attempt.
 type attempt struct {
 	action   Action
@@ -44,7 +44,7 @@ func (l *leadership) advance(s *State, proposal Proposal, d decision) {
 		l.view.gap > 0,
 		!at.confirmed.IsZero() && s.Time.Sub(at.confirmed) >= s.Config.LastContactThreshold:
 		l.begin(d, req)
-	case l.confirmed(s, at) && l.witnessed(s, at):
+	case l.confirmed(s, at) && l.witnessed(s, at) && at.spread(s):
 		if steps := l.withErrands(s, at, d.steps()); steps != nil {
 			l.submit(s, at, steps)
 		}
@@ -120,6 +120,21 @@ func (l *leadership) witnessed(s *State, at *attempt) bool {
 		}
 	}
 	return fresh.tolerance() >= 0
+}
+
+// spread reports whether the last change has reached every responsive voter, and not just a majority.
+// One that is two changes behind may know none of the others as a voter. It would vote for none of
+// them, and the leader's death would stop the cluster. A voter that stays behind is not waited for.
+func (at *attempt) spread(s *State) bool {
+	if !at.needsWitnesses(s) || s.Time.Sub(at.confirmed) >= s.Config.pulse() {
+		return true
+	}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.voter() && srv.Responsive && srv.LastIndex < at.index {
+			return false
+		}
+	}
+	return true
 }
 
 // submit hands the step, or both halves of a swap, to raft.

@@ -70,6 +70,23 @@ func TestBlueGreenUpgradeSurvivesTheLeadersDeath(t *testing.T) {
 	}
 }
 
+// Without c1, the others could commit one change after another. It would then vote for none of them.
+func TestSlowVoterIsNotLeftChangesBehind(t *testing.T) {
+	var running atomic.Pointer[cluster.Cluster]
+	threeZones(t, cluster.Options{BeforeChange: func(ch cluster.Change) {
+		switch ch.String() {
+		case "promote b2":
+			running.Load().Slow("c1", 20*time.Millisecond)
+		case "transfer a2":
+			running.Load().Kill("a1")
+		}
+	}}, nil, func(t *testing.T, c *cluster.Cluster) {
+		running.Store(c)
+		blueGreen(t, c)
+		assert.False(t, c.Node("a1").Up())
+	})
+}
+
 func TestRollingUpgradeInPlaceKeepsEveryVote(t *testing.T) {
 	threeZones(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
 		c.List.Configure(func(c *autopilot.Config) { c.UpgradeMigration = true })
