@@ -106,7 +106,9 @@ func TestNonVoterTakesOverWhileAnotherWaitsForRoom(t *testing.T) {
 		r.until("creation", r.someReplicaIs(fleet.PhaseCreating))
 		r.SetShard("s0", everywhere)
 		r.SetHost(host("a2"))
-		r.wait(func(p fleet.Progress) bool { return slices.Equal(p.Waiting, []string{"s0"}) && r.groups("s0")["a2"] != "" })
+		r.wait(func(p fleet.Progress) bool {
+			return slices.Equal(p.Waiting, []string{"s0"}) && r.groups("s0")["a2"] != ""
+		})
 
 		victim := "a1"
 		if r.groups("s0")["a1"] != "member" {
