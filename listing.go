@@ -55,7 +55,7 @@ func (l *listing) update(servers []Server) (*listing, error) {
 		next.order[i] = next.position[servers[i].ID]
 	}
 	if l != nil && slices.EqualFunc(l.records, next.records, func(a, b record) bool {
-		return a.ID == b.ID && a.conflict == b.conflict && a.equal(&b.Server)
+		return a.conflict == b.conflict && a.equal(&b.Server)
 	}) {
 		return l, nil
 	}
@@ -85,7 +85,7 @@ func (l *listing) matches(servers []Server) bool {
 	return true
 }
 
-func (r *record) is(s *Server) bool { return r.ID == s.ID && !r.conflict && r.equal(s) }
+func (r *record) is(s *Server) bool { return !r.conflict && r.equal(s) }
 
 // compareRecords sorts by ID, and puts first the record of an ID that wins: the one that is most
 // alive. Ties are broken by content, so that the order of the list never matters.
@@ -110,7 +110,7 @@ func (s Server) Validate() error {
 	return nil
 }
 
-func (s *Server) equal(o *Server) bool { return s.Status == o.Status && s.agrees(o) }
+func (s *Server) equal(o *Server) bool { return s.ID == o.ID && s.Status == o.Status && s.agrees(o) }
 
 // agrees reports whether two records of one ID say the same, apart from the status.
 func (s *Server) agrees(o *Server) bool {
