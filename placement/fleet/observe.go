@@ -117,6 +117,8 @@ func (l *leadership) readHosts(ctx context.Context) error {
 		}
 		l.listed, l.hosts[h.ID], at[h.Address] = append(l.listed, h.Host), h, h.ID
 	}
+	// In another order, the same hosts would be planned again.
+	slices.SortFunc(l.listed, func(a, b placement.Host) int { return cmp.Compare(a.ID, b.ID) })
 	return nil
 }
 
