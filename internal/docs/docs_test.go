@@ -1,4 +1,4 @@
-package autopilot_test
+package docs_test
 
 import (
 	"os"
@@ -13,6 +13,14 @@ import (
 
 	"github.com/autopilot/autopilot"
 )
+
+// TestMain runs the tests at the top of the checkout.
+func TestMain(m *testing.M) {
+	if err := os.Chdir("../.."); err != nil {
+		panic(err)
+	}
+	m.Run()
+}
 
 func contents(t *testing.T, path string) string {
 	text, err := os.ReadFile(path)

@@ -1,6 +1,6 @@
 //go:build unix
 
-package autopilot_test
+package scenario_test
 
 import (
 	"context"

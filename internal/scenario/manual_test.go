@@ -1,4 +1,4 @@
-package autopilot_test
+package scenario_test
 
 import (
 	"context"

@@ -1,0 +1,2 @@
+// Package docs has the tests that keep the manual true to the code.
+package docs
