@@ -1,0 +1,48 @@
+// Package raftops has every dealing with the quirks of hashicorp/raft v1.7.3: futures that may never
+// be answered, a configuration that does not tell its index, a transfer that does not tell who won,
+// and leadership that has to be looked for. Its tests pin each of them on real raft.
+//
+// It decides nothing, and waits for as long as its caller's context allows.
+package raftops
+
+import (
+	"context"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
+)
+
+// enqueueTimeout bounds only the wait for raft to take a request, which is all that raft's own
+// timeouts do. It is short, so that a change is not made long after it was planned.
+const enqueueTimeout = time.Second
+
+// Await submits a request to raft and returns its error, or the cause of ctx once that ends. A
+// future stays unanswered while the FSM is stuck, and may do so for good after Shutdown, so it is
+// then left behind. Nothing is submitted if ctx has ended already.
+func Await(ctx context.Context, submit func() raft.Future) error {
+	answer := make(chan error, 1)
+	go func() {
+		if ctx.Err() == nil {
+			answer <- submit().Error()
+		}
+	}()
+	select {
+	case err := <-answer:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// AwaitFSM waits until the leader's FSM has applied what earlier leaders committed, which writes
+// one entry. It reports false if ctx ends first.
+func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Future) bool {
+	for Await(ctx, func() raft.Future { return barrier(enqueueTimeout) }) != nil {
+		if !signal.Sleep(ctx, 100*time.Millisecond) {
+			return false
+		}
+	}
+	return true
+}
