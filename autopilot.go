@@ -5,13 +5,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -30,8 +31,7 @@ type Autopilot struct {
 	current  atomic.Pointer[leadership]
 	revision atomic.Uint64
 	changed  signal.Signal // what State returns has changed
-	journal  journal
-	memory   memory
+	memory   *memory
 
 	lastLeader raft.ServerID // the latest that Run has seen; only Run's goroutine uses it
 }
@@ -53,13 +53,23 @@ func WithPollInterval(d time.Duration) Option { return func(a *Autopilot) { a.po
 // It suits a list that shows who is there, where something else decides who belongs.
 func WithJoinsOnRequest() Option { return func(a *Autopilot) { a.joinsOnRequest = true } }
 
+// WithJoinHook has h called before a server is added, with the healthy members to copy from. If
+// none is healthy, as when the whole list has been replaced, it is given the responsive voters.
+//
+// A non-voter is not stable until h has succeeded for it under this leader and since any leave
+// hook, so h is also called for non-voters that are members already.
+func WithJoinHook(h Hook) Option { return func(a *Autopilot) { a.joinHook = h } }
+
+// WithLeaveHook has h called after a server has lost its vote and before it leaves raft's
+// configuration, with the members that stay or, if the list has none, the responsive voters. Go
+// by its ID: its address may be another's by now.
+func WithLeaveHook(h Hook) Option { return func(a *Autopilot) { a.leaveHook = h } }
+
 // New returns an Autopilot for r, which is normally a *raft.Raft. It does nothing until Run.
 func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	a := &Autopilot{
 		raft: r, delegate: d, monitor: m, promoter: DefaultPromoter{},
-		log: hclog.NewNullLogger(), pollInterval: time.Second,
-		memory:  memory{reputations: map[raft.ServerID]reputation{}},
-		journal: journal{counters: Counters{Steps: map[Action]uint64{}}},
+		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(),
 	}
 	for _, option := range options {
 		option(a)
@@ -91,189 +101,54 @@ func (a *Autopilot) Run(ctx context.Context) error {
 		return errors.New("autopilot: Run is already running")
 	}
 	ctx, cancel := context.WithCancel(ctx)
-	var calls sync.WaitGroup
+	calls := new(call.Group)
 	defer func() {
 		cancel()
 		a.current.Store(nil)
-		drain(&calls)
+		calls.Drain()
 		a.running.Store(false)
 		a.changed.Raise()
 	}()
-
-	// LeaderCh belongs to the application. An Observer gives no initial state and drops events when
-	// full, so it serves only as a reason to look.
-	events := make(chan raft.Observation, 1)
-	observer := raft.NewObserver(events, false, concernsLeadership)
-	a.raft.RegisterObserver(observer)
-	defer a.raft.DeregisterObserver(observer)
-
-	for ctx.Err() == nil {
-		if a.raft.State() == raft.Shutdown {
-			return raft.ErrRaftShutdown
-		}
-		a.follow(ctx, &calls)
-		select {
-		case <-events:
-		case <-ctx.Done():
-		}
-	}
-	return nil
-}
-
-// Refresh has the leader ask the Delegate now, and not at its next poll. It does not wait.
-func (a *Autopilot) Refresh() {
-	if l := a.current.Load(); l != nil {
-		l.askForReading()
-	}
-}
-
-func concernsLeadership(o *raft.Observation) bool {
-	switch o.Data.(type) {
-	case raft.RaftState, raft.LeaderObservation:
-		return true
-	}
-	return false
-}
-
-// drain gives the callbacks under way a moment to see that their context has ended. Any that is
-// still running after that has long since started, and is left behind.
-func drain(calls *sync.WaitGroup) {
-	done := make(chan struct{})
-	go func() {
-		calls.Wait()
-		close(done)
-	}()
-	select {
-	case <-done:
-	case <-time.After(25 * time.Millisecond):
-	}
+	return raftops.Follow(ctx, a.raft, func() { a.follow(ctx, calls) })
 }
 
 // follow ends and begins leaderships to match raft.
-func (a *Autopilot) follow(ctx context.Context, calls *sync.WaitGroup) {
+func (a *Autopilot) follow(ctx context.Context, calls *call.Group) {
 	defer a.changed.Raise()
-	t, err := currentTenure(a.raft)
+	leader, isLocal := raftops.CurrentLeader(a.raft)
 	if l := a.current.Load(); l != nil {
-		if l.tenure == t {
+		if l.leader == leader {
 			return
 		}
 		l.end()
 		a.current.Store(nil)
 	}
-	if follower := (NotLeaderError{}); errors.As(err, &follower) {
-		a.lastLeader = cmp.Or(follower.Leader, a.lastLeader)
-		return
+	if isLocal {
+		l := a.newLeadership(ctx, leader, calls)
+		a.current.Store(l)
+		l.runner.Go(l.run)
 	}
-	l := a.newLeadership(ctx, t, calls)
-	a.lastLeader = t.id
-	a.current.Store(l)
-	calls.Go(l.run)
+	a.lastLeader = cmp.Or(leader.ID, a.lastLeader)
 }
 
-// A leadership is the autopilot at work, for one term. Its loop never waits for raft or for the
-// application: other goroutines do, and post their results to it.
-type leadership struct {
-	*Autopilot
-	tenure
-	runCtx context.Context // of Run, which outlasts the term
-	ctx    context.Context
-	end    context.CancelFunc
-	calls  *sync.WaitGroup // the goroutines that may call the application
-
-	contacts   *contacts
-	posts      chan func()
-	requests   chan *request
-	reread     chan struct{}
-	readsAsked atomic.Uint64
-	published  publication
-
-	// Only the loop uses these.
-	view    *view
-	attempt *attempt
-	open    []*request
-}
-
-func (a *Autopilot) newLeadership(ctx context.Context, t tenure, calls *sync.WaitGroup) *leadership {
-	l := &leadership{
-		Autopilot: a, tenure: t, runCtx: ctx, calls: calls, contacts: newContacts(t.term),
-		posts: make(chan func()), requests: make(chan *request), reread: make(chan struct{}, 1),
-	}
-	l.ctx, l.end = context.WithCancel(ctx)
-	l.view = newView(l, time.Now())
-	return l
-}
-
-// run is the loop. It makes a pass whenever there is news or a deadline has come.
-func (l *leadership) run() {
-	l.log.Info("managing the cluster", "term", l.term)
-	defer l.log.Info("no longer managing the cluster", "term", l.term)
-	defer l.dropRequests()
-	defer l.end()
-
-	l.memory.elected()
-	l.observe() // so that the Monitor finds the members
-	l.calls.Go(func() { l.monitor.Watch(l.ctx, l.contacts) })
-	l.calls.Go(l.readDelegate)
-
-	timer := time.NewTimer(0)
-	defer timer.Stop()
-	for l.leads() {
-		began := time.Now()
-		timer.Reset(time.Until(l.pass()))
-		l.journal.countPass(time.Since(began))
-		select {
-		case <-timer.C:
-		case <-l.contacts.wake:
-		case news := <-l.posts:
-			news()
-		case r := <-l.intake():
-			l.take(r)
-		case <-l.ctx.Done():
-		}
+// leadership returns the leadership of raft's current term, or the error that State gives.
+func (a *Autopilot) leadership() (*leadership, error) {
+	leader, err := localLeader(a.raft)
+	switch l := a.current.Load(); {
+	case err != nil:
+		return nil, err
+	case !a.running.Load():
+		return nil, ErrNotRunning
+	case l == nil || l.leader != leader:
+		return nil, ErrNotReady
+	default:
+		return l, nil
 	}
 }
 
-// pass observes, proposes, plans and applies, and returns when the next one is due.
-func (l *leadership) pass() time.Time {
-	state := l.observe()
-	next := state.Time.Add(state.Config.pulse())
-	if self := state.find(l.id); self == nil || !self.voter() {
-		return next // other code has taken this server's vote, and it is about to step down
+// Refresh has the leader ask the Delegate now, and not at its next poll. It does not wait.
+func (a *Autopilot) Refresh() {
+	if l := a.current.Load(); l != nil {
+		l.reader.ask()
 	}
-	proposal := l.view.promoter.propose(state)
-	d := reconcile(state, proposal)
-	l.publish(state, d.holds)
-	l.advance(state, proposal, d)
-	l.rejoin(state)
-	return sooner(sooner(next, d.deadline, state.Time), l.view.deadline, state.Time)
-}
-
-func (l *leadership) observe() *State {
-	// GetConfiguration answers at once, and never with an error.
-	members := l.raft.GetConfiguration().Configuration().Servers
-	lastIndex := l.raft.LastIndex()
-	state := l.view.observe(time.Now(), members, lastIndex)
-	if l.view.gap > 0 {
-		l.log.Warn("this process stood still; no vote is taken for silence until it has watched again", "for", l.view.gap)
-	}
-	l.reviewErrands(state)
-	return state
-}
-
-func (l *leadership) leads() bool {
-	return l.ctx.Err() == nil && l.raft.State() == raft.Leader && l.raft.CurrentTerm() == l.term
-}
-
-// post has the loop call news, unless the leadership ends first.
-func (l *leadership) post(news func()) {
-	select {
-	case l.posts <- news:
-	case <-l.ctx.Done():
-	}
-}
-
-// askForReading returns the number that a reading of the Delegate will have if it begins after now.
-func (l *leadership) askForReading() uint64 {
-	defer signal.Poke(l.reread)
-	return l.readsAsked.Add(1)
 }

@@ -22,10 +22,6 @@ type Outlook struct {
 	NoQuorum bool `json:"no_quorum"`
 }
 
-// Forecast tells what the autopilot will do if nothing else changes or, while it is paused, what
-// it would do once resumed. It returns the errors that State does.
-func (a *Autopilot) Forecast() (Outlook, error) { return a.ForecastIf(WhatIf{}) }
-
 // WhatIf is a change to suppose in a forecast.
 type WhatIf struct {
 	// Config replaces the current one, if it is not nil.
@@ -33,29 +29,6 @@ type WhatIf struct {
 	// Stop has servers that stop now. If the leader is one, the first responsive voter is taken to
 	// be elected in its place, with the leader's clocks.
 	Stop []raft.ServerID
-}
-
-// ForecastIf is Forecast after a change that is only supposed.
-func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
-	s, err := a.State()
-	if err != nil {
-		return Outlook{}, err
-	}
-	if w.Config != nil {
-		s.Config = *w.Config
-	}
-	s.Config.Paused = false
-	if !slices.Contains(w.Stop, s.Leader) {
-		return Forecast(s, a.promoter, w.Stop...)
-	}
-	for _, srv := range s.Servers {
-		if srv.voter() && srv.Responsive && !slices.Contains(w.Stop, srv.ID) {
-			s.Leader = srv.ID
-			return Forecast(s, a.promoter, w.Stop...)
-		}
-	}
-	s.FailureTolerance, s.Healthy = 0, false
-	return Outlook{Start: s.Time, Steps: []Step{}, End: s, NoQuorum: true}, nil
 }
 
 // Forecast runs the planner on s, jumping from one deadline to the next, until nothing is left to
@@ -74,8 +47,9 @@ func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error
 	}
 	out := Outlook{Start: s.Time, Steps: []Step{}}
 	for limit := 100 + 10*len(s.Servers); len(out.Steps) < limit; {
-		judge(&f.state)
-		d := reconcile(&f.state, f.propose(&f.state))
+		deriveHealth(&f.state)
+		proposal := f.propose(&f.state)
+		d := reconcile(&f.state, proposal)
 		switch {
 		case d.step.Action != "":
 			for _, step := range d.steps() {
@@ -86,8 +60,7 @@ func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error
 		case !d.deadline.IsZero():
 			f.state.Time = d.deadline
 		default:
-			f.state.Holds, f.state.Steps, f.state.Zones = append([]Hold{}, d.holds...), []Step{}, listZones(&f.state)
-			out.End, out.NoQuorum = f.state, countVotes(&f.state).tolerance() < 0
+			out.End, out.NoQuorum = f.end(proposal.Upgrade, d.holds), countVotes(&f.state).tolerance() < 0
 			return out, nil
 		}
 	}
@@ -119,6 +92,7 @@ func (f *forecast) prepare(down []raft.ServerID) error {
 			return err
 		}
 	}
+	f.prepareCallbacks()
 	for _, id := range down {
 		srv := s.find(id)
 		if srv == nil {
@@ -149,16 +123,27 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	default:
 		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
 	}
-	// A call to the application that is failing or stuck stays so. Any other succeeds.
-	if b := srv.block; b == nil {
-		srv.unjoined = false
-	} else if b.Rule != RuleRetry {
-		srv.block = &Hold{Action: b.Action, ID: b.ID, Rule: b.Rule, Reason: b.Reason}
-	}
 	if !srv.Stale || srv.NodeType == "" {
-		f.classify(srv)
+		classify(f.Promoter, srv)
 	}
+	srv.Warning = versionWarning(versionText(&f.state.Config, srv))
 	return nil
+}
+
+// prepareCallbacks supposes that a call to the application that is failing or stuck stays so, and
+// that any other succeeds.
+func (f *forecast) prepareCallbacks() {
+	s, blocked := &f.state, map[raft.ServerID]bool{}
+	slices.SortStableFunc(s.Blocked, compareHolds)
+	for i, h := range s.Blocked {
+		if blocked[h.ID] = true; h.Rule != RuleRetry {
+			s.Blocked[i].Until = time.Time{}
+		}
+	}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		srv.AwaitsJoinHook = srv.AwaitsJoinHook && blocked[srv.ID]
+	}
 }
 
 // apply changes the facts as the step would.
@@ -176,13 +161,23 @@ func (f *forecast) apply(step Step) {
 	case ActionPromote:
 		srv.Suffrage = Voter
 	case ActionDemote:
-		srv.Suffrage, srv.demoted = NonVoter, true
+		srv.Suffrage, srv.Demoted = NonVoter, true
 	case ActionTransfer:
-		if old := s.find(s.Leader); displaced(old) {
+		if old := s.find(s.Leader); confirmsMove(old) {
 			old.Answering = false
 		}
 		s.Leader = srv.ID
 	case ActionRemove:
 		s.Servers = slices.Delete(s.Servers, i, i+1)
 	}
+}
+
+// end returns the State as a leader would publish it.
+func (f *forecast) end(upgrade Upgrade, holds []Hold) State {
+	s := f.state
+	s.Upgrade, s.Zones, s.Holds, s.Steps = upgrade, listZones(&s), append([]Hold{}, holds...), []Step{}
+	s.Blocked = slices.DeleteFunc(s.Blocked, func(h Hold) bool {
+		return h.ID != "" && s.index(h.ID) < 0 || !h.Until.IsZero() && !s.Time.Before(h.Until)
+	})
+	return s
 }

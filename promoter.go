@@ -33,22 +33,6 @@ type Proposal struct {
 	Upgrade Upgrade
 }
 
-// NodeType is a Promoter's name for a kind of server.
-type NodeType string
-
-// The built-in types. With Config.ZoneTag, the State shows a TypeVoter by its role in its zone.
-const (
-	TypeVoter          NodeType = "voter" // it votes, or may
-	TypeReadReplica    NodeType = "read-replica"
-	TypeZoneVoter      NodeType = "zone-voter"
-	TypeZoneStandby    NodeType = "zone-standby"
-	TypeZoneExtraVoter NodeType = "zone-extra-voter" // it holds a vote lent by another zone
-)
-
-func mayVote(t NodeType) bool {
-	return t == TypeVoter || t == TypeZoneVoter || t == TypeZoneStandby || t == TypeZoneExtraVoter
-}
-
 // DefaultPromoter is the built-in Promoter. It knows standbys, zones, upgrades, read replicas,
 // draining and leader priority.
 //
@@ -75,7 +59,7 @@ func (DefaultPromoter) Propose(s State) Proposal {
 			candidates = append(candidates, i)
 		}
 	}
-	size := size(&s)
+	size := voterTarget(&s)
 	m := planMigration(&s, size)
 	if size == 0 {
 		candidates = spareDraining(&s, candidates)
@@ -116,9 +100,9 @@ func spareDraining(s *State, candidates []int) []int {
 // zone's vote is lent out and handed back; incumbency comes before IDs, so nothing moves for no gain.
 func choose(s *State, candidates []int, size int, m *migration) []int {
 	type option struct {
-		position        int
-		fitness, tenure rank
-		zone            int // index in chosenIn
+		position            int
+		fitness, incumbency rank
+		zone                int // index in chosenIn
 	}
 	options, zones := make([]option, len(candidates)), map[zoneKey]int{}
 	for n, i := range candidates {
@@ -131,15 +115,15 @@ func choose(s *State, candidates []int, size int, m *migration) []int {
 		}
 		options[n] = option{
 			position: i, zone: zone,
-			fitness: prefer(srv.Responsive, !srv.Draining, !s.departing(srv)),
-			tenure:  prefer(m.rightVersion(i, srv), srv.voter(), srv.ID == s.Leader),
+			fitness:    prefer(srv.Responsive, !srv.Draining, !s.departing(srv)),
+			incumbency: prefer(m.rightVersion(i, srv), srv.voter(), srv.ID == s.Leader),
 		}
 	}
 
 	chosen, chosenIn := candidates[:0], make([]int, len(options))
 	for range size {
 		best := slices.MinFunc(options, func(a, b option) int { // of equals, the lowest ID
-			return cmp.Or(int(a.fitness-b.fitness), chosenIn[a.zone]-chosenIn[b.zone], int(a.tenure-b.tenure))
+			return cmp.Or(int(a.fitness-b.fitness), chosenIn[a.zone]-chosenIn[b.zone], int(a.incumbency-b.incumbency))
 		})
 		chosen = append(chosen, best.position)
 		chosenIn[best.zone]++
@@ -149,6 +133,20 @@ func choose(s *State, candidates []int, size int, m *migration) []int {
 	return chosen
 }
 
+// A rank orders servers by preference. Lower is better.
+type rank int64
+
+// prefer ranks by a list of wishes, of which each outweighs all that follow.
+func prefer(wishes ...bool) (r rank) {
+	for _, met := range wishes {
+		r <<= 1
+		if !met {
+			r |= 1
+		}
+	}
+	return r
+}
+
 // proposer calls a Promoter on a copy of the State, so that one that sorts, filters or edits its
 // argument cannot mislead the guard.
 type proposer struct {
@@ -156,22 +154,15 @@ type proposer struct {
 	scratch []ServerState
 }
 
-// propose also puts the Promoter's account of the upgrade into the State.
+// propose leaves out of the State what a pass produces, so that no proposal depends on an earlier one.
 func (p *proposer) propose(state *State) Proposal {
 	s := *state
 	if _, builtIn := p.Promoter.(DefaultPromoter); !builtIn {
 		p.scratch = append(p.scratch[:0], s.Servers...)
 		s.Servers, s.Config = p.scratch, s.Config.clone()
 	}
-	s.Holds, s.Steps, s.Zones, s.Upgrade = nil, nil, nil, Upgrade{}
+	s.Holds, s.Blocked, s.Steps, s.Zones, s.Upgrade = nil, nil, nil, nil, Upgrade{}
 	proposal := p.Propose(s)
-	state.Upgrade = proposal.Upgrade
-	state.Upgrade.Status = cmp.Or(state.Upgrade.Status, UpgradeDisabled)
+	proposal.Upgrade.Status = cmp.Or(proposal.Upgrade.Status, UpgradeDisabled)
 	return proposal
-}
-
-// classify asks the Promoter what kind of server s is.
-func (p *proposer) classify(s *ServerState) {
-	s.NodeType = p.NodeType(s.Server)
-	s.Eligible = p.IsPotentialVoter(s.NodeType)
 }

@@ -1,131 +1,81 @@
 package autopilot
 
 import (
-	"context"
-	"errors"
-	"iter"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
-// State returns the cluster as this server sees it, with current figures. It never waits, so
-// callbacks may call it. Only a leader knows: the error is a NotLeaderError, ErrNotReady or
-// ErrNotRunning.
-func (a *Autopilot) State() (State, error) {
-	l, err := a.leadership()
-	if err != nil {
-		return State{}, err
-	}
-	s, shown := l.published.load()
-	if !shown {
-		return State{}, ErrNotReady
-	}
-	l.contacts.refresh(&s, a.raft.LastIndex())
-	return s, nil
+// A publisher shows each pass to other goroutines, and to the log.
+type publisher struct {
+	memory   *memory
+	revision *atomic.Uint64
+	changed  *signal.Signal
+	log      hclog.Logger
+
+	// The loop writes these under the lock, and may read them without.
+	mu    sync.Mutex
+	state State
+	shown bool
+
+	// Only the loop uses these.
+	edition        uint64    // of the observation that is shown
+	laterTermSince time.Time // some member has replied from a later term since then
 }
 
-// Subscribe yields what State returns, now and whenever that changes by more than a clock or a log
-// index, until ctx ends. On a follower it yields a NotLeaderError for each new leader, and goes on.
-//
-// A slow subscriber delays nobody and skips to the latest State. Step.Number tells which steps it
-// has not seen.
-func (a *Autopilot) Subscribe(ctx context.Context) iter.Seq2[State, error] {
-	return func(yield func(State, error) bool) {
-		var (
-			revision uint64
-			lastErr  error
-		)
-		for ctx.Err() == nil {
-			changed := a.changed.Next()
-			if s, err := a.State(); s.Revision != revision || !errors.Is(err, lastErr) {
-				if revision, lastErr = s.Revision, err; !yield(s, err) {
-					return
-				}
-			}
-			select {
-			case <-changed:
-			case <-ctx.Done():
-			}
-		}
-	}
-}
-
-// Members returns raft's configuration as this server has it, sorted by ID. It works without a
-// leader, and may then be out of date.
-func (a *Autopilot) Members() []raft.Server {
-	return sortedByID(a.raft.GetConfiguration().Configuration().Servers)
-}
-
-// leadership returns the leadership of raft's current term, or the error that State gives.
-func (a *Autopilot) leadership() (*leadership, error) {
-	t, err := currentTenure(a.raft)
-	switch l := a.current.Load(); {
-	case err != nil:
-		return nil, err
-	case !a.running.Load():
-		return nil, ErrNotRunning
-	case l == nil || l.tenure != t:
-		return nil, ErrNotReady
-	default:
-		return l, nil
-	}
-}
-
-// A publication is the State of the last pass. The loop writes it under the lock, and may read it without.
-type publication struct {
-	mu      sync.Mutex
-	state   State
-	shown   bool
-	edition uint64 // of the view
-
-	overtaken time.Time // since when some member has replied from a later term
-}
-
-func (p *publication) load() (State, bool) {
+// load returns a copy of the State that is shown, if one is.
+func (p *publisher) load() (State, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.state.clone(), p.shown
 }
 
-// publish shows the State of this pass. Subscribers hear of it only if it differs in substance, so
-// that one who stores it and wakes the loop cannot spin the loop.
-func (l *leadership) publish(s *State, holds []Hold) {
-	p := &l.published
-	if !p.shown && !l.view.settled() {
+// publish shows an observation with what the pass made of it. Subscribers hear of it only if it
+// differs in substance, so that one who stores it and wakes the loop cannot spin the loop.
+//
+// submitted is when the step that raft has yet to answer went to it, or zero.
+func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submitted time.Time) {
+	if p.premature(o, submitted) {
 		return
 	}
-	// Raft shows a change before it confirms it. A moment later, the State has the Step to go with it.
-	if l.attempt.inFlight() && s.Time.Sub(l.attempt.submitted) < 25*time.Millisecond {
-		return
-	}
-	// A reply from a later term makes its sender look unhealthy just before raft steps down for it.
-	runClock(&p.overtaken, overtaken(s), s.Time)
-	if !p.overtaken.IsZero() && s.Time.Sub(p.overtaken) < s.Config.pulse() {
-		return
-	}
-	s.Holds, s.Steps = holds, l.journal.recent()
-	news := !p.shown || p.edition != l.view.edition || !sameInSubstance(&p.state, s)
+	s := o.state
+	s.Revision, s.Zones, s.Upgrade, s.Holds, s.Steps = p.state.Revision, p.state.Zones, upgrade, holds, p.memory.recentSteps()
+	news := !p.shown || p.edition != o.edition || !sameInSubstance(&p.state, &s)
 	if news {
-		s.Revision, s.Zones = l.revision.Add(1), listZones(s)
-		logChanges(l.log, &p.state, s)
+		s.Revision, s.Zones, p.edition = p.revision.Add(1), listZones(&s), o.edition
+		logChanges(p.log, &p.state, &s)
 	}
 
 	p.mu.Lock()
-	buffer := p.state.Servers[:0]
-	p.state, p.shown, p.edition = *s, true, l.view.edition
-	p.state.Servers = buffer
-	p.state.Servers = append(p.state.Servers, s.Servers...)
+	s.Servers = append(p.state.Servers[:0], s.Servers...)
+	p.state, p.shown = s, true
 	p.mu.Unlock()
 	if news {
-		l.changed.Raise()
+		p.changed.Raise()
 	}
 }
 
-func overtaken(s *State) bool {
+// premature reports whether an observation would mislead, where one a moment later will not.
+func (p *publisher) premature(o *observation, submitted time.Time) bool {
+	s := &o.state
+	if !p.shown && !o.settled() {
+		return true
+	}
+	// Raft shows a change before it confirms it. A moment later, the State has the Step to go with it.
+	if !submitted.IsZero() && s.Time.Sub(submitted) < 25*time.Millisecond {
+		return true
+	}
+	// A reply from a later term makes its sender look unhealthy just before raft steps down for it.
+	runClock(&p.laterTermSince, laterTermSeen(s), s.Time)
+	return !p.laterTermSince.IsZero() && s.Time.Sub(p.laterTermSince) < s.Config.checkInterval()
+}
+
+func laterTermSeen(s *State) bool {
 	if s.Healthy {
 		return false
 	}
@@ -140,25 +90,21 @@ func overtaken(s *State) bool {
 // sameInSubstance compares two States of one list and one raft configuration, but for clocks and
 // log indexes. The other words follow from those it compares.
 func sameInSubstance(a, b *State) bool {
-	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) ||
+	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) || a.RepliesIdentified != b.RepliesIdentified ||
 		a.Upgrade.Status != b.Upgrade.Status || a.Upgrade.Reason != b.Upgrade.Reason || a.Upgrade.TargetVersion != b.Upgrade.TargetVersion {
 		return false
 	}
 	for i := range a.Servers {
 		x, y := &a.Servers[i], &b.Servers[i]
-		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Stale != y.Stale || x.Stable != y.Stable ||
-			x.Superseded != y.Superseded || x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
+		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Loading != y.Loading || x.Stale != y.Stale || x.Stable != y.Stable ||
+			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsRequest != y.AwaitsRequest || x.AwaitsJoinHook != y.AwaitsJoinHook ||
+			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded ||
+			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
 			return false
 		}
 	}
-	return slices.EqualFunc(a.Holds, b.Holds, func(x, y Hold) bool { return compareHolds(x, y) == 0 && x.Reason == y.Reason })
-}
-
-func lastNumber(steps []Step) uint64 {
-	if len(steps) == 0 {
-		return 0
-	}
-	return steps[len(steps)-1].Number
+	sameHold := func(x, y Hold) bool { return compareHolds(x, y) == 0 && x.Reason == y.Reason }
+	return slices.EqualFunc(a.Holds, b.Holds, sameHold) && slices.EqualFunc(a.Blocked, b.Blocked, sameHold)
 }
 
 // logChanges logs what begins and ends between two published States.
@@ -198,26 +144,4 @@ func logChanges(log hclog.Logger, old, s *State) {
 			was, now = was[1:], now[1:]
 		}
 	}
-}
-
-// A journal has the steps that this process made last, in any term.
-type journal struct {
-	mu       sync.Mutex
-	steps    []Step // replaced, never changed
-	counters Counters
-}
-
-func (j *journal) add(step Step) {
-	const keep = 64
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.counters.Steps[step.Action]++
-	step.Number = lastNumber(j.steps) + 1
-	j.steps = slices.Concat(j.steps[max(0, len(j.steps)-keep+1):], []Step{step})
-}
-
-func (j *journal) recent() []Step {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.steps
 }

@@ -11,28 +11,28 @@ import (
 
 // A decision is what the planner makes of one State.
 type decision struct {
-	step     Step          // the next step; its Action is empty if there is none
-	heir     raft.ServerID // for a swap, the server to promote straight after the step
-	holds    []Hold
-	deadline time.Time // when the decision may change by time alone; zero if never
+	step      Step          // the next step; its Action is empty if there is none
+	successor raft.ServerID // for a swap, the server to promote straight after the step
+	holds     []Hold
+	deadline  time.Time // when the decision may change by time alone; zero if never
 }
 
 // steps returns the step and, for a swap, its second half.
 func (d *decision) steps() []Step {
-	if d.heir == "" {
+	if d.successor == "" {
 		return []Step{d.step}
 	}
 	reason := fmt.Sprintf("it is stable and takes over the vote of %s", d.step.ID)
-	return []Step{d.step, {Action: ActionPromote, ID: d.heir, Reason: reason}}
+	return []Step{d.step, {Action: ActionPromote, ID: d.successor, Reason: reason}}
 }
 
 // planner holds one run of reconcile.
 type planner struct {
 	voterRegistry
 	decision
-	upgrade Upgrade
-	wanted  []bool // by position in state.Servers: the proposal has it vote
-	kept    []raft.ServerID
+	upgrade  Upgrade
+	proposed []bool // by position in state.Servers: the proposal has it vote
+	kept     []raft.ServerID
 }
 
 // reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
@@ -48,13 +48,13 @@ func reconcile(s *State, proposal Proposal) decision {
 
 func newPlanner(s *State, proposal Proposal) *planner {
 	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, kept: proposal.Keep}
-	p.wanted = make([]bool, len(s.Servers))
-	p.holds = make([]Hold, 0, len(s.Holds)) // about as many as last time
+	p.proposed = make([]bool, len(s.Servers))
+	p.holds = make([]Hold, 0, p.unhealthy) // most of those are held for something
 	p.readProposal(proposal.Voters)
 	return p
 }
 
-// readProposal marks the wanted voters. A proposal that nobody could serve is set aside whole.
+// readProposal marks the proposed voters. A proposal that nobody could serve is set aside whole.
 func (p *planner) readProposal(voters []raft.ServerID) {
 	servers, usable, next := p.state.Servers, false, 0
 	for _, id := range voters {
@@ -67,8 +67,8 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 				Reason: "the Promoter wants it to vote, but it is neither listed nor a member"})
 			continue
 		}
-		p.wanted[i], next = true, i+1
-		usable = usable || servers[i].Responsive && potentialVoter(&servers[i])
+		p.proposed[i], next = true, i+1
+		usable = usable || servers[i].Responsive && servers[i].potentialVoter()
 	}
 	if usable {
 		return
@@ -76,14 +76,14 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 	p.note(Hold{Action: ActionDemote, ID: p.state.Leader, Rule: RuleBadProposal,
 		Reason: "the Promoter wants no responsive server that may vote, so every voter stays"})
 	for i := range servers {
-		p.wanted[i] = p.wanted[i] || servers[i].voter()
+		p.proposed[i] = p.proposed[i] || servers[i].voter()
 	}
 }
 
 // pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
 // first, as they cannot affect the quorum; stale before failed, as the application has let them go.
 func pruneClass(srv *ServerState) int {
-	switch voter := srv.voter() || srv.hadVote; {
+	switch voter := srv.voter() || srv.HadVote; {
 	case !srv.member() || !srv.Stale && !srv.Failed:
 		return 0
 	case srv.Stale && !voter:
@@ -104,7 +104,7 @@ func (p *planner) prune() {
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
 		// Silence says nothing yet of a joiner, or of a server that has not been asked where it now is.
-		unheard := srv.welcome() && (p.state.unproven(srv) || srv.claims())
+		unheard := srv.wanted() && (p.state.watchedTooBriefly(srv) || srv.claimsAddress())
 		if pruneClass(srv) > 0 && !unheard && !srv.Superseded && srv.ID != p.state.Leader {
 			due = append(due, srv)
 		}
@@ -134,10 +134,10 @@ const listedTwice = "the list has two live records for it that disagree; drop on
 
 // obstacle returns what holds m: a rule of the guard, or trouble with that one server.
 func (p *planner) obstacle(m move) (Hold, bool) {
-	if m.server.conflict && m.heir == nil && !m.byHand {
+	if m.server.ListConflict && m.successor == nil && !m.byHand {
 		return m.hold(RuleListConflict, listedTwice), true
 	}
-	if m.server.unasked {
+	if m.server.AwaitsRequest {
 		return m.hold(RuleOnRequest, "it is listed, but servers join only on request; have the application add it"), true
 	}
 	if m.prunes() && slices.Contains(p.kept, m.server.ID) {
@@ -146,11 +146,20 @@ func (p *planner) obstacle(m move) (Hold, bool) {
 	if h, held := p.check(m); held {
 		return h, true
 	}
-	if b := p.state.transfers; m.action == ActionTransfer && p.state.Time.Before(b.until) {
-		return b.hold(ActionTransfer, m.server.ID, RuleRetry, "the last transfer failed"), true
-	}
-	if b := m.server.block; b != nil && b.Action == m.action && (b.Until.IsZero() || p.state.Time.Before(b.Until)) {
-		return *b, true
+	return p.blocked(m)
+}
+
+// blocked returns the entry of State.Blocked that holds m, be it for every server or for this one.
+func (p *planner) blocked(m move) (Hold, bool) {
+	s := p.state
+	for _, id := range [...]raft.ServerID{"", m.server.ID} {
+		i, _ := slices.BinarySearchFunc(s.Blocked, Hold{ID: id, Action: m.action}, compareHolds)
+		for ; i < len(s.Blocked) && s.Blocked[i].ID == id && s.Blocked[i].Action == m.action; i++ {
+			if h := s.Blocked[i]; h.Until.IsZero() || s.Time.Before(h.Until) {
+				h.ID = m.server.ID
+				return h, true
+			}
+		}
 	}
 	return Hold{}, false
 }
@@ -174,8 +183,8 @@ func (p *planner) take(m move, reason string) {
 		return
 	}
 	p.step = Step{Action: m.action, ID: m.server.ID, Address: m.address, Reason: reason}
-	if m.heir != nil {
-		p.heir = m.heir.ID
+	if m.successor != nil {
+		p.successor = m.successor.ID
 	}
 }
 
@@ -188,7 +197,7 @@ func (p *planner) finish() decision {
 			h.Rule, h.Reason = RulePaused, "the autopilot is paused; this is its next step, as "+p.step.Reason
 		}
 		p.note(h)
-		p.step, p.heir = Step{}, ""
+		p.step, p.successor = Step{}, ""
 	}
 	slices.SortStableFunc(p.holds, compareHolds)
 	p.holds = slices.CompactFunc(p.holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
@@ -203,18 +212,11 @@ func (p *planner) finish() decision {
 			p.deadline = sooner(p.deadline, srv.StaleSince.Add(s.Config.StaleGrace), s.Time)
 		case srv.Healthy && !srv.Stable:
 			p.deadline = sooner(p.deadline, srv.StableAt, s.Time)
-		case s.unproven(srv):
-			p.deadline = sooner(p.deadline, srv.provenAt, s.Time)
+		case s.watchedTooBriefly(srv):
+			p.deadline = sooner(p.deadline, s.watchedEnoughAt(srv), s.Time)
 		}
 	}
 	return p.decision
-}
-
-func compareHolds(a, b Hold) int {
-	if a.ID != b.ID {
-		return cmp.Compare(a.ID, b.ID)
-	}
-	return cmp.Or(cmp.Compare(a.Action, b.Action), cmp.Compare(a.Rule, b.Rule))
 }
 
 // sooner returns t if it is still to come and before deadline, where zero means never.
@@ -223,18 +225,4 @@ func sooner(deadline, t, now time.Time) time.Time {
 		return t
 	}
 	return deadline
-}
-
-// A rank orders servers by preference. Lower is better.
-type rank int64
-
-// prefer ranks by a list of wishes, of which each outweighs all that follow.
-func prefer(wishes ...bool) (r rank) {
-	for _, met := range wishes {
-		r <<= 1
-		if !met {
-			r |= 1
-		}
-	}
-	return r
 }

@@ -14,9 +14,9 @@ func (p *planner) joinAndMove() {
 		switch srv := &p.state.Servers[i]; {
 		case srv.Superseded:
 			gone = append(gone, srv)
-		case srv.member() && (srv.claims() || srv.conflict):
+		case srv.member() && (srv.claimsAddress() || srv.ListConflict):
 			moved = append(moved, srv)
-		case !srv.member() && srv.welcome():
+		case !srv.member() && srv.wanted():
 			joining = append(joining, srv)
 		}
 	}
@@ -45,7 +45,7 @@ func whySuperseded(srv *ServerState) string {
 // predecessor returns the superseded member that has the address which a server claims, or nil.
 func (s *State) predecessor(id raft.ServerID) *ServerState {
 	claimant := s.find(id)
-	if claimant == nil || !claimant.claims() {
+	if claimant == nil || !claimant.claimsAddress() {
 		return nil
 	}
 	for i := range s.Servers {
@@ -80,7 +80,7 @@ func (p *planner) breakCycles(moved []*ServerState) {
 }
 
 func (p *planner) mayMove(srv *ServerState) bool {
-	return srv != nil && srv.claims() && p.stillAtOldAddress(srv) == ""
+	return srv != nil && srv.claimsAddress() && p.stillAtOldAddress(srv) == ""
 }
 
 // cheapestToPark returns the member of first's ring that the quorum misses least.

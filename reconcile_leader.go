@@ -21,7 +21,7 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 		return
 	}
 	if target == nil {
-		target = p.successor()
+		target = p.nextLeader()
 	}
 	if m := (move{action: ActionTransfer, server: target}); target != nil && p.passes(m) {
 		p.take(m, reason)
@@ -50,8 +50,8 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 			p.note(h)
 		}
 	}
-	if !p.wanted[i] {
-		consider(ActionDemote, "the leader is to lose its vote: "+p.whyUnwanted(leader))
+	if !p.proposed[i] {
+		consider(ActionDemote, "the leader is to lose its vote: "+p.whyDemoted(leader))
 	}
 	if pruneClass(leader) > 0 {
 		consider(ActionRemove, "the leader is to be removed")
@@ -66,13 +66,13 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	return reason, waiting
 }
 
-// successor returns the voter that is best placed to take over from the leader, or nil. It is the
+// nextLeader returns the voter that is best placed to take over from the leader, or nil. It is the
 // one least likely to have to hand over again.
-func (p *planner) successor() (best *ServerState) {
+func (p *planner) nextLeader() (best *ServerState) {
 	lasting := func(srv *ServerState) rank { return prefer(!p.upgrade.outgoing(srv.ID), srv.Stable) }
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
-		if srv.ID == p.state.Leader || !p.wanted[i] || !srv.voter() || !srv.Healthy || srv.Draining || srv.conflict {
+		if srv.ID == p.state.Leader || !p.proposed[i] || !srv.voter() || !srv.Healthy || srv.Draining || srv.ListConflict {
 			continue
 		}
 		if best == nil || cmp.Or(cmp.Compare(lasting(srv), lasting(best)), cmp.Compare(best.LeaderPriority, srv.LeaderPriority)) < 0 {
@@ -95,7 +95,7 @@ func (p *planner) unfitToLead(id raft.ServerID) (Hold, bool) {
 		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
 	case p.state.Servers[i].Draining:
 		h.Reason = "it is named as leader, but is draining"
-	case !p.wanted[i]:
+	case !p.proposed[i]:
 		h.Reason = "it is named as leader, but the Promoter does not want it to vote"
 	default:
 		return Hold{}, false

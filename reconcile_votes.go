@@ -21,7 +21,7 @@ func (p *planner) moveVotes() {
 	p.demote(outgoing)
 }
 
-// promote reports whether any promotion is due. If outgoing is not nil, each takes its vote.
+// promote reports whether any promotion is due. If outgoing is not nil, each is a swap for it.
 func (p *planner) promote(outgoing *ServerState) bool {
 	var due []*ServerState
 	for i := range p.state.Servers {
@@ -29,15 +29,16 @@ func (p *planner) promote(outgoing *ServerState) bool {
 		if srv.voter() {
 			continue
 		}
-		if b := srv.block; b != nil && b.Rule == RuleHook && b.Action == ActionPromote {
-			p.note(*b)
+		m := move{action: ActionPromote, server: srv}
+		if h, held := p.blocked(m); held && h.Rule == RuleHook {
+			p.note(h)
 			continue
 		}
 		// A server that may be on its way to a vote is explained even before the Promoter asks for it.
-		switch h, unfit := unfitToVote(move{action: ActionPromote, server: srv}); {
-		case unfit && (p.wanted[i] || h.Rule == RuleNotStable && srv.member() && srv.welcome() && !srv.Failed):
+		switch h, unfit := unfitToVote(m); {
+		case unfit && (p.proposed[i] || h.Rule == RuleNotStable && srv.member() && srv.wanted() && !srv.Failed):
 			p.note(h)
-		case !unfit && p.wanted[i]:
+		case !unfit && p.proposed[i]:
 			due = append(due, srv)
 		}
 	}
@@ -46,13 +47,13 @@ func (p *planner) promote(outgoing *ServerState) bool {
 		if m := (move{action: ActionPromote, server: srv}); outgoing != nil {
 			p.swap(outgoing, m)
 		} else if p.passes(m) && p.undecided() {
-			p.take(m, p.whyWanted(srv))
+			p.take(m, p.whyPromoted(srv))
 		}
 	}
 	return len(due) > 0
 }
 
-func (p *planner) whyWanted(srv *ServerState) string {
+func (p *planner) whyPromoted(srv *ServerState) string {
 	switch {
 	case p.upgrade.moving() && slices.Contains(p.upgrade.New, srv.ID):
 		return "it is stable, and the votes are moving to its version"
@@ -69,15 +70,15 @@ func unfitToVote(m move) (Hold, bool) {
 		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but does not accept its node type"), true
 	case srv.Draining:
 		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but it is draining"), true
-	case srv.conflict:
+	case srv.ListConflict:
 		return m.hold(RuleListConflict, listedTwice), true
 	case !srv.Healthy:
 		return m.hold(RuleNotStable, srv.Reason), true
-	case srv.unjoined || srv.leaving:
+	case srv.AwaitsJoinHook || srv.Leaving:
 		return m.hold(RuleNotStable, "the join hook has not succeeded for it yet"), true
 	case !srv.Stable:
 		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
-		if srv.flaps > 0 {
+		if srv.Flaps > 0 {
 			h.Reason = "it has been healthy for less than its stabilization time, which is longer because it has flapped"
 		}
 		h.Until = srv.StableAt
@@ -94,7 +95,7 @@ func (p *planner) swapCandidate() (first *ServerState) {
 	var best rank
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
-		r := prefer(!p.state.unproven(srv), !p.wanted[i], srv.ID == p.state.lastLeader, !srv.Answering)
+		r := prefer(!p.state.watchedTooBriefly(srv), !p.proposed[i], srv.ID == p.state.LastLeader, !srv.Answering)
 		if srv.voter() && !srv.Responsive && (first == nil || r < best) {
 			first, best = srv, r
 		}
@@ -108,7 +109,7 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 	if !p.passes(promotion) {
 		return
 	}
-	m := move{action: ActionDemote, server: outgoing, heir: promotion.server}
+	m := move{action: ActionDemote, server: outgoing, successor: promotion.server}
 	if h, held := p.obstacle(m); held {
 		h.Action, h.ID = ActionPromote, promotion.server.ID
 		h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", outgoing.ID, h.Reason)
@@ -116,16 +117,16 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 		return
 	}
 	if p.undecided() {
-		p.take(m, fmt.Sprintf("%s, and %s is ready to take its vote", outgoing.Reason, m.heir.ID))
+		p.take(m, fmt.Sprintf("%s, and %s is ready to take its vote", outgoing.Reason, m.successor.ID))
 	}
 }
 
-// demote takes the votes that the proposal does not want, the unresponsive first. The leader's is
-// left to moveLeadership, and that of skip to its swap.
+// demote demotes the voters that the proposal does not want, the unresponsive first. The leader is
+// left to moveLeadership, and skip to its swap.
 func (p *planner) demote(skip *ServerState) {
 	var due []*ServerState
 	for i := range p.state.Servers {
-		if srv := &p.state.Servers[i]; srv.voter() && !p.wanted[i] && srv != skip && srv.ID != p.state.Leader {
+		if srv := &p.state.Servers[i]; srv.voter() && !p.proposed[i] && srv != skip && srv.ID != p.state.Leader {
 			due = append(due, srv)
 		}
 	}
@@ -133,7 +134,7 @@ func (p *planner) demote(skip *ServerState) {
 	slices.SortStableFunc(due, unresponsiveFirst)
 	for _, srv := range due {
 		if m := (move{action: ActionDemote, server: srv}); p.passes(m) && p.undecided() {
-			p.take(m, p.whyUnwanted(srv))
+			p.take(m, p.whyDemoted(srv))
 		}
 	}
 }
@@ -142,7 +143,7 @@ func unresponsiveFirst(a, b *ServerState) int {
 	return cmp.Compare(prefer(!a.Responsive), prefer(!b.Responsive))
 }
 
-func (p *planner) whyUnwanted(srv *ServerState) string {
+func (p *planner) whyDemoted(srv *ServerState) string {
 	switch {
 	case !srv.Eligible:
 		return fmt.Sprintf("its node type, %s, may not vote", srv.NodeType)
@@ -157,4 +158,20 @@ func (p *planner) whyUnwanted(srv *ServerState) string {
 	default:
 		return "the Promoter wants it to stand by"
 	}
+}
+
+// sortByZone orders the servers that are to gain (1) or lose (-1) a vote so that votes stay spread
+// at every step on the way: the zone with the fewest gains first, and the one with the most loses
+// first. The leader's zone gains last, as the leader's own vote is the last to go.
+func (p *planner) sortByZone(servers []*ServerState, direction int) {
+	if len(servers) < 2 || p.state.Config.ZoneTag == "" {
+		return
+	}
+	weight := map[zoneKey]int{zoneOf(p.state.find(p.state.Leader)): 1}
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive {
+			weight[zoneOf(srv)] += 2
+		}
+	}
+	slices.SortStableFunc(servers, func(a, b *ServerState) int { return direction * (weight[zoneOf(a)] - weight[zoneOf(b)]) })
 }

@@ -7,48 +7,19 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// votes is the arithmetic of one configuration.
-type votes struct {
-	voters     int
-	responsive int // of the voters
-}
-
-func countVotes(s *State) (v votes) {
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() {
-			v = v.plus(srv, 1)
-		}
-	}
-	return v
-}
-
-// plus returns the votes with srv's vote added (1) or taken (-1).
-func (v votes) plus(srv *ServerState, n int) votes {
-	v.voters += n
-	if srv.Responsive {
-		v.responsive += n
-	}
-	return v
-}
-
-func (v votes) majority() int { return v.voters/2 + 1 }
-
-// tolerance is negative without a responsive majority.
-func (v votes) tolerance() int { return v.responsive - v.majority() }
-
 // A move is a step that has yet to pass the guard.
 type move struct {
-	action  Action
-	server  *ServerState
-	address raft.ServerAddress // for add and readdress
-	heir    *ServerState       // makes a demotion a swap: the heir gets the vote straight after
-	byHand  bool
+	action    Action
+	server    *ServerState
+	address   raft.ServerAddress // for add and readdress
+	successor *ServerState       // makes a demotion a swap: the successor gets the vote straight after
+	byHand    bool
 }
 
 // prunes reports whether m is a removal that the autopilot itself decided on.
 func (m move) prunes() bool { return m.action == ActionRemove && !m.byHand }
 
-func (m move) takesVote() bool {
+func (m move) dropsVoter() bool {
 	return m.server.voter() && (m.action == ActionDemote || m.action == ActionRemove)
 }
 
@@ -63,6 +34,7 @@ type voterRegistry struct {
 	healthy   int // voters
 	potential int // voters, and non-voters that may vote
 	stale     int // members
+	unhealthy int // servers
 
 	holders map[raft.ServerAddress]*ServerState // built on first use
 }
@@ -77,19 +49,17 @@ func newVoterRegistry(s *State) voterRegistry {
 		if srv.voter() && srv.Healthy {
 			r.healthy++
 		}
-		if potentialVoter(srv) {
+		if srv.potentialVoter() {
 			r.potential++
 		}
 		if srv.Stale {
 			r.stale++
 		}
+		if !srv.Healthy {
+			r.unhealthy++
+		}
 	}
 	return r
-}
-
-// potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass the floor.
-func potentialVoter(srv *ServerState) bool {
-	return srv.voter() || srv.member() && srv.Eligible && !srv.leaving
 }
 
 // holder returns the member that has an address in raft's configuration, or nil.
@@ -111,9 +81,9 @@ func (r *voterRegistry) after(m move) votes {
 	switch {
 	case m.action == ActionPromote:
 		v = v.plus(m.server, 1)
-	case m.takesVote():
+	case m.dropsVoter():
 		v = v.plus(m.server, -1)
-	case m.action == ActionTransfer && displaced(r.state.find(r.state.Leader)):
+	case m.action == ActionTransfer && confirmsMove(r.state.find(r.state.Leader)):
 		v.responsive-- // nobody can reach the old leader where raft has it
 	}
 	return v
@@ -188,8 +158,8 @@ func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
 	case srv.Status != StatusLeft:
 		end, reason = srv.SilentSince.Add(c.DeadServerThreshold), "it has been silent for less than DeadServerThreshold"
 	}
-	if r.state.unproven(srv) && end.Before(srv.provenAt) {
-		return srv.provenAt, "this leader has watched it for less than LastContactThreshold"
+	if r.state.watchedTooBriefly(srv) && end.Before(r.state.watchedEnoughAt(srv)) {
+		return r.state.watchedEnoughAt(srv), "this leader has watched it for less than LastContactThreshold"
 	}
 	return end, reason
 }
@@ -201,7 +171,7 @@ func (r *voterRegistry) listDoubt(m move) string {
 		return ""
 	}
 	need := min(3, r.stale)
-	if m.server.voter() || m.server.hadVote {
+	if m.server.voter() || m.server.HadVote {
 		need = max(need, r.state.Config.MinQuorum)
 	}
 	if r.healthy >= need {
@@ -228,27 +198,27 @@ func (r *voterRegistry) addressConflict(m move) string {
 
 func (r *voterRegistry) stillAtOldAddress(srv *ServerState) string {
 	switch {
-	case displaced(srv), srv.RaftAddress == parkingAddress(srv.ID):
+	case confirmsMove(srv), srv.RaftAddress == parkingAddress(srv.ID):
 		return ""
 	case srv.Answering:
 		return fmt.Sprintf("it is listed at %s but still answers at %s; correct the list, or stop the old process",
 			srv.Address, srv.RaftAddress)
-	case r.state.unproven(srv) && srv.Usurper == "":
+	case r.state.watchedTooBriefly(srv) && srv.Usurper == "":
 		return "it may still answer at its old address, which this leader has only begun to watch"
 	}
 	return ""
 }
 
-// displaced reports whether srv itself confirms the new address that it is listed at. The leader
+// confirmsMove reports whether srv itself confirms the new address that it is listed at. The leader
 // can, and so can a server that is reached through a raft.ServerAddressProvider.
-func displaced(srv *ServerState) bool {
+func confirmsMove(srv *ServerState) bool {
 	return srv.Answering && srv.OwnAddress == srv.Address && srv.Address != srv.RaftAddress
 }
 
-// unconfirmed reports whether only the list says that a voter has moved, where replies could have
+// moveUnconfirmed reports whether only the list says that a voter has moved, where replies could have
 // shown it. It may just be down, and if the list is wrong about a majority, nobody is ever elected.
-func (s *State) unconfirmed(srv *ServerState) bool {
-	return s.identified && srv.voter() && srv.Usurper == "" && !displaced(srv) && srv.RaftAddress != parkingAddress(srv.ID)
+func (s *State) moveUnconfirmed(srv *ServerState) bool {
+	return s.RepliesIdentified && srv.voter() && srv.Usurper == "" && !confirmsMove(srv) && srv.RaftAddress != parkingAddress(srv.ID)
 }
 
 // liveQuorum keeps out any change that could not commit. Raft goes by a configuration as soon as
@@ -270,7 +240,7 @@ func (r *voterRegistry) liveQuorum(m move) string {
 // risksTheMajority covers the two changes of a voter's address that may be no repair. Both can be
 // told only from replies that say who sent them.
 func (r *voterRegistry) risksTheMajority(m move) string {
-	if r.state.unconfirmed(m.server) && r.tolerance() < 0 {
+	if r.state.moveUnconfirmed(m.server) && r.tolerance() < 0 {
 		return "nothing confirms that it has moved, and there is no responsive majority to undo a wrong address; bring voters back"
 	}
 	if !m.server.voter() || m.server.Usurper == "" || m.address != parkingAddress(m.server.ID) {
@@ -294,11 +264,11 @@ func (r *voterRegistry) risksTheMajority(m move) string {
 func (r *voterRegistry) minQuorum(m move) string {
 	floor := r.state.Config.MinQuorum
 	switch {
-	case m.heir != nil, m.server.Superseded:
+	case m.successor != nil, m.server.Superseded:
 		return ""
-	case m.takesVote() && r.voters-1 < floor:
+	case m.dropsVoter() && r.voters-1 < floor:
 		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum", count(r.voters-1, "voter"), floor)
-	case m.action == ActionRemove && potentialVoter(m.server) && r.potential-1 < floor:
+	case m.action == ActionRemove && m.server.potentialVoter() && r.potential-1 < floor:
 		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum",
 			count(r.potential-1, "potential voter"), floor)
 	}
@@ -306,31 +276,23 @@ func (r *voterRegistry) minQuorum(m move) string {
 }
 
 // lastSpare keeps a working vote from being given up while a dead one is kept: with five voters
-// and one dead, taking a live one would leave a cluster that the next failure stops.
+// and one dead, demoting a live one would leave a cluster that the next failure stops.
 func (r *voterRegistry) lastSpare(m move) string {
-	if m.takesVote() && m.server.Responsive && r.responsive < r.voters && r.tolerance() > 0 && r.after(m).tolerance() == 0 {
+	if m.dropsVoter() && m.server.Responsive && r.responsive < r.voters && r.tolerance() > 0 && r.after(m).tolerance() == 0 {
 		return "the cluster could not take another failure without its vote; bring back or remove the unresponsive voters first"
 	}
 	return ""
 }
 
-// leader keeps the leader from taking its own vote, which shuts its raft down and leaves the
+// leader keeps the leader from demoting or removing itself, which shuts its raft down and leaves the
 // cluster to an election. The planner answers this Hold with a transfer if it can.
 func (r *voterRegistry) leader(m move) string {
 	switch {
-	case !m.takesVote() || m.server.ID != r.state.Leader:
+	case !m.dropsVoter() || m.server.ID != r.state.Leader:
 		return ""
 	case m.byHand:
 		return "it is the leader; transfer leadership first, then ask the new leader"
 	default:
 		return "it is the leader, and no healthy voter that stays can take over yet"
 	}
-}
-
-// count returns "1 voter" or "2 voters".
-func count(n int, noun string) string {
-	if n == 1 {
-		return "1 " + noun
-	}
-	return fmt.Sprintf("%d %ss", n, noun)
 }

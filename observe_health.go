@@ -1,15 +1,19 @@
 package autopilot
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
+	"github.com/hashicorp/go-version"
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/call"
 )
 
-// judge works out everything that follows from the facts in s at s.Time. It is the one definition
-// of the words in ServerState, for the live cluster and for forecasts.
-func judge(s *State) {
+// deriveHealth works out everything that follows from the facts in s at s.Time. It is the one
+// definition of the words in ServerState, for the live cluster and for forecasts.
+func deriveHealth(s *State) {
 	var (
 		claimants map[raft.ServerAddress][]raft.ServerID
 		votes     votes
@@ -21,7 +25,7 @@ func judge(s *State) {
 		zoned = zoned || srv.Zone != "" // it may have a role to lose
 		readRecord(&s.Config, srv)
 		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging
-		srv.Healthy = srv.Responsive && srv.welcome()
+		srv.Healthy = srv.Responsive && srv.wanted()
 		srv.Failed = !srv.Stale && (!srv.Status.live() || srv.Status == StatusUnknown && srv.member() && !srv.Answering)
 		runClock(&srv.HealthySince, srv.Healthy, s.Time)
 		runClock(&srv.SilentSince, srv.member() && !srv.Answering, s.Time)
@@ -31,7 +35,7 @@ func judge(s *State) {
 		if srv.voter() {
 			votes = votes.plus(srv, 1)
 		}
-		if srv.claims() {
+		if srv.claimsAddress() {
 			if claimants == nil {
 				claimants = map[raft.ServerAddress][]raft.ServerID{}
 			}
@@ -40,14 +44,14 @@ func judge(s *State) {
 	}
 
 	s.FailureTolerance = max(0, votes.tolerance())
-	shorthanded, orphaned, reserve := votes.voters < s.Config.MinQuorum, orphaned(s, votes), -votes.majority()
+	belowMinQuorum, lastLeaderDown, reserve := votes.voters < s.Config.MinQuorum, lastLeaderDown(s, votes), -votes.majority()
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
 		srv.Stable, srv.StableAt = false, time.Time{}
-		if srv.Healthy && !srv.conflict && !srv.unjoined && !srv.leaving {
-			srv.StableAt = srv.HealthySince.Add(stabilization(s.Config, srv, shorthanded))
-			if orphaned && readySinceElection(s, srv) {
+		if srv.Healthy && !srv.ListConflict && !srv.AwaitsJoinHook && !srv.Leaving {
+			srv.StableAt = srv.HealthySince.Add(stabilization(s.Config, srv, belowMinQuorum))
+			if lastLeaderDown && readySinceElection(s, srv) {
 				srv.StableAt = srv.HealthySince
 			}
 			srv.Stable = !s.Time.Before(srv.StableAt)
@@ -71,24 +75,39 @@ func readRecord(c *Config, srv *ServerState) {
 	if c.ZoneTag != "" {
 		srv.Zone = srv.Tags[c.ZoneTag]
 	}
-	if versionText(c, srv) != srv.version.text {
-		noteVersion(c, srv)
-	}
 }
 
-// orphaned reports whether a swap is due for the last leader. Its death is what set this leader's
+func versionText(c *Config, srv *ServerState) string {
+	if c.VersionTag != "" {
+		return srv.Tags[c.VersionTag]
+	}
+	return srv.Version
+}
+
+// versionWarning is slow, so it is not part of deriveHealth: it is asked for when a version changes.
+func versionWarning(text string) string {
+	if text == "" {
+		return ""
+	}
+	if _, err := version.NewVersion(text); err != nil {
+		return fmt.Sprintf("its version %q does not parse, so it counts as not known", text)
+	}
+	return ""
+}
+
+// lastLeaderDown reports whether a swap is due for the last leader. Its death is what set this leader's
 // clocks to zero, and the standbys that it watched should not have to prove themselves again.
 // Where every server votes, a non-voter is no standby but a joiner, which has proved nothing yet.
-func orphaned(s *State, v votes) bool {
+func lastLeaderDown(s *State, v votes) bool {
 	if v.responsive == v.voters || v.voters%2 == 0 || s.Config.TargetVoters == 0 && s.Config.ZoneTag == "" {
 		return false
 	}
-	last := s.find(s.lastLeader)
-	return last != nil && last.voter() && !last.Answering && !s.unproven(last)
+	last := s.find(s.LastLeader)
+	return last != nil && last.voter() && !last.Answering && !s.watchedTooBriefly(last)
 }
 
 func readySinceElection(s *State, srv *ServerState) bool {
-	return srv.veteran && !srv.voter() && srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
+	return srv.MemberBeforeElection && !srv.voter() && srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
 }
 
 // departing reports whether the application has let srv go: it has left, or is stale past its grace.
@@ -109,44 +128,49 @@ func runClock(since *time.Time, holds bool, now time.Time) {
 	}
 }
 
+// flapLimit is both the longest that flapping makes a stabilization time, and how long a server
+// must be healthy to be forgiven.
+const flapLimit = 10 * time.Minute
+
 // stabilization returns how long srv must be healthy to be stable. A cluster that is short of
 // voters cannot afford to hold a grudge, or to keep waiting a server that voted a moment ago.
-func stabilization(c Config, srv *ServerState, shorthanded bool) time.Duration {
+func stabilization(c Config, srv *ServerState, belowMinQuorum bool) time.Duration {
 	switch {
-	case !shorthanded:
-		return doubled(c.ServerStabilizationTime, int(srv.flaps), flapLimit)
-	case srv.demoted:
+	case !belowMinQuorum:
+		return call.Pace{First: c.ServerStabilizationTime, Limit: flapLimit}.Doubled(int(srv.Flaps))
+	case srv.Demoted:
 		return 0
 	default:
 		return c.ServerStabilizationTime
 	}
 }
 
-// doubled returns d doubled n times. Doubling stops at limit.
-func doubled(d time.Duration, n int, limit time.Duration) time.Duration {
-	for ; n > 0 && d < limit; n-- {
-		d = min(2*d, limit)
-	}
-	return d
+// couldServe reports whether srv is a healthy voter, or a healthy standby.
+func couldServe(srv *ServerState) bool {
+	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.Draining)
 }
 
 // superseded reports whether srv is gone for good because one of the claimants has its address.
 func superseded(s *State, srv *ServerState, claimants []raft.ServerID) bool {
 	vouchedFor := !srv.Stale && srv.Status == StatusAlive
-	if !srv.member() || srv.Answering || vouchedFor || srv.claims() {
+	if !srv.member() || srv.Answering || vouchedFor || srv.claimsAddress() {
 		return false
 	}
 	for _, id := range claimants {
-		if !s.identified || id == srv.Usurper {
+		if !s.RepliesIdentified || id == srv.Usurper {
 			return true
 		}
 	}
 	return false
 }
 
-// unproven reports whether the leader has watched srv too briefly to call it unresponsive.
-func (s *State) unproven(srv *ServerState) bool {
-	return !srv.Responsive && s.Time.Before(srv.provenAt)
+// watchedTooBriefly reports whether the leader has watched srv too briefly to call it unresponsive.
+func (s *State) watchedTooBriefly(srv *ServerState) bool {
+	return !srv.Responsive && s.Time.Before(s.watchedEnoughAt(srv))
+}
+
+func (s *State) watchedEnoughAt(srv *ServerState) time.Time {
+	return srv.WatchedSince.Add(s.Config.LastContactThreshold)
 }
 
 // whyUnhealthy has no figures in its text, so that it changes only when the cause does.
@@ -164,11 +188,11 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it is not in the Delegate's list"
 	case !srv.Answering && srv.Usurper != "":
 		return "another server replies at its address"
-	case !srv.Answering && s.unproven(srv):
+	case !srv.Answering && s.watchedTooBriefly(srv):
 		return "it has not replied yet"
 	case !srv.Answering:
 		return "it has not replied within LastContactThreshold"
-	case srv.loading:
+	case srv.Loading:
 		return "it is loading a snapshot"
 	case srv.Term == 0 && !srv.LastContact.IsZero():
 		return "its latest statistics are missing or out of date"

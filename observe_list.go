@@ -93,21 +93,8 @@ func compareRecords(a, b *Server) int {
 	if c := cmp.Compare(a.ID, b.ID); c != 0 {
 		return c
 	}
-	liveness := func(s Status) rank { return prefer(s == StatusAlive, s == StatusUnknown, s == StatusFailed) }
-	return cmp.Or(cmp.Compare(liveness(a.Status), liveness(b.Status)), cmp.Compare(fmt.Sprint(*a), fmt.Sprint(*b)))
-}
-
-// Validate returns an error if the record has no ID, no address or an invalid status.
-func (s Server) Validate() error {
-	switch {
-	case s.ID == "":
-		return fmt.Errorf("the server at %q has no ID", s.Address)
-	case s.Address == "":
-		return fmt.Errorf("server %q has no Address", s.ID)
-	case s.Status > StatusLeft:
-		return fmt.Errorf("server %q has the invalid %s", s.ID, s.Status)
-	}
-	return nil
+	order := []Status{StatusAlive, StatusUnknown, StatusFailed, StatusLeft}
+	return cmp.Or(slices.Index(order, a.Status)-slices.Index(order, b.Status), cmp.Compare(fmt.Sprint(*a), fmt.Sprint(*b)))
 }
 
 func (s *Server) equal(o *Server) bool { return s.ID == o.ID && s.Status == o.Status && s.agrees(o) }

@@ -7,15 +7,6 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// Zone is one redundancy zone: the potential voters that share a value of Config.ZoneTag.
-type Zone struct {
-	Name    string          `json:"name"`
-	Servers []raft.ServerID `json:"servers"`
-	Voters  []raft.ServerID `json:"voters"`
-	// FailureTolerance is how many of its healthy servers it can lose and still have one.
-	FailureTolerance int `json:"failure_tolerance"`
-}
-
 // A zoneKey names a zone. A server without a zone is a zone of its own.
 type zoneKey struct {
 	name   string
@@ -29,8 +20,8 @@ func zoneOf(srv *ServerState) zoneKey {
 	return zoneKey{name: srv.Zone}
 }
 
-// size returns how many voters the built-in Promoter wants, or 0 if it wants every candidate.
-func size(s *State) int {
+// voterTarget returns how many voters the built-in Promoter wants, or 0 if it wants every candidate.
+func voterTarget(s *State) int {
 	switch c := &s.Config; {
 	case c.TargetVoters > 0:
 		return c.TargetVoters
@@ -51,7 +42,7 @@ func countZones(s *State) int {
 		if !srv.member() || !srv.Eligible || s.departing(srv) && (!srv.Stale || !srv.Answering) {
 			continue
 		}
-		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.unproven(srv))
+		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.watchedTooBriefly(srv))
 		// A stale server's tags may have gone with its record, or the list may be wrong about it.
 		doubtful := srv.Stale && (srv.Zone == "" || s.departing(srv))
 		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !doubtful
@@ -71,7 +62,7 @@ func nameZoneRoles(s *State) {
 	share, voters := 0, map[string]int{}
 	if s.Config.ZoneTag != "" {
 		zones := max(1, countZones(s))
-		share = (size(s) + zones - 1) / zones
+		share = (voterTarget(s) + zones - 1) / zones
 		if leader := s.find(s.Leader); leader != nil {
 			voters[leader.Zone]++
 		}
@@ -99,7 +90,7 @@ func listZones(s *State) []Zone {
 	byName := map[string]*Zone{}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		if srv.Zone == "" || !potentialVoter(srv) {
+		if srv.Zone == "" || !srv.potentialVoter() {
 			continue
 		}
 		z := byName[srv.Zone]
@@ -122,25 +113,4 @@ func listZones(s *State) []Zone {
 		zones = append(zones, *z)
 	}
 	return zones
-}
-
-// couldServe reports whether srv is a healthy voter, or a healthy standby.
-func couldServe(srv *ServerState) bool {
-	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.Draining)
-}
-
-// sortByZone orders the servers that are to gain (1) or lose (-1) a vote so that votes stay spread
-// at every step on the way: the zone with the fewest gains first, and the one with the most loses
-// first. The leader's zone gains last, as the leader's own vote is the last to go.
-func (p *planner) sortByZone(servers []*ServerState, direction int) {
-	if len(servers) < 2 || p.state.Config.ZoneTag == "" {
-		return
-	}
-	weight := map[zoneKey]int{zoneOf(p.state.find(p.state.Leader)): 1}
-	for i := range p.state.Servers {
-		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive {
-			weight[zoneOf(srv)] += 2
-		}
-	}
-	slices.SortStableFunc(servers, func(a, b *ServerState) int { return direction * (weight[zoneOf(a)] - weight[zoneOf(b)]) })
 }

@@ -8,34 +8,6 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// Upgrade is how far the votes have moved to the highest version.
-type Upgrade struct {
-	Status UpgradeStatus `json:"status"`
-	// Reason says what the migration is doing or waiting for, or why there is none.
-	Reason string `json:"reason,omitempty"`
-	// TargetVersion is the highest version among the servers that may vote.
-	TargetVersion string `json:"target_version,omitempty"`
-	// New and Old are the members on that version or above, and below it. One whose version is not
-	// known is in neither.
-	New []raft.ServerID `json:"new,omitempty"`
-	Old []raft.ServerID `json:"old,omitempty"`
-}
-
-// UpgradeStatus is a stage of an upgrade, in the words of Consul and Vault.
-type UpgradeStatus string
-
-// The stages of an upgrade.
-const (
-	UpgradeDisabled           UpgradeStatus = "disabled"
-	UpgradeIdle               UpgradeStatus = "idle"             // no member is on an old version
-	UpgradeAwaitNewVoters     UpgradeStatus = "await-new-voters" // too few new servers to take the votes
-	UpgradePromoting          UpgradeStatus = "promoting"
-	UpgradeDemoting           UpgradeStatus = "demoting"
-	UpgradeLeaderTransfer     UpgradeStatus = "leader-transfer"
-	UpgradeAwaitNewServers    UpgradeStatus = "await-new-servers"    // the votes have moved; the new servers are fewer than the old
-	UpgradeAwaitServerRemoval UpgradeStatus = "await-server-removal" // the old servers can go
-)
-
 // moving reports whether votes are on their way to the new version just now.
 func (u *Upgrade) moving() bool {
 	return u.Status == UpgradePromoting || u.Status == UpgradeDemoting || u.Status == UpgradeLeaderTransfer
@@ -43,37 +15,6 @@ func (u *Upgrade) moving() bool {
 
 // outgoing reports whether the server is on a version that votes are moving away from.
 func (u *Upgrade) outgoing(id raft.ServerID) bool { return u.moving() && slices.Contains(u.Old, id) }
-
-// A parsedVersion keeps the work of parsing from pass to pass.
-type parsedVersion struct {
-	text  string
-	value *version.Version // nil if it is not known
-}
-
-func versionText(c *Config, srv *ServerState) string {
-	if c.VersionTag != "" {
-		return srv.Tags[c.VersionTag]
-	}
-	return srv.Version
-}
-
-// parseVersion returns the version of srv under c. It parses only a text that has changed.
-func parseVersion(c *Config, srv *ServerState) parsedVersion {
-	text := versionText(c, srv)
-	if text == srv.version.text {
-		return srv.version
-	}
-	value, _ := version.NewVersion(text) // nil if it does not parse
-	return parsedVersion{text, value}
-}
-
-// noteVersion takes up a new version of srv, with a warning if it does not parse.
-func noteVersion(c *Config, srv *ServerState) {
-	v := parseVersion(c, srv)
-	if srv.version, srv.Warning = v, ""; v.value == nil && v.text != "" {
-		srv.Warning = fmt.Sprintf("its version %q does not parse, so it counts as not known", v.text)
-	}
-}
 
 type generation int8
 
@@ -87,7 +28,7 @@ const (
 type migration struct {
 	Upgrade
 	generations []generation // by position in State.Servers; nil without a migration
-	ready       bool         // the new servers can take every vote
+	ready       bool         // there are new servers for every vote
 }
 
 // rightVersion reports whether the version of a server speaks for its having a vote. Until the new
@@ -144,43 +85,57 @@ func planMigration(s *State, size int) (m migration) {
 	return m
 }
 
-// sort finds the target version, and which members are on it.
+// sort finds the target version, and which members are on it. Parsing and comparing are slow and
+// versions are few, so it takes up each text once.
 func (m *migration) sort(s *State) {
-	var target parsedVersion
-	compared := map[string]bool{} // comparing is slow, and versions are few
+	var target *version.Version
+	compared := map[string]bool{}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		v := parseVersion(&s.Config, srv)
-		if v.value == nil || compared[v.text] || !srv.member() || !srv.Eligible || !srv.voter() && !srv.welcome() {
+		text := versionText(&s.Config, srv)
+		if compared[text] || !srv.member() || !srv.Eligible || !srv.voter() && !srv.wanted() {
 			continue
 		}
-		if compared[v.text] = true; target.value == nil || v.value.GreaterThan(target.value) {
-			target = v
+		compared[text] = true
+		if v, err := version.NewVersion(text); err == nil && (target == nil || v.GreaterThan(target)) {
+			target, m.TargetVersion = v, text
 		}
 	}
-	m.TargetVersion, m.generations = target.text, make([]generation, len(s.Servers))
 
+	m.generations = make([]generation, len(s.Servers))
 	known := map[string]generation{}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		v := parseVersion(&s.Config, srv)
-		if v.value == nil || target.value == nil || !srv.member() {
+		if target == nil || !srv.member() {
 			continue
 		}
-		if known[v.text] == unknownGeneration {
-			if known[v.text] = newGeneration; v.value.LessThan(target.value) {
-				known[v.text] = oldGeneration
-			}
+		text := versionText(&s.Config, srv)
+		g, found := known[text]
+		if !found {
+			g = generationOf(text, target)
+			known[text] = g
 		}
-		if m.generations[i] = known[v.text]; m.generations[i] == oldGeneration {
+		switch m.generations[i] = g; g {
+		case oldGeneration:
 			m.Old = append(m.Old, srv.ID)
-		} else {
+		case newGeneration:
 			m.New = append(m.New, srv.ID)
 		}
 	}
 }
 
-// shortfall says why the healthy new servers cannot take every vote, or nothing if they can.
+func generationOf(text string, target *version.Version) generation {
+	switch v, err := version.NewVersion(text); {
+	case err != nil:
+		return unknownGeneration
+	case v.LessThan(target):
+		return oldGeneration
+	default:
+		return newGeneration
+	}
+}
+
+// shortfall says why the healthy new servers cannot replace every voter, or nothing if they can.
 func (m *migration) shortfall(s *State, size int) string {
 	fit, covered := 0, map[string]bool{"": true}
 	for i, g := range m.generations {

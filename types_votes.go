@@ -5,7 +5,38 @@ import (
 	"slices"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/quorum"
 )
+
+// votes is the arithmetic of one configuration.
+type votes struct {
+	voters     int
+	responsive int // of the voters
+}
+
+func countVotes(s *State) (v votes) {
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.voter() {
+			v = v.plus(srv, 1)
+		}
+	}
+	return v
+}
+
+// plus returns the votes with srv's vote added (1) or dropped (-1).
+func (v votes) plus(srv *ServerState, n int) votes {
+	v.voters += n
+	if srv.Responsive {
+		v.responsive += n
+	}
+	return v
+}
+
+func (v votes) majority() int { return quorum.Majority(v.voters) }
+
+// tolerance is negative without a responsive majority.
+func (v votes) tolerance() int { return quorum.Tolerance(v.voters, v.responsive) }
 
 // SafeToStop tells whether the cluster keeps a quorum if these servers stop now, and why. It counts
 // only stable voters, so a server that has just restarted must prove itself before the next may go.
@@ -45,4 +76,12 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 	default:
 		return true, reason
 	}
+}
+
+// count returns "1 voter" or "2 voters".
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
 }

@@ -3,13 +3,15 @@ package autopilot
 import (
 	"context"
 	"fmt"
-	"sync"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // stillRaft is a leader to which nothing happens. A real one with thousands of followers would
@@ -44,19 +46,19 @@ func steady(t testing.TB, servers int) (pass func()) {
 	}
 	a, err := New(r, list, list)
 	require.NoError(t, err)
-	l := a.newLeadership(t.Context(), tenure{1, r.members[0].ID, r.members[0].Address}, new(sync.WaitGroup))
+	l := a.newLeadership(t.Context(), raftops.Leader{Term: 1, ID: r.members[0].ID, Address: r.members[0].Address}, new(call.Group))
 	for _, m := range r.members[1:] {
 		l.contacts.Report(m.ID, m.Address, Stats{ID: m.ID, Term: 1, LastIndex: 100})
 	}
 	pass = func() {
-		config, _ := l.delegate.Config(l.ctx)
-		known, _ := l.delegate.KnownServers(l.ctx)
-		listing, _ := l.view.list.update(known)
-		l.view.accept(reading{config: &config, list: listing})
+		config, _ := a.delegate.Config(t.Context())
+		known, _ := a.delegate.KnownServers(t.Context())
+		listing, _ := l.observer.list.update(known)
+		l.observer.accept(reading{config: &config, list: listing})
 		l.pass()
 	}
 	pass()
-	require.True(t, l.published.state.Healthy)
+	require.True(t, l.publisher.state.Healthy)
 	t.Cleanup(func() { assert.EqualValues(t, 1, a.revision.Load(), "nothing changed") })
 	return pass
 }

@@ -1,9 +1,12 @@
 package autopilot
 
 import (
+	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -97,7 +100,88 @@ func (c Config) equal(o Config) bool {
 		slices.Equal(c.Drained, o.Drained) && c.Paused == o.Paused
 }
 
-// pulse is the longest that the leader goes without looking at the cluster.
-func (c Config) pulse() time.Duration {
+// checkInterval is the longest that the leader goes without looking at the cluster.
+func (c Config) checkInterval() time.Duration {
 	return max(c.LastContactThreshold/4, 5*time.Millisecond)
+}
+
+// MarshalJSON writes the keys of a cluster file's config, with durations such as "1m30s".
+func (c Config) MarshalJSON() ([]byte, error) { return json.Marshal(c.wire()) }
+
+// UnmarshalJSON sets the fields that data names and leaves the others, so decode into DefaultConfig.
+// It skips unknown keys, which a later release may have stored.
+func (c *Config) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, c.wire()) }
+
+// wireConfig points into a Config.
+type wireConfig struct {
+	CleanupDeadServers      *bool            `json:"cleanup_dead_servers"`
+	MinQuorum               *int             `json:"min_quorum"`
+	LastContactThreshold    *duration        `json:"last_contact_threshold"`
+	MaxTrailingLogs         *uint64          `json:"max_trailing_logs"`
+	ServerStabilizationTime *duration        `json:"server_stabilization_time"`
+	StaleGrace              *duration        `json:"stale_grace"`
+	DeadServerThreshold     *duration        `json:"dead_server_threshold"`
+	TargetVoters            *int             `json:"target_voters"`
+	ZoneTag                 *string          `json:"zone_tag"`
+	UpgradeMigration        *bool            `json:"upgrade_migration"`
+	VersionTag              *string          `json:"version_tag"`
+	Drained                 *[]raft.ServerID `json:"drained"`
+	Paused                  *bool            `json:"paused"`
+}
+
+func (c *Config) wire() *wireConfig {
+	return &wireConfig{
+		&c.CleanupDeadServers, &c.MinQuorum, (*duration)(&c.LastContactThreshold), &c.MaxTrailingLogs,
+		(*duration)(&c.ServerStabilizationTime), (*duration)(&c.StaleGrace), (*duration)(&c.DeadServerThreshold),
+		&c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained, &c.Paused,
+	}
+}
+
+type duration time.Duration
+
+func (d duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
+
+func (d *duration) UnmarshalText(text []byte) error {
+	parsed, err := time.ParseDuration(string(text))
+	if err == nil {
+		*d = duration(parsed)
+	}
+	return err
+}
+
+// A ConfigStore keeps the Config. The application replicates it, usually through its FSM, so that
+// what operators decide outlasts a change of leader and a restart.
+type ConfigStore interface {
+	// Load returns the Config, and an index that changes whenever the Config does. It may answer
+	// from this server's own copy.
+	Load(ctx context.Context) (c Config, index uint64, err error)
+	// CompareAndSet stores c, which is valid, if the index is still the one given, and reports
+	// whether it did. It is called on the leader.
+	CompareAndSet(ctx context.Context, c Config, index uint64) (bool, error)
+}
+
+// MemoryStore returns a ConfigStore that starts with c and is not replicated. It suits tests, and
+// a Config that never changes.
+func MemoryStore(c Config) ConfigStore { return &memoryStore{config: c.clone(), index: 1} }
+
+type memoryStore struct {
+	mu     sync.Mutex
+	config Config
+	index  uint64
+}
+
+func (m *memoryStore) Load(context.Context) (Config, uint64, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.config.clone(), m.index, nil
+}
+
+func (m *memoryStore) CompareAndSet(_ context.Context, c Config, index uint64) (bool, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if index != m.index {
+		return false, nil
+	}
+	m.config, m.index = c.clone(), index+1
+	return true, nil
 }

@@ -1,0 +1,223 @@
+package autopilot
+
+import (
+	"context"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/raftops"
+)
+
+// An executor takes one step at a time through the phases of an attempt. Only the loop uses it.
+type executor struct {
+	application application
+	submitter   submitter
+	reader      *delegateReader
+	contacts    contacts
+	requests    *requestQueue
+	memory      *memory
+	runner      *call.Runner
+	log         hclog.Logger
+
+	attempt *attempt // the latest; never nil
+}
+
+// execute moves the next step along as far as it can without waiting. A request by hand goes ahead
+// of the planner's own step. It reports whether the next pass should follow at once.
+func (e *executor) execute(o *observation, proposal Proposal, d decision) (again bool) {
+	s, at := &o.state, e.attempt
+	if at.phase == attemptSubmitted {
+		return false
+	}
+	req, byHand := e.nextRequest(o, proposal)
+	if req != nil {
+		d = byHand
+	}
+	if d.step.Action == "" || o.progressOf(d.step.ID).busy(d.step.Action) {
+		e.enter(attemptIdle, s.Time)
+		return false
+	}
+	if !at.serves(s, d, req) || o.stoodStill {
+		e.begin(o, d, req)
+		return false
+	}
+
+	if at.phase == attemptReading && at.index != 0 && o.reading >= at.reading {
+		e.prove(s)
+	}
+	if at.phase != attemptProving || !at.proved(s) {
+		return false
+	}
+	steps := e.application.prepare(o, d.steps(), req)
+	if steps == nil {
+		e.enter(attemptCalling, s.Time)
+		return true
+	}
+	e.submit(o, steps)
+	return false
+}
+
+// enter is the one place where an attempt changes its phase.
+func (e *executor) enter(phase attemptPhase, now time.Time) {
+	at := e.attempt
+	if at.phase == phase {
+		return
+	}
+	if at.phase == attemptProving {
+		e.contacts.SetEager(false)
+	}
+	at.phase, at.since = phase, now
+	e.log.Debug("attempt", "action", at.action, "id", at.id, "phase", phase)
+}
+
+// begin replaces the attempt, and has the Delegate and the index of raft's configuration read.
+func (e *executor) begin(o *observation, d decision, req *request) {
+	e.enter(attemptIdle, o.state.Time)
+	at, p := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req}, o.progressOf(d.step.ID)
+	e.attempt = at
+	e.enter(attemptReading, o.state.Time)
+	if req == nil || at.action != ActionTransfer { // a leader must be able to hand over with its Delegate gone
+		at.reading = e.reader.ask()
+	}
+	e.runner.Go(func(ctx context.Context) {
+		index, err := e.submitter.configurationIndex(ctx)
+		e.runner.Post(func() {
+			if at.index = index; err != nil && at.phase == attemptReading {
+				e.fail(d.step, p, err)
+			}
+		})
+	})
+}
+
+// prove starts the wait for fresh replies.
+func (e *executor) prove(s *State) {
+	if e.enter(attemptProving, s.Time); e.attempt.needsProof(s) {
+		e.contacts.SetEager(true)
+		e.submitter.hastenReplies()
+	}
+}
+
+// submit hands the step, or both halves of a swap, to raft.
+func (e *executor) submit(o *observation, steps []Step) {
+	s, at := &o.state, e.attempt
+	// This process may have stood still, or lost and regained the lead, since it observed s.
+	if time.Since(s.Time) > 2*s.Config.checkInterval() || !e.submitter.leads() {
+		e.enter(attemptIdle, s.Time)
+		return
+	}
+	e.enter(attemptSubmitted, s.Time)
+	targets, servers := targetsOf(s, steps), make([]*progress, len(steps))
+	for i, step := range steps {
+		servers[i] = o.progressOf(step.ID)
+	}
+	e.runner.Go(func(ctx context.Context) {
+		done, err := e.submitter.submit(ctx, steps, targets, at.index)
+		for _, step := range steps[:done] {
+			e.memory.addStep(step)
+			e.log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
+		}
+		// The request is answered from here, as a transfer ends the loop before it ends itself.
+		if at.request != nil && (err != nil || at.request.endsWith(steps[0].Action)) {
+			at.request.answer(err)
+		}
+		e.runner.Post(func() { e.conclude(steps, servers, done, err) })
+		if at.request != nil && ctx.Err() != nil {
+			at.request.answer(errOutcomeUnknown)
+		}
+	})
+}
+
+// conclude notes what became of the steps, of which so many were done.
+func (e *executor) conclude(steps []Step, servers []*progress, done int, err error) {
+	for i, p := range servers[:done] {
+		p.retry = retry{}
+		switch steps[i].Action {
+		case ActionPromote:
+			p.trusted = true
+			e.memory.setFlapRecord(steps[i].ID, p.flapRecord)
+		case ActionDemote:
+			p.demoted = true
+		}
+	}
+	if err != nil {
+		failed := steps[done]
+		if done == 0 {
+			failed.Action = e.attempt.action // what the planner gave: a removal may begin with a demotion
+		}
+		e.fail(failed, servers[done], err)
+		return
+	}
+	e.enter(attemptIdle, time.Now())
+}
+
+// fail ends an attempt that raft did not take. The step is then held for a while, so that others go on.
+func (e *executor) fail(step Step, p *progress, err error) {
+	now, req := time.Now(), e.attempt.request
+	e.enter(attemptIdle, now)
+	if req != nil {
+		req.answer(err)
+	}
+	if raftops.Outdated(err) {
+		e.log.Info("raft's configuration changed under a step; planning again", "action", step.Action, "id", step.ID)
+		return
+	}
+	e.log.Warn("step failed", "action", step.Action, "id", step.ID, "error", err)
+	if req == nil {
+		p.retry.action = step.Action
+		p.retry.Fail(err, now, call.Usual)
+	}
+}
+
+// joinMembers starts the join hooks that are due for members. They need no step.
+func (e *executor) joinMembers(o *observation) { e.application.joinMembers(o, e.requests) }
+
+// submittedAt returns when the step that raft has yet to answer went to it, or zero.
+func (e *executor) submittedAt() time.Time {
+	if e.attempt.phase != attemptSubmitted {
+		return time.Time{}
+	}
+	return e.attempt.since
+}
+
+// accept queues a request by hand.
+func (e *executor) accept(r *request) {
+	r.arrived, r.reading = time.Now(), e.reader.ask()
+	e.requests.add(r)
+}
+
+// nextRequest returns the first open request that is due, with its step. It answers those that
+// need no step or are refused.
+func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, decision) {
+	s := &o.state
+	// The Delegate is told of one removal at a time, so that it drops none that the guard then holds.
+	unlisting := false
+	for _, r := range e.requests.open() {
+		action, id := r.action, r.id
+		if old := s.predecessor(id); old != nil && action == ActionAdd {
+			action, id = ActionRemove, old.ID
+		}
+		p, removes := o.progressOf(id), action == ActionRemove
+		waitedEnough := (action == ActionTransfer || s.Problem != "") && s.Time.Sub(r.arrived) >= s.Config.LastContactThreshold
+		if o.reading < r.reading && !waitedEnough || removes && unlisting || p != nil && p.busy(action) {
+			unlisting = unlisting || removes && p != nil && p.removal.unlist.Busy()
+			continue
+		}
+		d, err := planByHand(s, proposal, r.action, r.id)
+		if d.step.Action != "" {
+			return r, d
+		}
+		r.answer(err)
+	}
+	return nil, decision{}
+}
+
+// refuseRequests answers all the requests but one that raft has, which gets raft's answer.
+func (e *executor) refuseRequests(err error) {
+	for _, r := range e.requests.open() {
+		if e.attempt.phase != attemptSubmitted || e.attempt.request != r {
+			r.answer(err)
+		}
+	}
+}

@@ -1,0 +1,103 @@
+package autopilot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/contact"
+	"github.com/autopilot/autopilot/internal/raftops"
+)
+
+// A submitter is the executor's side toward raft. What takes a context waits, and runs off the loop.
+type submitter struct {
+	raft     Raft
+	term     uint64
+	runCtx   context.Context // of Run: a transfer outlasts the term
+	contacts contacts
+	memory   *memory
+}
+
+// commands has what raft is told for each step that changes its configuration.
+var commands = map[Action]raft.ConfigurationChangeCommand{
+	ActionAdd:       raft.AddNonvoter,
+	ActionReaddress: raft.AddNonvoter,
+	ActionPromote:   raft.AddVoter,
+	ActionDemote:    raft.DemoteVoter,
+	ActionRemove:    raft.RemoveServer,
+}
+
+func (s submitter) leads() bool { return raftops.Leads(s.raft, s.term) }
+
+// hastenReplies has raft send its next heartbeats now.
+func (s submitter) hastenReplies() { go s.raft.VerifyLeader() }
+
+func (s submitter) configurationIndex(ctx context.Context) (uint64, error) {
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	return raftops.ConfigurationIndex(ctx, s.raft)
+}
+
+// targetsOf returns the server of each step, at the address that it is to have.
+func targetsOf(s *State, steps []Step) []contact.Endpoint {
+	targets := make([]contact.Endpoint, len(steps))
+	for i, step := range steps {
+		targets[i] = contact.Endpoint{ID: step.ID, Address: cmp.Or(step.Address, s.find(step.ID).RaftAddress)}
+	}
+	return targets
+}
+
+// submit makes the steps on the configuration at index, sets their Times, and returns how many it
+// made. It runs them back to back, with no call to the application or the logger between them: half
+// a swap leaves three voters with no failure to spare.
+func (s submitter) submit(ctx context.Context, steps []Step, targets []contact.Endpoint, index uint64) (done int, err error) {
+	for i, to := range targets {
+		switch action := steps[i].Action; {
+		case action == ActionTransfer:
+			err = s.transfer(to)
+		case i > 0 && !s.responsive(to):
+			return i, nil // the first half took so long that the newcomer is gone
+		default:
+			index, err = s.commit(ctx, action, to, index)
+		}
+		if errors.Is(err, raft.ErrLeadershipLost) || ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+			err = errOutcomeUnknown
+		}
+		if err != nil {
+			return i, fmt.Errorf("%s %q: %w", steps[i].Action, to.ID, err)
+		}
+		steps[i].Time = time.Now()
+	}
+	return len(steps), nil
+}
+
+var errOutcomeUnknown = fmt.Errorf("this server stopped leading before the change was confirmed; ask the leader whether it was made: %w",
+	raft.ErrLeadershipLost)
+
+func (s submitter) responsive(to contact.Endpoint) bool {
+	_, verdict := s.contacts.Latest(to, time.Now())
+	return verdict == contact.Responsive
+}
+
+func (s submitter) commit(ctx context.Context, action Action, to contact.Endpoint, index uint64) (uint64, error) {
+	command, known := commands[action]
+	if !known {
+		return 0, errors.New("raft has no command for it") // and the zero command would give a vote
+	}
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	return raftops.Commit(ctx, s.raft, raftops.Change{Command: command, ID: to.ID, Address: to.Address}, index)
+}
+
+func (s submitter) transfer(to contact.Endpoint) error {
+	ctx, cancel := call.WithTimeout(s.runCtx)
+	defer cancel()
+	err := raftops.Transfer(ctx, s.raft, s.term, to.ID, to.Address)
+	s.memory.transferred(to.ID, err)
+	return err
+}

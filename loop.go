@@ -1,0 +1,146 @@
+package autopilot
+
+import (
+	"context"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/raftops"
+)
+
+// A leadership is the autopilot at work, for one term. Its loop never waits for raft or for the
+// application: other goroutines do, and post their results to it.
+type leadership struct {
+	observer  observer
+	proposer  proposer
+	publisher publisher
+	executor  executor
+
+	// What wakes the loop.
+	contacts contacts
+	runner   *call.Runner
+	incoming chan *request
+
+	raft    Raft
+	leader  raftops.Leader
+	monitor Monitor
+	reader  *delegateReader
+	memory  *memory
+	log     hclog.Logger
+	runCtx  context.Context // of Run, which outlasts the term
+	end     context.CancelFunc
+}
+
+// pass goes through the stages once, and returns when the next pass is due.
+func (l *leadership) pass() time.Time {
+	o := l.observer.observe()
+	state := &o.state
+	next := state.Time.Add(state.Config.checkInterval())
+	if self := state.find(state.Leader); self == nil || !self.voter() {
+		return next // other code has demoted this server, and it is about to step down
+	}
+
+	proposal := l.proposer.propose(state)
+	decision := reconcile(state, proposal)
+	l.publisher.publish(o, proposal.Upgrade, decision.holds, l.executor.submittedAt())
+	again := l.executor.execute(o, proposal, decision)
+	if l.publisher.shown {
+		l.executor.joinMembers(o)
+	}
+
+	if again {
+		return state.Time
+	}
+	return sooner(sooner(next, decision.deadline, state.Time), o.deadline, state.Time)
+}
+
+// run is the loop. It makes a pass whenever there is news or a deadline has come.
+func (l *leadership) run(ctx context.Context) {
+	l.log.Info("managing the cluster", "term", l.leader.Term)
+	defer l.log.Info("no longer managing the cluster", "term", l.leader.Term)
+	defer func() { l.executor.refuseRequests(l.whyEnded()) }()
+	defer l.end()
+
+	l.memory.elected()
+	l.observer.observe() // so that the Monitor finds the members
+	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, l.contacts) })
+	l.runner.Go(func(ctx context.Context) {
+		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
+		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
+			l.reader.poll(ctx, l.observer.accept)
+		}
+	})
+
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term) {
+		began := time.Now()
+		timer.Reset(time.Until(l.pass()))
+		l.memory.countPass(time.Since(began))
+
+		var incoming chan *request // none until there is a State to judge it by
+		if l.publisher.shown {
+			incoming = l.incoming
+		}
+		select {
+		case <-timer.C:
+		case <-l.contacts.Changed():
+		case result := <-l.runner.Results():
+			result()
+		case r := <-incoming:
+			l.executor.accept(r)
+		case <-ctx.Done():
+		}
+	}
+}
+
+// whyEnded returns the answer to the requests that the end of the loop has overtaken.
+func (l *leadership) whyEnded() error {
+	switch _, err := localLeader(l.raft); {
+	case err != nil:
+		return err
+	case l.runCtx.Err() != nil:
+		return ErrNotRunning
+	default:
+		return ErrNotReady // it leads again, in a later term
+	}
+}
+
+// localLeader returns a NotLeaderError unless this server leads.
+func localLeader(r Raft) (raftops.Leader, error) {
+	leader, isLocal := raftops.CurrentLeader(r)
+	if !isLocal {
+		return raftops.Leader{}, NotLeaderError{Leader: leader.ID, Address: leader.Address}
+	}
+	return leader, nil
+}
+
+// newLeadership hands each stage what it needs.
+func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader, calls *call.Group) *leadership {
+	ctx, end := context.WithCancel(runCtx)
+	runner, contacts, requests := call.NewRunner(ctx, calls), newContacts(leader.Term), new(requestQueue)
+	reader := newDelegateReader(a.delegate, a.pollInterval, runner)
+	return &leadership{
+		observer: observer{
+			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
+			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, log: a.log,
+			observation: firstObservation(leader, a.lastLeader), lingering: map[raft.ServerID]*progress{},
+		},
+		proposer:  proposer{Promoter: a.promoter},
+		publisher: publisher{memory: a.memory, revision: &a.revision, changed: &a.changed, log: a.log},
+		executor: executor{
+			application: application{
+				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
+				runner: runner, log: a.log,
+			},
+			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory},
+			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
+			attempt: new(attempt),
+		},
+		contacts: contacts, runner: runner, incoming: make(chan *request),
+		raft: a.raft, leader: leader, monitor: a.monitor, reader: reader, memory: a.memory, log: a.log, runCtx: runCtx, end: end,
+	}
+}

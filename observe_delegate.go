@@ -1,0 +1,100 @@
+package autopilot
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/signal"
+)
+
+// A reading is one answer of the Delegate. A part that failed is nil.
+type reading struct {
+	number  uint64 // the latest that had been asked for when this one began
+	config  *Config
+	list    *listing
+	problem string
+}
+
+// A delegateReader reads the Delegate off the loop.
+type delegateReader struct {
+	delegate Delegate
+	interval time.Duration
+	runner   *call.Runner
+
+	asked atomic.Uint64
+	wake  chan struct{}
+}
+
+func newDelegateReader(d Delegate, interval time.Duration, runner *call.Runner) *delegateReader {
+	return &delegateReader{delegate: d, interval: interval, runner: runner, wake: make(chan struct{}, 1)}
+}
+
+// ask returns the number that a reading will have if it begins after now, and has one begin. It may
+// be called from any goroutine.
+func (d *delegateReader) ask() uint64 {
+	defer signal.Poke(d.wake)
+	return d.asked.Add(1)
+}
+
+// poll has the loop accept each reading, until ctx ends.
+func (d *delegateReader) poll(ctx context.Context, accept func(reading)) {
+	var (
+		last    *listing
+		changed <-chan struct{}
+	)
+	timer := time.NewTimer(d.interval)
+	defer timer.Stop()
+	for ctx.Err() == nil {
+		if n, ok := d.delegate.(Notifier); ok {
+			changed = n.Changed()
+		}
+		r := d.read(ctx, last)
+		if r.list != nil {
+			last = r.list
+		}
+		d.runner.Post(func() { accept(r) })
+
+		timer.Reset(d.interval)
+		select {
+		case <-timer.C:
+		case <-changed:
+		case <-d.wake:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// read asks for the list and then for the Config, so that a slow list does not hide a pause.
+func (d *delegateReader) read(ctx context.Context, last *listing) reading {
+	r := reading{number: d.asked.Load()}
+
+	list, listErr := call.Bounded(ctx, d.runner, func(ctx context.Context) (*listing, error) {
+		servers, err := d.delegate.KnownServers(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return last.update(servers)
+	})
+	if r.list = list; listErr != nil {
+		r.problem = fmt.Sprintf("cannot use the Delegate's list of servers: %v", listErr)
+	}
+
+	config, configErr := call.Bounded(ctx, d.runner, func(ctx context.Context) (*Config, error) {
+		c, err := d.delegate.Config(ctx)
+		if err == nil {
+			err = c.Validate()
+		}
+		if err != nil {
+			return nil, err
+		}
+		c = c.clone()
+		return &c, nil
+	})
+	if r.config = config; configErr != nil {
+		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", configErr)
+	}
+	return r
+}

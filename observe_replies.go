@@ -1,0 +1,76 @@
+package autopilot
+
+import (
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/contact"
+)
+
+// contacts is what one leader has heard from the other members. It is the Monitor's Reporter.
+type contacts struct{ *contact.Table }
+
+func newContacts(term uint64) contacts {
+	return contacts{contact.NewTable(term, contactLimits(DefaultConfig()))}
+}
+
+func contactLimits(c Config) contact.Limits {
+	return contact.Limits{Silence: c.LastContactThreshold, Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
+}
+
+func (c contacts) Interval() time.Duration { return c.Limits().Interval }
+
+func (c contacts) Report(id raft.ServerID, address raft.ServerAddress, reply Stats) {
+	c.Table.Report(contact.Endpoint{ID: id, Address: address}, contact.Reply(reply))
+}
+
+// readReplies turns the replies into the facts of each member.
+func (o *observer) readReplies(lastIndex uint64) {
+	s := &o.state
+	survey := o.contacts.Survey(s.Time, lastIndex, contactLimits(s.Config))
+	s.RepliesIdentified, o.deadline = survey.Identified, survey.Deadline
+	others := survey.Members // in the order of s.Servers
+	for i, p := range o.progress {
+		switch srv := &s.Servers[i]; {
+		case !srv.member():
+		case srv.ID == s.Leader:
+			srv.Answering, srv.OwnAddress = true, o.address
+			srv.setFigures(s.Time, s.Term, lastIndex, lastIndex)
+		default:
+			f := &others[0]
+			others = others[1:]
+			srv.Answering, srv.Lagging, srv.Loading = f.Verdict != contact.Silent, f.Verdict == contact.Lagging, f.Loading
+			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
+			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
+			if f.Interrupted {
+				srv.HealthySince = time.Time{}
+			}
+			if !srv.Answering {
+				srv.SilentSince = later(p.silentFrom, f.At)
+			}
+		}
+	}
+}
+
+// refresh brings the clock and the figures of a copy of the State up to date, between passes.
+func (c contacts) refresh(s *State, leaderIndex uint64) {
+	s.Time = time.Now()
+	for i := range s.Servers {
+		switch srv := &s.Servers[i]; {
+		case !srv.member():
+		case srv.ID == s.Leader:
+			srv.setFigures(s.Time, s.Term, leaderIndex, leaderIndex)
+		default:
+			if h, _ := c.Latest(contact.Endpoint{ID: srv.ID, Address: srv.RaftAddress}, s.Time); !h.At.IsZero() {
+				srv.setFigures(h.At, h.Term, h.LastIndex, leaderIndex)
+			} else {
+				srv.setFigures(srv.LastContact, srv.Term, srv.LastIndex, leaderIndex)
+			}
+		}
+	}
+}
+
+func (s *ServerState) setFigures(at time.Time, term, index, leaderIndex uint64) {
+	s.LastContact, s.Term, s.LastIndex, s.Lag = at, term, index, leaderIndex-min(leaderIndex, index)
+}

@@ -1,0 +1,65 @@
+package autopilot
+
+import (
+	"fmt"
+
+	"github.com/hashicorp/raft"
+)
+
+// planByHand puts a requested step before the guard. With no step and no error, there is nothing to do.
+func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (decision, error) {
+	p := newPlanner(s, proposal)
+	m := move{action: action, server: s.find(id), byHand: true}
+	switch {
+	case action == ActionAdd:
+		return p.addByHand(id)
+	case action == ActionTransfer && id == "":
+		if m.server = p.nextLeader(); m.server == nil {
+			return decision{}, Hold{Action: action, ID: s.Leader, Rule: RuleLeader, Reason: "no healthy voter that stays can take over"}
+		}
+	case m.server == nil || !m.server.member():
+		return decision{}, fmt.Errorf("%s %q: %w", action, id, ErrUnknownServer)
+	case action == ActionTransfer && id == s.Leader:
+		return decision{}, nil
+	case action == ActionTransfer:
+		if h, unfit := p.unfitToLead(id); unfit {
+			return decision{}, m.hold(RuleLeader, h.Reason)
+		}
+	case s.Problem != "":
+		return decision{}, m.hold(RuleDelegate, s.Problem)
+	}
+	return p.grant(m, askedByHand)
+}
+
+const askedByHand = "it was asked for by hand"
+
+// addByHand plans the next step toward having a server in raft's configuration at its listed address.
+func (p *planner) addByHand(id raft.ServerID) (decision, error) {
+	s := p.state
+	srv, old := s.find(id), s.predecessor(id)
+	switch {
+	case s.Problem != "":
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: s.Problem}
+	case srv == nil || !srv.wanted():
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: "it is not listed as alive or unknown; list it first"}
+	case srv.ListConflict:
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleListConflict, Reason: listedTwice}
+	case srv.Address == srv.RaftAddress:
+		return decision{}, nil
+	case old != nil && !s.watchedTooBriefly(old): // nobody has asked for this removal, so silence must be proven
+		return p.grant(move{action: ActionRemove, server: old, byHand: true}, whySuperseded(old))
+	case srv.member():
+		return p.grant(move{action: ActionReaddress, server: srv, address: srv.Address, byHand: true}, askedByHand)
+	default:
+		return p.grant(move{action: ActionAdd, server: srv, address: srv.Address, byHand: true}, askedByHand)
+	}
+}
+
+// grant makes m the step, or returns the Hold on it.
+func (p *planner) grant(m move, reason string) (decision, error) {
+	if h, held := p.obstacle(m); held {
+		return decision{}, h
+	}
+	p.take(m, reason)
+	return p.decision, nil
+}

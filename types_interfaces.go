@@ -1,0 +1,92 @@
+package autopilot
+
+import (
+	"context"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// Raft is the part of *raft.Raft that the autopilot uses. Tests wrap it to inject faults.
+type Raft interface {
+	State() raft.RaftState
+	CurrentTerm() uint64
+	LastIndex() uint64
+	LeaderWithID() (raft.ServerAddress, raft.ServerID)
+	GetConfiguration() raft.ConfigurationFuture
+	RegisterObserver(*raft.Observer)
+	DeregisterObserver(*raft.Observer)
+
+	Barrier(timeout time.Duration) raft.Future
+	VerifyLeader() raft.Future
+	AddVoter(id raft.ServerID, address raft.ServerAddress, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	AddNonvoter(id raft.ServerID, address raft.ServerAddress, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	DemoteVoter(id raft.ServerID, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	RemoveServer(id raft.ServerID, prevIndex uint64, timeout time.Duration) raft.IndexFuture
+	LeadershipTransferToServer(id raft.ServerID, address raft.ServerAddress) raft.Future
+}
+
+// A Delegate tells the autopilot what the application knows and raft does not. Only the leader
+// calls it. Its methods may be called concurrently, and may call State.
+type Delegate interface {
+	// Config returns the current settings, which should be the same on every server.
+	Config(context.Context) (Config, error)
+	// KnownServers returns every server that should be in the cluster, this one included, in any
+	// order. While it is unsure it should return an error: the autopilot then changes nothing.
+	KnownServers(context.Context) ([]Server, error)
+	// RemoveFailedServer is called before a listed server is removed from raft's configuration.
+	// The Delegate should stop listing it until it returns. An error holds the removal.
+	RemoveFailedServer(context.Context, Server) error
+}
+
+// A Notifier is a Delegate that tells when its answers change, so that the autopilot need not wait
+// for its next poll.
+type Notifier interface {
+	// Changed returns a channel that is closed, or receives a value, at the next change. It is
+	// called again before each read.
+	Changed() <-chan struct{}
+}
+
+// A Hook does the application's own work when a server joins or leaves. It runs on the leader.
+//
+// It must be idempotent: it is called until it succeeds, and again by each new leader. It may take
+// as long as it needs, and must stop when ctx ends, as another leader may be at work by then. While
+// it fails or runs it holds that server alone. Within one term and one Run, no two hooks for
+// a server overlap.
+type Hook func(ctx context.Context, server Server, others []Server) error
+
+// A Monitor tells the leader what the other members reply. Package monitor has one that listens to
+// raft's own traffic, and one that polls an RPC of the application's.
+type Monitor interface {
+	// Watch reports every reply until ctx ends, which it does with this server's leadership.
+	// A member with no report for LastContactThreshold is not answering.
+	Watch(ctx context.Context, r Reporter)
+}
+
+// A Reporter is the autopilot's side of a Monitor. Its methods are safe for concurrent use and do
+// not wait.
+type Reporter interface {
+	// Members returns the members other than the leader. The slice must not be changed.
+	Members() []raft.Server
+	// Interval returns how often a member should be heard from to count as answering throughout.
+	Interval() time.Duration
+	// Report records that the member was asked at its address, and what it replied.
+	Report(id raft.ServerID, address raft.ServerAddress, reply Stats)
+}
+
+// Stats is what one reply tells of a server.
+type Stats struct {
+	// ID is who replied, if the reply tells. The reply counts for no other member.
+	ID raft.ServerID
+	// Address is where the server says it is, if the reply tells.
+	Address raft.ServerAddress
+	// Term is the server's raft term.
+	Term uint64
+	// LastIndex is the last entry that the server shares with the leader, or 0 if none is known.
+	LastIndex uint64
+	// Loading is true while it installs a snapshot.
+	Loading bool
+	// Age is how old the figures are, if they come from a cache. The server is heard from as of then,
+	// so that old figures do not pass for the fresh reply that a change of votes waits for.
+	Age time.Duration
+}

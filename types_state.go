@@ -1,0 +1,251 @@
+package autopilot
+
+import (
+	"cmp"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// State is the cluster as its leader sees it. Its JSON has all that the planner goes by, so a
+// decoded State gives the same Forecast.
+type State struct {
+	// Revision grows whenever this process publishes a change.
+	Revision uint64        `json:"revision"`
+	Time     time.Time     `json:"time"`
+	Term     uint64        `json:"term"`
+	Leader   raft.ServerID `json:"leader"`
+	// Elected is when this leader began to watch. None of its clocks is older.
+	Elected time.Time `json:"elected,omitzero"`
+	// LastLeader is the leader before this one, if this server knew it.
+	LastLeader raft.ServerID `json:"last_leader,omitempty"`
+	// RepliesIdentified means that the Monitor's replies tell who sent them.
+	RepliesIdentified bool   `json:"replies_identified,omitempty"`
+	Config            Config `json:"config"`
+
+	// Problem says why nothing is being changed when the Delegate fails or its answer is invalid.
+	// Config and the servers' records are then the last good ones.
+	Problem string `json:"problem,omitempty"`
+
+	// Healthy is true if every member is healthy.
+	Healthy bool `json:"healthy"`
+	// FailureTolerance is the number of responsive voters beyond a majority.
+	FailureTolerance int `json:"failure_tolerance"`
+	// OptimisticFailureTolerance is healthy voters and standbys beyond a majority: how many servers
+	// may fail one by one, with time for a standby to step in after each.
+	OptimisticFailureTolerance int `json:"optimistic_failure_tolerance"`
+	// Zones has the redundancy zones, sorted by name.
+	Zones []Zone `json:"zones,omitempty"`
+	// Upgrade is the Promoter's account of the migration between versions.
+	Upgrade Upgrade `json:"upgrade"`
+
+	// Servers has every server that is listed or in raft's configuration, sorted by ID.
+	Servers []ServerState `json:"servers"`
+	// Holds has what the autopilot would do and may not, sorted by ID.
+	Holds []Hold `json:"holds"`
+	// Blocked has the steps that would wait for a callback or a retry if they were due, sorted by ID.
+	// One without an ID stands for every server. Those that are due are in Holds too.
+	Blocked []Hold `json:"blocked,omitempty"`
+	// Steps has the last 64 changes that this process made, oldest first.
+	Steps []Step `json:"steps"`
+}
+
+// ServerState is one server as the leader sees it. Of a State built by hand, Forecast needs only the
+// record, the facts and the clocks.
+type ServerState struct {
+	// Server is the record as listed. A stale server keeps its last one.
+	Server
+
+	// The facts.
+
+	RaftAddress raft.ServerAddress `json:"raft_address,omitempty"`
+	Suffrage    Suffrage           `json:"suffrage"`
+	// Stale means in raft's configuration and not in the Delegate's list.
+	Stale bool `json:"stale"`
+	// Answering means it replied under its own ID within LastContactThreshold.
+	Answering bool `json:"answering"`
+	// Lagging means it answers from another term or has not caught up.
+	Lagging bool `json:"lagging"`
+	// Loading means it is installing a snapshot.
+	Loading bool `json:"loading,omitempty"`
+	// ListConflict means listed twice, with live records that disagree.
+	ListConflict bool `json:"list_conflict,omitempty"`
+
+	// What the leader remembers of it.
+
+	// MemberBeforeElection means it has been a member for as long as this leader has led.
+	MemberBeforeElection bool `json:"member_before_election,omitempty"`
+	// Demoted means this leader has demoted it.
+	Demoted bool `json:"demoted,omitempty"`
+	// Flaps is how many times its stabilization time is doubled.
+	Flaps uint8 `json:"flaps,omitempty"`
+	// AwaitsRequest means it is no member, joins are on request, and no call to Add is under way.
+	AwaitsRequest bool `json:"awaits_request,omitempty"`
+	// AwaitsJoinHook means it has no vote, and the join hook has yet to succeed for it.
+	AwaitsJoinHook bool `json:"awaits_join_hook,omitempty"`
+	// Leaving means its removal has begun with a demotion or the leave hook.
+	Leaving bool `json:"leaving,omitempty"`
+	// HadVote means it was a voter until that demotion.
+	HadVote bool `json:"had_vote,omitempty"`
+
+	// What follows from them. The flags stand together, as every pass reads them many times.
+
+	// Responsive means answering and not lagging.
+	Responsive bool `json:"responsive"`
+	// Healthy means responsive, and listed as alive or unknown.
+	Healthy bool `json:"healthy"`
+	// Stable means healthy for the whole stabilization time.
+	Stable bool `json:"stable"`
+	// Failed means listed as failed or left, or as unknown and not answering.
+	Failed bool `json:"failed"`
+	// Superseded means gone, with another server at its address.
+	Superseded bool `json:"superseded"`
+	// Draining means named in Config.Drained, or set to Drain.
+	Draining bool `json:"draining"`
+	// Eligible means the Promoter accepts its type as a voter.
+	Eligible bool     `json:"eligible"`
+	NodeType NodeType `json:"node_type"`
+	// Reason says why the server is not healthy.
+	Reason string `json:"reason,omitempty"`
+
+	// What replies tell of addresses.
+
+	// OwnAddress is where the server says it is.
+	OwnAddress raft.ServerAddress `json:"own_address,omitempty"`
+	// Usurper is another server that replies at RaftAddress.
+	Usurper raft.ServerID `json:"usurper,omitempty"`
+
+	// What the record means under the Config.
+
+	// Zone is the value of the tag that Config.ZoneTag names.
+	Zone string `json:"zone,omitempty"`
+	// Warning says what is wrong with its record, such as a version that does not parse.
+	Warning string `json:"warning,omitempty"`
+
+	// The clocks. Each is zero unless its condition holds.
+
+	HealthySince time.Time `json:"healthy_since,omitzero"`
+	SilentSince  time.Time `json:"silent_since,omitzero"`
+	StaleSince   time.Time `json:"stale_since,omitzero"`
+	// WatchedSince is when the leader began or resumed watching a member at RaftAddress. Its silence
+	// counts for nothing until LastContactThreshold after that.
+	WatchedSince time.Time `json:"watched_since,omitzero"`
+	// StableAt is when a healthy server's stabilization time ends.
+	StableAt time.Time `json:"stable_at,omitzero"`
+
+	// The latest figures. LastContact is zero if the server has not replied to this leader.
+
+	LastContact time.Time `json:"last_contact,omitzero"`
+	Term        uint64    `json:"term"`
+	LastIndex   uint64    `json:"last_index"`
+	Lag         uint64    `json:"lag"` // entries behind the leader
+}
+
+// Zone is one redundancy zone: the potential voters that share a value of Config.ZoneTag.
+type Zone struct {
+	Name    string          `json:"name"`
+	Servers []raft.ServerID `json:"servers"`
+	Voters  []raft.ServerID `json:"voters"`
+	// FailureTolerance is how many of its healthy servers it can lose and still have one.
+	FailureTolerance int `json:"failure_tolerance"`
+}
+
+// Upgrade is how far the votes have moved to the highest version.
+type Upgrade struct {
+	Status UpgradeStatus `json:"status"`
+	// Reason says what the migration is doing or waiting for, or why there is none.
+	Reason string `json:"reason,omitempty"`
+	// TargetVersion is the highest version among the servers that may vote.
+	TargetVersion string `json:"target_version,omitempty"`
+	// New and Old are the members on that version or above, and below it. One whose version is not
+	// known is in neither.
+	New []raft.ServerID `json:"new,omitempty"`
+	Old []raft.ServerID `json:"old,omitempty"`
+}
+
+// UpgradeStatus is a stage of an upgrade, in the words of Consul and Vault.
+type UpgradeStatus string
+
+// The stages of an upgrade.
+const (
+	UpgradeDisabled           UpgradeStatus = "disabled"
+	UpgradeIdle               UpgradeStatus = "idle"             // no member is on an old version
+	UpgradeAwaitNewVoters     UpgradeStatus = "await-new-voters" // too few new servers to take the votes
+	UpgradePromoting          UpgradeStatus = "promoting"
+	UpgradeDemoting           UpgradeStatus = "demoting"
+	UpgradeLeaderTransfer     UpgradeStatus = "leader-transfer"
+	UpgradeAwaitNewServers    UpgradeStatus = "await-new-servers"    // the votes have moved; the new servers are fewer than the old
+	UpgradeAwaitServerRemoval UpgradeStatus = "await-server-removal" // the old servers can go
+)
+
+func (s *ServerState) voter() bool  { return s.Suffrage == Voter }
+func (s *ServerState) member() bool { return s.Suffrage != NonMember }
+
+// wanted reports whether the application wants s in the cluster.
+func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
+
+// claimsAddress reports whether s is listed at an address that raft does not have for it, and is to get it.
+func (s *ServerState) claimsAddress() bool {
+	return s.wanted() && !s.ListConflict && !s.AwaitsRequest && s.Address != s.RaftAddress
+}
+
+// potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass MinQuorum.
+func (s *ServerState) potentialVoter() bool {
+	return s.voter() || s.member() && s.Eligible && !s.Leaving
+}
+
+// Server returns the server with the given ID.
+func (s State) Server(id raft.ServerID) (ServerState, bool) {
+	if i := s.index(id); i >= 0 {
+		return s.Servers[i], true
+	}
+	return ServerState{}, false
+}
+
+// With returns the IDs of the servers that have the given suffrage.
+func (s State) With(suffrage Suffrage) []raft.ServerID {
+	ids := []raft.ServerID{}
+	for i := range s.Servers {
+		if s.Servers[i].Suffrage == suffrage {
+			ids = append(ids, s.Servers[i].ID)
+		}
+	}
+	return ids
+}
+
+// index returns the position of a server in s.Servers, or -1.
+func (s State) index(id raft.ServerID) int {
+	i, found := sort.Find(len(s.Servers), func(i int) int { return cmp.Compare(id, s.Servers[i].ID) })
+	if !found {
+		return -1
+	}
+	return i
+}
+
+// find returns the server with the given ID, or nil.
+func (s State) find(id raft.ServerID) *ServerState {
+	if i := s.index(id); i >= 0 {
+		return &s.Servers[i]
+	}
+	return nil
+}
+
+// clone returns a State that shares nothing a caller could change.
+func (s State) clone() State {
+	s.Config = s.Config.clone()
+	s.Servers = slices.Clone(s.Servers)
+	for i := range s.Servers {
+		s.Servers[i].Server = s.Servers[i].clone()
+	}
+	s.Zones = slices.Clone(s.Zones)
+	for i := range s.Zones {
+		z := &s.Zones[i]
+		z.Servers, z.Voters = slices.Clone(z.Servers), slices.Clone(z.Voters)
+	}
+	s.Upgrade.New, s.Upgrade.Old = slices.Clone(s.Upgrade.New), slices.Clone(s.Upgrade.Old)
+	s.Holds, s.Blocked = append([]Hold{}, s.Holds...), slices.Clone(s.Blocked)
+	s.Steps = append([]Step{}, s.Steps...)
+	return s
+}
