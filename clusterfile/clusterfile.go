@@ -15,7 +15,6 @@ package clusterfile
 import (
 	"cmp"
 	"io"
-	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -48,11 +47,17 @@ func Read(r io.Reader) (Cluster, error) {
 		return Cluster{}, err
 	}
 	c := Cluster{State: autopilot.State{Time: now, Config: autopilot.DefaultConfig()}}
-	var leader, servers doc.Value
+	var leader, servers, blocked doc.Value
 	err = root.Fields(
 		doc.Key("config", func(v doc.Value) error { return readConfig(v, &c.State.Config) }),
 		doc.Key("leader", func(v doc.Value) error { leader = v; return doc.Text(&c.State.Leader)(v) }),
 		doc.Key("servers", func(v doc.Value) error { servers = v; return nil }),
+		doc.Key("term", doc.Natural(&c.State.Term)),
+		doc.Key("led_for", ago(&c.State.Elected)),
+		doc.Key("last_leader", doc.Text(&c.State.LastLeader)),
+		doc.Key("replies_identified", doc.Boolean(&c.State.RepliesIdentified)),
+		doc.Key("problem", doc.Verbatim(&c.State.Problem)),
+		doc.Key("blocked", func(v doc.Value) error { blocked = v; return nil }),
 	)
 	switch {
 	case err != nil:
@@ -71,7 +76,49 @@ func Read(r io.Reader) (Cluster, error) {
 	case s.Suffrage != autopilot.Voter:
 		return Cluster{}, leader.Errorf("%q is no voter", c.State.Leader)
 	}
+	if blocked.Node != nil {
+		if err := blocked.Each(c.readBlocked); err != nil {
+			return Cluster{}, err
+		}
+	}
 	return c, nil
+}
+
+// ago reads how long ago something began.
+func ago(to *time.Time) func(doc.Value) error {
+	return func(v doc.Value) error {
+		var d time.Duration
+		err := doc.Duration(&d)(v)
+		*to = now.Add(-d)
+		return err
+	}
+}
+
+func (c *Cluster) readBlocked(v doc.Value) error {
+	var h autopilot.Hold
+	err := v.Fields(
+		doc.Key("action", doc.OneOf(&h.Action, autopilot.ActionAdd, autopilot.ActionReaddress, autopilot.ActionPromote,
+			autopilot.ActionDemote, autopilot.ActionTransfer, autopilot.ActionRemove)),
+		doc.Key("id", doc.Text(&h.ID)),
+		doc.Key("rule", doc.OneOf(&h.Rule, autopilot.RuleDelegate, autopilot.RuleHook, autopilot.RuleRetry)),
+		doc.Key("reason", doc.Verbatim(&h.Reason)),
+		doc.Key("ends_in", func(v doc.Value) error {
+			var d time.Duration
+			err := doc.Duration(&d)(v)
+			h.Until = now.Add(d)
+			return err
+		}),
+	)
+	switch _, found := c.State.Server(h.ID); {
+	case err != nil:
+		return err
+	case h.Action == "" || h.Rule == "" || h.Reason == "":
+		return v.Errorf(`it needs an "action", a "rule" and a "reason"`)
+	case h.ID != "" && !found:
+		return v.Errorf("%q is not among the servers", h.ID)
+	}
+	c.State.Blocked = append(c.State.Blocked, h)
+	return nil
 }
 
 // ReadConfig reads a file that has the keys of a cluster file's config, and returns base with those set.
@@ -119,85 +166,4 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		return cmp.Or(culprit, v).Errorf("%v", err)
 	}
 	return nil
-}
-
-func (c *Cluster) readServers(list doc.Value) error {
-	ids, addresses := map[raft.ServerID]doc.Value{}, map[raft.ServerAddress]raft.ServerID{}
-	err := list.Each(func(v doc.Value) error {
-		s, err := c.readServer(v)
-		if err != nil {
-			return err
-		}
-		if first, twice := ids[s.ID]; twice {
-			return v.Errorf("the ID %q is already that of %s, on line %d", s.ID, first.Path, first.Line)
-		}
-		if holder, taken := addresses[s.RaftAddress]; taken && s.RaftAddress != "" {
-			return v.Errorf("%q and %q cannot both be at %q in raft's configuration; set raft_address, or suffrage: none",
-				holder, s.ID, s.RaftAddress)
-		}
-		ids[s.ID], addresses[s.RaftAddress] = v, s.ID
-		c.State.Servers = append(c.State.Servers, s)
-		return nil
-	})
-	slices.SortFunc(c.State.Servers, func(a, b autopilot.ServerState) int { return cmp.Compare(a.ID, b.ID) })
-	slices.Sort(c.Down)
-	return err
-}
-
-func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
-	s := autopilot.ServerState{Suffrage: autopilot.Voter}
-	status, age := "alive", time.Hour
-	var answering *bool
-	err := v.Fields(
-		doc.Key("id", doc.Text(&s.ID)),
-		doc.Key("suffrage", doc.OneOf(&s.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)),
-		doc.Key("status", doc.OneOf(&status, "alive", "unknown", "failed", "left", "stale")),
-		doc.Key("answering", func(v doc.Value) error { answering = new(bool); return doc.Boolean(answering)(v) }),
-		doc.Key("lag", doc.Natural(&s.Lag)),
-		doc.Key("for", doc.Duration(&age)),
-		doc.Key("address", doc.Text(&s.Address)),
-		doc.Key("raft_address", doc.Text(&s.RaftAddress)),
-		doc.Key("version", doc.Optional(&s.Version)),
-		doc.Key("tags", doc.Tags(&s.Tags)),
-		doc.Key("read_replica", doc.Boolean(&s.ReadReplica)),
-		doc.Key("drain", doc.Boolean(&s.Drain)),
-		doc.Key("leader_priority", doc.Integer(&s.LeaderPriority)),
-	)
-	if err != nil {
-		return s, err
-	}
-	if s.Stale = status == "stale"; !s.Stale {
-		_ = s.Status.UnmarshalText([]byte(status)) // oneOf has checked it
-	}
-	member, leads := s.Suffrage != autopilot.NonMember, s.ID == c.State.Leader
-	answers := leads || status != "failed" && status != "left"
-	if answering != nil {
-		answers = *answering
-	}
-	switch {
-	case s.ID == "":
-		return s, v.Errorf(`"id" is missing`)
-	case !member && s.Stale:
-		return s, v.Errorf("%q is neither listed (status: stale) nor in raft (suffrage: none); leave it out", s.ID)
-	case !member && s.RaftAddress != "":
-		return s, v.Errorf("%q has a raft_address but is not in raft (suffrage: none)", s.ID)
-	case leads && (!answers || s.Lag > 0):
-		return s, v.Errorf("%q is the leader, which always answers and has no lag", s.ID)
-	}
-
-	s.Address = cmp.Or(s.Address, raft.ServerAddress(s.ID+":8300"))
-	if member {
-		s.RaftAddress = cmp.Or(s.RaftAddress, s.Address)
-	}
-	if leads {
-		s.OwnAddress = s.Address
-	}
-	if !answers {
-		c.Down = append(c.Down, s.ID)
-	}
-	s.Answering = answers && (leads || s.RaftAddress == s.Address)
-	s.Lagging = s.Lag > c.State.Config.MaxTrailingLogs
-	since := now.Add(-age)
-	s.HealthySince, s.SilentSince, s.StaleSince = since, since, since // Forecast keeps those that apply
-	return s, nil
 }

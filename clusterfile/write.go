@@ -1,6 +1,7 @@
 package clusterfile
 
 import (
+	"cmp"
 	"encoding/json"
 	"time"
 
@@ -9,19 +10,45 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
-// Marshal returns a State as a cluster file in JSON. A file has one clock for each server, and none
-// of what only a running leader knows, such as flapping, so its plan may differ from the leader's own.
+// Marshal returns a leader's State as a cluster file in JSON, which gives the same forecast as the
+// State does. It leaves out the keys that make no difference to that.
 func Marshal(s autopilot.State) ([]byte, error) {
-	file := struct {
-		Config  autopilot.Config `json:"config"`
-		Leader  raft.ServerID    `json:"leader"`
-		Servers []server         `json:"servers"`
-	}{Config: s.Config, Leader: s.Leader}
-	for _, srv := range s.Servers {
-		file.Servers = append(file.Servers, export(s, srv))
+	f := file{
+		Config: s.Config, Leader: s.Leader, Term: s.Term, LedFor: age(&s, s.Elected),
+		LastLeader: s.LastLeader, RepliesIdentified: s.RepliesIdentified, Problem: s.Problem,
 	}
-	data, err := json.MarshalIndent(file, "", "  ")
+	for i := range s.Servers {
+		f.Servers = append(f.Servers, export(&s, &s.Servers[i]))
+	}
+	for _, h := range s.Blocked {
+		b := blockedStep{Action: h.Action, ID: h.ID, Rule: h.Rule, Reason: h.Reason}
+		if !h.Until.IsZero() {
+			b.EndsIn = max(0, h.Until.Sub(s.Time)).String()
+		}
+		f.Blocked = append(f.Blocked, b)
+	}
+	data, err := json.MarshalIndent(f, "", "  ")
 	return append(data, '\n'), err
+}
+
+type file struct {
+	Config            autopilot.Config `json:"config"`
+	Leader            raft.ServerID    `json:"leader"`
+	Term              uint64           `json:"term,omitempty"`
+	LedFor            string           `json:"led_for,omitempty"`
+	LastLeader        raft.ServerID    `json:"last_leader,omitempty"`
+	RepliesIdentified bool             `json:"replies_identified,omitempty"`
+	Problem           string           `json:"problem,omitempty"`
+	Servers           []server         `json:"servers"`
+	Blocked           []blockedStep    `json:"blocked,omitempty"`
+}
+
+type blockedStep struct {
+	Action autopilot.Action `json:"action"`
+	ID     raft.ServerID    `json:"id,omitempty"`
+	Rule   autopilot.Rule   `json:"rule"`
+	Reason string           `json:"reason"`
+	EndsIn string           `json:"ends_in,omitempty"`
 }
 
 type server struct {
@@ -32,25 +59,72 @@ type server struct {
 	Answering   bool               `json:"answering"`
 	Lag         uint64             `json:"lag,omitempty"`
 	For         string             `json:"for"`
+
+	WatchedFor             string              `json:"watched_for,omitempty"`
+	AnsweringAtRaftAddress bool                `json:"answering_at_raft_address,omitempty"`
+	OwnAddress             *raft.ServerAddress `json:"own_address,omitempty"`
+	Usurper                raft.ServerID       `json:"usurper,omitempty"`
+	Lagging                bool                `json:"lagging,omitempty"`
+	Loading                bool                `json:"loading,omitempty"`
+	Term                   *uint64             `json:"term,omitempty"`
+	LastIndex              *uint64             `json:"last_index,omitempty"`
+	ListConflict           bool                `json:"list_conflict,omitempty"`
+	MemberBeforeElection   bool                `json:"member_before_election,omitempty"`
+	Demoted                bool                `json:"demoted,omitempty"`
+	Flaps                  uint8               `json:"flaps,omitempty"`
+	AwaitsRequest          bool                `json:"awaits_request,omitempty"`
+	AwaitsJoinHook         bool                `json:"awaits_join_hook,omitempty"`
+	Leaving                bool                `json:"leaving,omitempty"`
+	HadVote                bool                `json:"had_vote,omitempty"`
 }
 
-func export(s autopilot.State, srv autopilot.ServerState) server {
-	e := server{Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering}
-	since := s.Time
-	switch {
-	case srv.Stale:
-		e.Status, e.Address, since = "stale", srv.RaftAddress, srv.StaleSince
-	case srv.Address != srv.RaftAddress: // as in a forecast, it is taken to answer where it is listed
-		e.RaftAddress, e.Answering = srv.RaftAddress, srv.Answering || srv.Status == autopilot.StatusAlive || srv.Status == autopilot.StatusUnknown
+func export(s *autopilot.State, srv *autopilot.ServerState) server {
+	e := server{
+		Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering,
+		For:     age(s, cmp.Or(srv.StaleSince, srv.SilentSince, srv.HealthySince, s.Time)),
+		Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
+		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
+		Leaving: srv.Leaving, HadVote: srv.HadVote,
 	}
-	if !srv.Stale && !srv.SilentSince.IsZero() {
-		since = srv.SilentSince
-	} else if srv.Healthy {
-		since = srv.HealthySince
+	if srv.Stale {
+		e.Status = "stale"
+	}
+	if s.Time.Sub(srv.WatchedSince) < s.Config.LastContactThreshold {
+		e.WatchedFor = age(s, srv.WatchedSince)
+	}
+	if srv.Address != srv.RaftAddress {
+		e.setAddresses(s, srv)
 	}
 	if srv.Lagging {
-		e.Lag = max(srv.Lag, s.Config.MaxTrailingLogs+1)
+		e.setLag(s, srv)
 	}
-	e.For = s.Time.Sub(since).Round(time.Millisecond).String()
 	return e
+}
+
+// setAddresses is for a server that raft does not have where it is listed. As in a forecast, one
+// that is wanted there is taken to answer there.
+func (e *server) setAddresses(s *autopilot.State, srv *autopilot.ServerState) {
+	e.RaftAddress, e.AnsweringAtRaftAddress = srv.RaftAddress, srv.Answering && srv.ID != s.Leader
+	e.Answering = srv.Answering || !srv.Stale && (srv.Status == autopilot.StatusAlive || srv.Status == autopilot.StatusUnknown)
+	if srv.OwnAddress != defaultOwnAddress(s, srv) {
+		e.OwnAddress = &srv.OwnAddress
+	}
+}
+
+// setLag writes the figures that tell why a server lags.
+func (e *server) setLag(s *autopilot.State, srv *autopilot.ServerState) {
+	e.Lag, e.Loading, e.Term = srv.Lag, srv.Loading, &srv.Term
+	if !srv.LastContact.IsZero() {
+		e.LastIndex = &srv.LastIndex
+	}
+	e.Lagging = !lags(s, srv) // its figures may be fresher than the verdict
+}
+
+// age returns how long ago something began, exactly, as rounding could change the order of steps.
+// It is empty for the zero Time.
+func age(s *autopilot.State, since time.Time) string {
+	if since.IsZero() {
+		return ""
+	}
+	return max(0, s.Time.Sub(since)).String()
 }

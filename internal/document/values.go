@@ -33,11 +33,19 @@ func Text[T ~string](to *T) func(Value) error {
 }
 
 // Optional reads text that may be empty.
-func Optional(to *string) func(Value) error {
+func Optional[T ~string](to *T) func(Value) error {
 	return scalar(func(v Value, s string) error {
 		if !isNull(v.Node) {
-			*to = s
+			*to = T(s)
 		}
+		return nil
+	})
+}
+
+// Verbatim reads a message, with the blanks around it.
+func Verbatim(to *string) func(Value) error {
+	return scalar(func(v Value, _ string) error {
+		*to = v.Value
 		return nil
 	})
 }

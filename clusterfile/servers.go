@@ -1,0 +1,150 @@
+package clusterfile
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	doc "github.com/autopilot/autopilot/internal/document"
+)
+
+func (c *Cluster) readServers(list doc.Value) error {
+	ids, addresses := map[raft.ServerID]doc.Value{}, map[raft.ServerAddress]raft.ServerID{}
+	err := list.Each(func(v doc.Value) error {
+		s, err := c.readServer(v)
+		if err != nil {
+			return err
+		}
+		if first, twice := ids[s.ID]; twice {
+			return v.Errorf("the ID %q is already that of %s, on line %d", s.ID, first.Path, first.Line)
+		}
+		if holder, taken := addresses[s.RaftAddress]; taken && s.RaftAddress != "" {
+			return v.Errorf("%q and %q cannot both be at %q in raft's configuration; set raft_address, or suffrage: none",
+				holder, s.ID, s.RaftAddress)
+		}
+		ids[s.ID], addresses[s.RaftAddress] = v, s.ID
+		c.State.Servers = append(c.State.Servers, s)
+		return nil
+	})
+	slices.SortFunc(c.State.Servers, func(a, b autopilot.ServerState) int { return cmp.Compare(a.ID, b.ID) })
+	slices.Sort(c.Down)
+	return err
+}
+
+// An entry is one server of a file, with the keys whose defaults follow from others.
+type entry struct {
+	autopilot.ServerState
+	status                            string
+	since                             time.Time
+	answering, answeringAtRaftAddress *bool
+	ownAddress                        *raft.ServerAddress
+}
+
+// given reads a key that must be told from its absence.
+func given[T any](to **T, read func(*T) func(doc.Value) error) func(doc.Value) error {
+	return func(v doc.Value) error {
+		*to = new(T)
+		return read(*to)(v)
+	}
+}
+
+func orElse[T any](given *T, otherwise T) T { return *cmp.Or(given, &otherwise) }
+
+func (e *entry) read(v doc.Value) error {
+	return v.Fields(
+		doc.Key("id", doc.Text(&e.ID)),
+		doc.Key("suffrage", doc.OneOf(&e.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)),
+		doc.Key("status", doc.OneOf(&e.status, "alive", "unknown", "failed", "left", "stale")),
+		doc.Key("answering", given(&e.answering, doc.Boolean)),
+		doc.Key("lag", doc.Natural(&e.Lag)),
+		doc.Key("for", ago(&e.since)),
+		doc.Key("address", doc.Text(&e.Address)),
+		doc.Key("raft_address", doc.Text(&e.RaftAddress)),
+		doc.Key("version", doc.Optional(&e.Version)),
+		doc.Key("tags", doc.Tags(&e.Tags)),
+		doc.Key("read_replica", doc.Boolean(&e.ReadReplica)),
+		doc.Key("drain", doc.Boolean(&e.Drain)),
+		doc.Key("leader_priority", doc.Integer(&e.LeaderPriority)),
+
+		// What only a running leader knows.
+		doc.Key("watched_for", ago(&e.WatchedSince)),
+		doc.Key("answering_at_raft_address", given(&e.answeringAtRaftAddress, doc.Boolean)),
+		doc.Key("own_address", given(&e.ownAddress, doc.Optional[raft.ServerAddress])),
+		doc.Key("usurper", doc.Text(&e.Usurper)),
+		doc.Key("lagging", doc.Boolean(&e.Lagging)),
+		doc.Key("loading", doc.Boolean(&e.Loading)),
+		doc.Key("term", doc.Natural(&e.Term)),
+		doc.Key("last_index", func(v doc.Value) error { e.LastContact = now; return doc.Natural(&e.LastIndex)(v) }),
+		doc.Key("list_conflict", doc.Boolean(&e.ListConflict)),
+		doc.Key("member_before_election", doc.Boolean(&e.MemberBeforeElection)),
+		doc.Key("demoted", doc.Boolean(&e.Demoted)),
+		doc.Key("flaps", func(v doc.Value) error {
+			var flaps uint64
+			err := doc.Natural(&flaps)(v)
+			e.Flaps = uint8(min(flaps, math.MaxUint8)) // far fewer reach the longest stabilization time
+			return err
+		}),
+		doc.Key("awaits_request", doc.Boolean(&e.AwaitsRequest)),
+		doc.Key("awaits_join_hook", doc.Boolean(&e.AwaitsJoinHook)),
+		doc.Key("leaving", doc.Boolean(&e.Leaving)),
+		doc.Key("had_vote", doc.Boolean(&e.HadVote)),
+	)
+}
+
+func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
+	e := entry{ServerState: autopilot.ServerState{Suffrage: autopilot.Voter, Term: c.State.Term}, status: "alive", since: now.Add(-time.Hour)}
+	err := e.read(v)
+	s := e.ServerState
+	if err != nil {
+		return s, err
+	}
+	if s.Stale = e.status == "stale"; !s.Stale {
+		_ = s.Status.UnmarshalText([]byte(e.status)) // OneOf has checked it
+	}
+	member, leads := s.Suffrage != autopilot.NonMember, s.ID == c.State.Leader
+	s.Address = cmp.Or(s.Address, raft.ServerAddress(s.ID+":8300"))
+	if member {
+		s.RaftAddress = cmp.Or(s.RaftAddress, s.Address)
+	}
+	answers := orElse(e.answering, leads || e.status != "failed" && e.status != "left")
+	s.Answering = orElse(e.answeringAtRaftAddress, answers && (leads || s.RaftAddress == s.Address))
+	s.Lagging = s.Lagging || lags(&c.State, &s)
+	switch {
+	case s.ID == "":
+		return s, v.Errorf(`"id" is missing`)
+	case !member && s.Stale:
+		return s, v.Errorf("%q is neither listed (status: stale) nor in raft (suffrage: none); leave it out", s.ID)
+	case !member && s.RaftAddress != "":
+		return s, v.Errorf("%q has a raft_address but is not in raft (suffrage: none)", s.ID)
+	case leads && (!answers || !s.Answering || s.Lag > 0 || s.Lagging):
+		return s, v.Errorf("%q is the leader, which always answers and has no lag", s.ID)
+	case e.answeringAtRaftAddress != nil && (!member || s.RaftAddress == s.Address):
+		return s, v.Errorf("%q has no raft_address other than its address; use answering, not answering_at_raft_address", s.ID)
+	case member && s.AwaitsRequest:
+		return s, v.Errorf("%q is in raft already, so it awaits no request; set suffrage: none", s.ID)
+	}
+
+	s.OwnAddress = orElse(e.ownAddress, defaultOwnAddress(&c.State, &s))
+	if !answers {
+		c.Down = append(c.Down, s.ID)
+	}
+	s.HealthySince, s.SilentSince, s.StaleSince = e.since, e.since, e.since // Forecast keeps those that apply
+	return s, nil
+}
+
+// lags reports whether the figures in a file make a server lag.
+func lags(s *autopilot.State, srv *autopilot.ServerState) bool {
+	confirmedNothing := !srv.LastContact.IsZero() && srv.LastIndex == 0
+	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.Term != s.Term || confirmedNothing
+}
+
+func defaultOwnAddress(s *autopilot.State, srv *autopilot.ServerState) raft.ServerAddress {
+	if srv.ID == s.Leader {
+		return srv.Address
+	}
+	return ""
+}

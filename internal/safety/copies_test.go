@@ -1,0 +1,110 @@
+package safety_test
+
+import (
+	"flag"
+	"math"
+	"reflect"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"pgregory.net/rapid"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/safety"
+)
+
+func TestEveryFieldOfAStateIsInItsJSON(t *testing.T) {
+	var check func(reflect.Type)
+	check = func(of reflect.Type) {
+		switch of.Kind() {
+		case reflect.Pointer, reflect.Slice, reflect.Map:
+			check(of.Elem())
+		case reflect.Struct:
+			if of == reflect.TypeFor[time.Time]() || of == reflect.TypeFor[autopilot.Config]() { // it has a test of its own
+				return
+			}
+			for _, f := range reflect.VisibleFields(of) {
+				if name := f.Tag.Get("json"); assert.True(t, f.IsExported() && name != "-" && (name != "" || f.Anonymous), "%s.%s", of, f.Name) {
+					check(f.Type)
+				}
+			}
+		}
+	}
+	check(reflect.TypeFor[autopilot.State]())
+}
+
+func TestRandomStatesGiveTheSameForecastWhenCopied(t *testing.T) {
+	if checks := flag.Lookup("rapid.checks").Value; racy.Detector { // it makes parsing slow, and CI also runs without it
+		defer func(all string) { require.NoError(t, checks.Set(all)) }(checks.String())
+		require.NoError(t, checks.Set("100"))
+	}
+	rapid.Check(t, func(t *rapid.T) { require.NoError(t, safety.CheckCopies(drawLiveState(t))) })
+}
+
+func rarely(t *rapid.T, label string) bool { return mostly(t, label, false, false, true) }
+
+// drawLiveState adds to a random cluster all that only a running leader knows.
+func drawLiveState(t *rapid.T) autopilot.State {
+	s := drawCase(t).State
+	s.Config.Paused, s.Config.MaxTrailingLogs = mostly(t, "paused", false, false, false, true), mostly[uint64](t, "trailing", 250, 0, math.MaxUint64)
+	ago := func(label string) time.Time {
+		return s.Time.Add(-rapid.SampledFrom([]time.Duration{0, 1, 300 * time.Millisecond, 400*time.Millisecond + 1, 7 * time.Second, time.Hour}).Draw(t, label))
+	}
+	anybody := func(label string) raft.ServerID { return rapid.SampledFrom(s.Servers).Draw(t, label).ID }
+	block := func(id raft.ServerID, actions ...autopilot.Action) {
+		s.Blocked = append(s.Blocked, autopilot.Hold{
+			ID: id, Action: rapid.SampledFrom(actions).Draw(t, "action"), Reason: "it failed: exit status 1\n",
+			Rule:  rapid.SampledFrom([]autopilot.Rule{autopilot.RuleRetry, autopilot.RuleHook, autopilot.RuleDelegate}).Draw(t, "rule"),
+			Until: mostly(t, "until", s.Time.Add(3*time.Second), time.Time{}, s.Time.Add(-1)),
+		})
+	}
+
+	s.Term, s.Elected, s.LastLeader, s.RepliesIdentified = 5, ago("elected"), anybody("last leader"), rapid.Bool().Draw(t, "identified")
+	if mostly(t, "problem", false, false, false, true) {
+		s.Problem = "cannot use the Delegate's list of servers: it is empty"
+	}
+	if rarely(t, "transfer failed") {
+		block("", autopilot.ActionTransfer)
+	}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		member := srv.Suffrage != autopilot.NonMember
+		srv.HealthySince, srv.SilentSince, srv.StaleSince = time.Time{}, time.Time{}, time.Time{}
+		srv.ListConflict, srv.AwaitsJoinHook = !srv.Stale && mostly(t, "conflict", false, false, false, true), srv.Suffrage != autopilot.Voter && rarely(t, "join hook")
+		if rarely(t, "blocked") {
+			block(srv.ID, autopilot.ActionAdd, autopilot.ActionReaddress, autopilot.ActionPromote, autopilot.ActionDemote, autopilot.ActionRemove)
+		}
+		if !member {
+			srv.Answering, srv.Lagging, srv.AwaitsRequest = false, false, rarely(t, "on request")
+			continue
+		}
+
+		srv.MemberBeforeElection, srv.Demoted, srv.Flaps = mostly(t, "before election", true, false), rarely(t, "demoted"), mostly[uint8](t, "flaps", 0, 1, 64)
+		srv.Leaving = rarely(t, "leaving")
+		srv.HadVote, srv.WatchedSince = srv.Leaving && rapid.Bool().Draw(t, "had vote"), ago("watched")
+		srv.OwnAddress = rapid.SampledFrom([]raft.ServerAddress{srv.Address, srv.RaftAddress, ""}).Draw(t, "own address")
+		if srv.ID != s.Leader {
+			srv.Answering = srv.Answering || rarely(t, "still answers")
+			srv.Lagging = srv.Lagging && srv.Answering
+			srv.Loading, srv.Term = rarely(t, "loading"), mostly[uint64](t, "term", s.Term, 0, 6)
+			srv.LastContact, srv.LastIndex, srv.Lag = ago("contact"), mostly[uint64](t, "index", 9, 0), mostly[uint64](t, "lag", 0, 1000)
+			if rarely(t, "usurped") {
+				srv.Usurper = anybody("usurper")
+			}
+		}
+		// A leader keeps a clock only while its condition holds.
+		if srv.Stale {
+			srv.StaleSince = ago("stale")
+		}
+		if !srv.Answering {
+			srv.SilentSince = ago("silent")
+		} else if !srv.Lagging && !srv.Stale && srv.Status <= autopilot.StatusAlive {
+			srv.HealthySince = ago("healthy")
+		}
+	}
+	return s
+}
