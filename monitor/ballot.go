@@ -43,7 +43,7 @@ func (b *ballot) check(id raft.ServerID, term uint64, h *raft.RPCHeader, binding
 	case term != b.term:
 		return nil // that election is over
 	case !voter:
-		return usurpation(id, replier)
+		return wrongReplier(id, replier)
 	case binding && counted:
 		return fmt.Errorf("asked %q, but the vote of %q has been counted already", id, replier)
 	}
@@ -51,14 +51,14 @@ func (b *ballot) check(id raft.ServerID, term uint64, h *raft.RPCHeader, binding
 	return nil
 }
 
-func usurpation(asked, replier raft.ServerID) error {
+func wrongReplier(asked, replier raft.ServerID) error {
 	return fmt.Errorf("asked %q, but %q replied", asked, replier)
 }
 
-// mayStandIn reports whether raft may count the replies of a server that is at another's address.
+// countsAtOtherAddress reports whether raft may count the replies of a server that is at another's address.
 // Only a voter's copy of the log is one that the next election can rely on, and it must count once.
-func (m *Monitor) mayStandIn(id raft.ServerID) bool {
-	if p := m.known(id); p == nil || p.speaksForItself() {
+func (m *Monitor) countsAtOtherAddress(id raft.ServerID) bool {
+	if p := m.known(id); p == nil || p.answersAtOwnAddress() {
 		return false
 	}
 	if ws := *m.watchers.Load(); len(ws) > 0 {

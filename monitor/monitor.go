@@ -99,9 +99,9 @@ func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64
 	return fresh
 }
 
-// isOwn reports whether a call would come back to this server, which has taken a member's address.
+// loopsBack reports whether a call would come back to this server, which has taken a member's address.
 // EncodePeer gives the address that a raft.ServerAddressProvider would use in its place.
-func (m *Monitor) isOwn(id raft.ServerID, target raft.ServerAddress) bool {
+func (m *Monitor) loopsBack(id raft.ServerID, target raft.ServerAddress) bool {
 	return target == m.local && m.inner.DecodePeer(m.inner.EncodePeer(id, target)) == m.local
 }
 
@@ -125,8 +125,8 @@ func (m *Monitor) sweep() {
 	}
 	m.retire(func(id raft.ServerID) bool {
 		p := m.peers[id]
-		gone := p.missed && !stays[id]
-		p.missed = !stays[id]
+		gone := p.absent && !stays[id]
+		p.absent = !stays[id]
 		return gone
 	})
 	m.sweepAt = len(m.peers) + len(stays) + 64

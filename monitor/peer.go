@@ -10,10 +10,10 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
-// stalledAfter is the number of failed appends in a row after which raft waits more than half a
+// backsOffAfter is the number of failed appends in a row after which raft waits more than half a
 // second, and up to ten, before the next. Heartbeats resume at once when the server is back, but
 // until an append gets through it can help commit nothing.
-const stalledAfter = 8
+const backsOffAfter = 8
 
 // A peer is what one term's traffic to one server at one address has shown.
 type peer struct {
@@ -21,16 +21,16 @@ type peer struct {
 	id      raft.ServerID
 	address raft.ServerAddress
 	retired atomic.Bool // the term or the address has changed, so its replies mean nothing
-	missed  bool        // from the members at the last sweep; under monitor.mu
+	absent  bool        // from the members at the last sweep; under monitor.mu
 
-	mu       sync.Mutex
-	stats    autopilot.Stats // LastIndex is the match index: what it is known to share with the leader
-	rawAddr  []byte          // stats.Address as it came
-	usurper  raft.ServerID   // who sent the last reply, if not this server
-	itself   bool            // the last call was answered by this server
-	failures int             // of appends, in a row
-	install  *install        // the snapshot under way
-	wasted   bool            // an install counted as contact and failed, and nothing has replied since
+	mu            sync.Mutex
+	stats         autopilot.Stats // LastIndex is the match index: what it is known to share with the leader
+	rawAddr       []byte          // stats.Address as it came
+	usurper       raft.ServerID   // who sent the last reply, if not this server
+	answered      bool            // the last call was answered by this server
+	failures      int             // of appends, in a row
+	install       *install        // the snapshot under way
+	installFailed bool            // an install counted as contact and failed, and nothing has replied since
 }
 
 // A mark is what was known of a peer when a call to it began.
@@ -58,10 +58,10 @@ func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntries
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	heartbeat := isHeartbeat(req)
-	p.itself = false
+	p.answered = false
 	if err != nil {
 		if !heartbeat {
-			if p.failures++; p.failures >= stalledAfter {
+			if p.failures++; p.failures >= backsOffAfter {
 				p.stats.LastIndex = 0
 			}
 		}
@@ -73,7 +73,7 @@ func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntries
 		return
 	}
 
-	p.stats.Term, p.itself, p.wasted = resp.Term, true, false
+	p.stats.Term, p.answered, p.installFailed = resp.Term, true, false
 	switch {
 	case !resp.Success, heartbeat && resp.LastLog < before.match:
 		p.stats.LastIndex = 0
@@ -116,10 +116,10 @@ func (p *peer) usurped() bool {
 	return p.usurper != ""
 }
 
-func (p *peer) speaksForItself() bool {
+func (p *peer) answersAtOwnAddress() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.itself
+	return p.answered
 }
 
 // report is called with p.mu held, so that a heartbeat and an append cannot overtake each other.

@@ -28,18 +28,18 @@ func (in *install) Read(b []byte) (int, error) {
 	p.mu.Lock()
 	if in.timer == nil && !in.over {
 		p.install, p.stats.Loading = in, true
-		in.timer = time.AfterFunc(0, in.vouch)
+		in.timer = time.AfterFunc(0, in.reportLoading)
 	}
 	p.mu.Unlock()
 	return in.Reader.Read(b)
 }
 
-// vouch reports the server as answering, and does so again before that wears off.
-func (in *install) vouch() {
+// reportLoading reports the server as answering, and does so again before that wears off.
+func (in *install) reportLoading() {
 	p := in.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if in.over || in.heartbeatsFlow || p.wasted || p.usurper != "" {
+	if in.over || in.heartbeatsFlow || p.installFailed || p.usurper != "" {
 		return
 	}
 	p.report(p.stats)
@@ -57,7 +57,7 @@ func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSn
 	in.over, p.install, p.stats.Loading = true, nil, false
 	if in.timer != nil {
 		in.timer.Stop()
-		p.wasted = err != nil
+		p.installFailed = err != nil
 	}
 	// The reply has no ID, so it is left to the next heartbeat to report.
 	if err == nil && resp.Success && p.usurper == "" {

@@ -45,15 +45,15 @@ func (t transport) Close() error {
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	p := t.monitor.peer(id, target, req.Term)
 	before := p.mark()
-	if t.monitor.isOwn(id, target) { // a leader that hears from itself steps down
+	if t.monitor.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
 		p.appended(req, resp, nil, before)
-		return usurpation(id, raft.ServerID(req.ID))
+		return wrongReplier(id, raft.ServerID(req.ID))
 	}
 	err := t.Transport.AppendEntries(id, target, req, resp)
 	p.appended(req, resp, err, before)
-	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !t.monitor.mayStandIn(raft.ServerID(replier)) {
-		return usurpation(id, raft.ServerID(replier))
+	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !t.monitor.countsAtOtherAddress(raft.ServerID(replier)) {
+		return wrongReplier(id, raft.ServerID(replier))
 	}
 	return err
 }
