@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 var errNoConfig = errors.New("AutopilotConfig returned nil")
@@ -139,7 +140,7 @@ func (s *State) complete(config *Config, p Promoter) {
 		}
 	}
 	SortServers(s.Voters, s)
-	s.FailureTolerance = max(0, healthyVoters-(len(s.Voters)/2+1))
+	s.FailureTolerance = max(0, quorum.Tolerance(len(s.Voters), healthyVoters))
 	s.Ext = p.GetStateExt(config, s)
 	for id, nodeType := range p.GetNodeTypes(config, s) {
 		if srv := s.Servers[id]; srv != nil {

@@ -10,7 +10,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/signal"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/placement/fleet"
 )
 
@@ -88,14 +88,12 @@ func apply(ctx context.Context, control *raft.Raft, c command) error {
 	if err != nil {
 		return err
 	}
-	return signal.Await(ctx, func() error {
-		f := control.Apply(data, time.Second)
-		err := f.Error()
-		if err == nil {
-			err, _ = f.Response().(error)
-		}
+	var f raft.ApplyFuture
+	if err := raftops.Await(ctx, func() raft.Future { f = control.Apply(data, time.Second); return f }); err != nil {
 		return err
-	})
+	}
+	err, _ = f.Response().(error)
+	return err
 }
 
 // Roster returns a shard's latest Roster. Hosts on a network would ask the control group's leader.

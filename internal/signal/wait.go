@@ -22,16 +22,3 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 		return false
 	}
 }
-
-// Await returns what call does, or abandons it when ctx ends. A raft future stays unanswered while
-// the FSM is stuck, and may do so for good after Shutdown.
-func Await(ctx context.Context, call func() error) error {
-	answer := make(chan error, 1)
-	go func() { answer <- call() }()
-	select {
-	case err := <-answer:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/autopilot/autopilot/internal/call"
 )
 
 // A job is the writes of one pass to one shard. A shard has one at a time, and a slow one holds up
@@ -18,20 +20,13 @@ type job struct {
 	done     chan map[string]error // the outcome of each write, by its name
 }
 
-// A retry is a write that failed.
-type retry struct {
-	cause string
-	wait  time.Duration
-	until time.Time
-}
-
 const (
 	setRoster  = "setting the roster"
 	moveLeader = "moving the leader"
 )
 
-// errand names the write that is due for r, if any is.
-func (r Replica) errand() string {
+// dueWrite names the write that is due for r, if any is.
+func (r Replica) dueWrite() string {
 	switch {
 	case r.Phase == PhaseCreating && !r.Leaving:
 		return fmt.Sprintf("creating replica %q", r.ID)
@@ -47,7 +42,7 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 	j, retries := &job{roster: next, changed: !next.equal(g.Roster)}, 0
 	due := map[string]bool{moveLeader: !next.moving(), setRoster: j.changed}
 	for _, r := range next.Replicas {
-		name := r.errand()
+		name := r.dueWrite()
 		if name == "" || !p.up(r.Host) {
 			continue
 		}
@@ -55,14 +50,14 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 			continue
 		}
 		if r.copying() && g.stalled(r) {
-			if !p.room.retry(g, next, retries) {
+			if !p.budget.takeRetry(g, next, retries) {
 				continue
 			}
 			retries++
 		}
 		j.replicas = append(j.replicas, r)
 	}
-	maps.DeleteFunc(g.retries, func(name string, _ retry) bool { return !due[name] })
+	maps.DeleteFunc(g.retries, func(name string, _ call.Backoff) bool { return !due[name] })
 	if !j.changed && len(j.replicas) == 0 || g.backsOff(setRoster, p.now) {
 		return false
 	}
@@ -73,14 +68,14 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 func (l *leadership) start(ctx context.Context, g *group, j *job) {
 	shard, stored := g.ID, g.Roster
 	g.job, j.done = j, make(chan map[string]error, 1)
-	l.calls.Go(func() { j.done <- l.carryOut(ctx, shard, stored, j) })
+	l.calls.Go(func() { j.done <- l.runJob(ctx, shard, stored, j) })
 }
 
-// carryOut stores the Roster before it acts on it, so that no replica exists that is not on record.
-func (l *leadership) carryOut(ctx context.Context, shard string, stored Roster, j *job) map[string]error {
+// runJob stores the Roster before it acts on it, so that no replica exists that is not on record.
+func (l *leadership) runJob(ctx context.Context, shard string, stored Roster, j *job) map[string]error {
 	outcome, log := map[string]error{}, l.options.Logger.With("shard", shard)
 	try := func(name string, write func(context.Context, Fence) error) bool {
-		outcome[name] = l.call(ctx, func(ctx context.Context) error { return write(ctx, Fence{shard, l.term, stored.Revision}) })
+		outcome[name] = l.withTimeout(ctx, func(ctx context.Context) error { return write(ctx, Fence{shard, l.term, stored.Revision}) })
 		return outcome[name] == nil
 	}
 	store := func(next Roster) bool {
@@ -107,10 +102,10 @@ func (l *leadership) carryOut(ctx context.Context, shard string, stored Roster, 
 	for _, r := range j.replicas {
 		i := slices.Index(next.Replicas, r)
 		if r.Phase == PhaseCreating {
-			if try(r.errand(), func(ctx context.Context, f Fence) error { return l.backend.CreateReplica(ctx, f, r, stored.founders()) }) {
+			if try(r.dueWrite(), func(ctx context.Context, f Fence) error { return l.backend.CreateReplica(ctx, f, r, stored.founders()) }) {
 				next.Replicas[i].Phase = PhaseJoining
 			}
-		} else if try(r.errand(), func(ctx context.Context, f Fence) error { return l.backend.DeleteReplica(ctx, f, r) }) {
+		} else if try(r.dueWrite(), func(ctx context.Context, f Fence) error { return l.backend.DeleteReplica(ctx, f, r) }) {
 			next.Replicas = slices.Delete(next.Replicas, i, i+1)
 			log.Info("replica deleted", "id", r.ID)
 		}
@@ -131,15 +126,16 @@ func (g *group) collect() {
 			delete(g.retries, name)
 			continue
 		}
-		wait := min(max(2*g.retries[name].wait, time.Second), time.Minute)
-		g.retries[name] = retry{fmt.Sprintf("%s failed: %v", name, err), wait, time.Now().Add(wait)}
+		b := g.retries[name]
+		b.Fail(fmt.Errorf("%s failed: %w", name, err), time.Now(), call.Usual)
+		g.retries[name] = b
 	}
 	g.job = nil
 }
 
-func (g *group) backsOff(name string, now time.Time) bool { return now.Before(g.retries[name].until) }
+func (g *group) backsOff(name string, now time.Time) bool { return g.retries[name].Waiting(now) }
 
-func (g *group) sortedRetries() (retries []retry) {
+func (g *group) sortedRetries() (retries []call.Backoff) {
 	for _, name := range slices.Sorted(maps.Keys(g.retries)) {
 		retries = append(retries, g.retries[name])
 	}

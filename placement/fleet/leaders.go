@@ -13,7 +13,7 @@ import (
 func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 	leaders := map[string]int{}
 	for _, g := range p.groups {
-		if !p.lost(g) {
+		if !p.leaderless(g) {
 			leaders[g.leader]++
 		}
 	}
@@ -24,27 +24,27 @@ func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 		return math.Inf(1)
 	}
 	for _, g := range idle {
-		var heir *Replica
+		var successor *Replica
 		least := cost(g.leader, leaders[g.leader])
 		for i, r := range g.Roster.Replicas {
 			srv, _ := g.state.Server(r.ID)
 			if c := cost(r.Host, leaders[r.Host]+1); c < least && r.member() && srv.Suffrage == autopilot.Voter && srv.Stable {
-				heir, least = &g.Roster.Replicas[i], c
+				successor, least = &g.Roster.Replicas[i], c
 			}
 		}
 		switch {
-		case heir == nil:
+		case successor == nil:
 			delete(g.retries, moveLeader)
 		case g.state.FailureTolerance == 0 && !g.state.Healthy, g.backsOff(moveLeader, p.now):
-		case !p.room.fits(heir.Host):
+		case !p.budget.fits(successor.Host):
 			p.waiting(g)
 		default:
-			p.room.take(heir.Host)
+			p.budget.take(successor.Host)
 			leaders[g.leader]--
-			leaders[heir.Host]++
-			g.leader = heir.Host
+			leaders[successor.Host]++
+			g.leader = successor.Host
 			p.moving(g)
-			p.start(ctx, g, &job{roster: g.Roster, leader: heir})
+			p.start(ctx, g, &job{roster: g.Roster, leader: successor})
 		}
 	}
 }

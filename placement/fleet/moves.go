@@ -6,10 +6,10 @@ import (
 	"github.com/autopilot/autopilot/placement"
 )
 
-// found returns the first Roster of a new shard, if it can begin now. It waits for all its members,
+// firstRoster returns the first Roster of a new shard, if it can begin now. It waits for all its members,
 // so that no write is ever kept on fewer hosts than was asked for.
-func (p *pass) found(g *group) Roster {
-	next := p.adopt(g.Roster, p.plan.moves[g.ID])
+func (p *pass) firstRoster(g *group) Roster {
+	next := p.withMoves(g.Roster, p.plan.moves[g.ID])
 	var err error
 	if next.Voters, err = (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters(); err != nil {
 		return g.Roster // it is among the unplaced
@@ -21,7 +21,7 @@ func (p *pass) found(g *group) Roster {
 	if g.backsOff(setRoster, p.now) {
 		return g.Roster
 	}
-	if !p.room.startFounders(next) {
+	if !p.budget.startFounders(next) {
 		p.waiting(g)
 		return g.Roster
 	}
@@ -36,11 +36,11 @@ func (p *pass) move(g *group, roster Roster) Roster {
 	}
 	next := roster
 	voters, err := (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters()
-	if moves := p.withoutAwaited(p.plan.moves[g.ID]); err == nil && p.mayBegin(g, roster, moves) {
-		next = p.adopt(roster, moves)
+	if moves := p.withoutRecentlyDown(p.plan.moves[g.ID]); err == nil && p.mayBegin(g, roster, moves) {
+		next = p.withMoves(roster, moves)
 		next.Voters = voters
 	}
-	if p.room.startQueued(g, next) || !slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
+	if p.budget.startQueued(g, next) || !slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
 		return next
 	}
 	// A plan whose new replicas have to wait is better made again when its turn comes. But one that
@@ -54,15 +54,15 @@ func (p *pass) move(g *group, roster Roster) Roster {
 	return next
 }
 
-// withoutAwaited leaves out the moves that would replace a non-voter whose host may yet come back.
+// withoutRecentlyDown leaves out the moves that would replace a non-voter whose host may yet come back.
 // They must not hold up the others: in a large fleet some host is always rebooting.
-func (p *pass) withoutAwaited(moves []placement.Move) []placement.Move {
+func (p *pass) withoutRecentlyDown(moves []placement.Move) []placement.Move {
 	waits := map[string]bool{} // by group
 	for _, m := range moves {
-		waits[m.Group] = waits[m.Group] || p.awaited(m.Host)
+		waits[m.Group] = waits[m.Group] || p.recentlyDown(m.Host)
 	}
 	return slices.DeleteFunc(slices.Clone(moves), func(m placement.Move) bool {
-		return m.Group != placement.GroupMember && waits[m.Group] && (m.Group != placement.GroupCover || p.awaited(m.Host))
+		return m.Group != placement.GroupMember && waits[m.Group] && (m.Group != placement.GroupCover || p.recentlyDown(m.Host))
 	})
 }
 
@@ -70,10 +70,10 @@ func (p *pass) withoutAwaited(moves []placement.Move) []placement.Move {
 // also wait for every host, and for the members that stay to be active and healthy. They do not
 // wait for a replica that is leaving, as that may be waiting for them.
 func (p *pass) mayBegin(g *group, roster Roster, moves []placement.Move) bool {
-	if slices.ContainsFunc(roster.Replicas, func(r Replica) bool { return r.member() && !r.Leaving && p.awaited(r.Host) }) {
+	if slices.ContainsFunc(roster.Replicas, func(r Replica) bool { return r.member() && !r.Leaving && p.recentlyDown(r.Host) }) {
 		return false
 	}
-	deletes, repairs := map[string]bool{}, p.adopt(roster, moves).members() > roster.members()
+	deletes, repairs := map[string]bool{}, p.withMoves(roster, moves).members() > roster.members()
 	for _, m := range moves {
 		if m.Action == placement.ActionDelete {
 			deletes[m.Host], repairs = true, repairs || !p.up(m.Host) || p.hosts[m.Host].Drain
@@ -83,7 +83,7 @@ func (p *pass) mayBegin(g *group, roster Roster, moves []placement.Move) bool {
 		return true
 	}
 	for host := range p.downSince {
-		if p.awaited(host) {
+		if p.recentlyDown(host) {
 			p.hold(g, RuleHostDown, "a host is down; moves for balance wait until it is back or given up")
 			return false
 		}

@@ -12,7 +12,9 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/signal"
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/quorum"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/placement"
 )
 
@@ -36,13 +38,13 @@ type group struct {
 	Shard
 	reading chan reading // a call to State that is under way
 	job     *job
-	retries map[string]retry // by what failed
+	retries map[string]call.Backoff // by what failed
 
-	state     *autopilot.State // as read for this pass; nil if nobody leads or has answered
-	earlier   *autopilot.State // the last one before, while a replica is being removed
-	noState   error
-	lostSince time.Time // of its leader
-	leader    string    // the host that led last
+	state           *autopilot.State // as read for this pass; nil if nobody leads or has answered
+	earlier         *autopilot.State // the last one before, while a replica is being removed
+	noState         error
+	leaderlessSince time.Time
+	leader          string // the host that led last
 }
 
 type reading struct {
@@ -54,9 +56,7 @@ func newLeadership(c *Controller, term uint64) *leadership {
 	return &leadership{Controller: c, term: term}
 }
 
-func (l *leadership) leads() bool {
-	return l.control.State() == raft.Leader && l.control.CurrentTerm() == l.term
-}
+func (l *leadership) leads() bool { return raftops.Leads(l.control, l.term) }
 
 // observe reads all that a pass goes by. Writes that have ended are collected first, so that no
 // Roster is older than the last write to it that is taken for done.
@@ -70,10 +70,10 @@ func (l *leadership) observe(ctx context.Context) error {
 		}
 		l.applied = true
 	}
-	if err := l.call(ctx, l.readHosts); err != nil {
+	if err := l.withTimeout(ctx, l.readHosts); err != nil {
 		return fmt.Errorf("cannot use the list of hosts: %w", err)
 	}
-	if err := l.call(ctx, l.readShards); err != nil {
+	if err := l.withTimeout(ctx, l.readShards); err != nil {
 		return fmt.Errorf("cannot use the list of shards: %w", err)
 	}
 	l.readStates(ctx)
@@ -85,7 +85,7 @@ func (l *leadership) observe(ctx context.Context) error {
 	return nil
 }
 
-func (l *leadership) call(ctx context.Context, f func(context.Context) error) error {
+func (l *leadership) withTimeout(ctx context.Context, f func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(ctx, l.options.CallTimeout)
 	defer cancel()
 	if err := ctx.Err(); err != nil {
@@ -95,7 +95,7 @@ func (l *leadership) call(ctx context.Context, f func(context.Context) error) er
 }
 
 func (l *leadership) await(ctx context.Context, future func() raft.Future) error {
-	return l.call(ctx, func(ctx context.Context) error { return signal.Await(ctx, func() error { return future().Error() }) })
+	return l.withTimeout(ctx, func(ctx context.Context) error { return raftops.Await(ctx, future) })
 }
 
 func (l *leadership) readHosts(ctx context.Context) error {
@@ -135,7 +135,7 @@ func (l *leadership) readShards(ctx context.Context) error {
 	for i, s := range shards {
 		g := known[s.ID]
 		if g == nil {
-			g = &group{retries: map[string]retry{}}
+			g = &group{retries: map[string]call.Backoff{}}
 		}
 		if g.Shard, l.groups[i] = s, g; g.job != nil {
 			g.Roster = g.job.roster
@@ -156,7 +156,7 @@ func (l *leadership) readStates(ctx context.Context) {
 			g.reading = answer
 			l.calls.Go(func() {
 				var r reading
-				r.err = l.call(ctx, func(ctx context.Context) (err error) {
+				r.err = l.withTimeout(ctx, func(ctx context.Context) (err error) {
 					r.state, err = l.backend.State(ctx, id)
 					return err
 				})
@@ -164,7 +164,7 @@ func (l *leadership) readStates(ctx context.Context) {
 			})
 		}
 	}
-	patience, cancel := context.WithTimeout(ctx, l.options.Interval)
+	waiting, cancel := context.WithTimeout(ctx, l.options.Interval)
 	defer cancel()
 	for _, g := range l.groups {
 		if g.reading == nil || g.job != nil {
@@ -174,7 +174,7 @@ func (l *leadership) readStates(ctx context.Context) {
 		select {
 		case r = <-g.reading:
 			g.reading = nil
-		case <-patience.Done():
+		case <-waiting.Done():
 			if len(g.reading) > 0 {
 				r, g.reading = <-g.reading, nil
 			}
@@ -187,16 +187,16 @@ func (g *group) accept(r reading) {
 	if g.earlier = cmp.Or(g.state, g.earlier); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
 		g.earlier = nil
 	}
-	if g.state, g.noState = nil, r.err; r.err == nil && !majority(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
+	if g.state, g.noState = nil, r.err; r.err == nil && !majorityIs(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
 		g.noState = errors.New("no majority of its voters is responsive")
 	}
 	if g.noState != nil {
-		if g.lostSince.IsZero() {
-			g.lostSince = time.Now()
+		if g.leaderlessSince.IsZero() {
+			g.leaderlessSince = time.Now()
 		}
 		return
 	}
-	g.state, g.lostSince = &r.state, time.Time{}
+	g.state, g.leaderlessSince = &r.state, time.Time{}
 	for _, replica := range g.Roster.Replicas {
 		if replica.ID == r.state.Leader {
 			g.leader = replica.Host
@@ -204,18 +204,18 @@ func (g *group) accept(r reading) {
 	}
 }
 
-func majority(s *autopilot.State, of func(autopilot.ServerState) bool) bool {
-	lead := 0
+// majorityIs reports whether a majority of the voters meet a condition.
+func majorityIs(s *autopilot.State, met func(autopilot.ServerState) bool) bool {
+	voters, meeting := 0, 0
 	for _, srv := range s.Servers {
-		switch {
-		case srv.Suffrage != autopilot.Voter:
-		case of(srv):
-			lead++
-		default:
-			lead--
+		if srv.Suffrage != autopilot.Voter {
+			continue
+		}
+		if voters++; met(srv) {
+			meeting++
 		}
 	}
-	return lead > 0
+	return meeting >= quorum.Majority(voters)
 }
 
 // watchHosts keeps the time since which this Controller has seen each host down without a break.
@@ -242,8 +242,8 @@ func (l *leadership) up(host string) bool {
 	return listed && !h.Down
 }
 
-// awaited reports whether a host is down, and has not been for DownWait yet.
-func (l *leadership) awaited(host string) bool {
+// recentlyDown reports whether a host is down, and has not been for DownWait yet.
+func (l *leadership) recentlyDown(host string) bool {
 	since, down := l.downSince[host]
 	return down && l.now.Sub(since) < l.options.DownWait
 }

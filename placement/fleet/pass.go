@@ -18,7 +18,7 @@ const electionTime = 5 * time.Second
 type pass struct {
 	*leadership
 	plan     plan
-	room     room
+	budget   moveBudget
 	progress Progress
 }
 
@@ -33,10 +33,10 @@ func (l *leadership) pass(ctx context.Context) Progress {
 		return p.progress
 	}
 
-	p.room = l.newRoom()
+	p.budget = l.newMoveBudget()
 	var idle []*group
 	for _, g := range p.mostUrgentFirst() {
-		if p.tend(ctx, g) {
+		if p.reconcileShard(ctx, g) {
 			idle = append(idle, g)
 		}
 	}
@@ -47,15 +47,15 @@ func (l *leadership) pass(ctx context.Context) Progress {
 	slices.SortStableFunc(p.progress.Holds, compareHolds)
 	p.progress.Holds = slices.CompactFunc(p.progress.Holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
 	for _, u := range p.plan.unplaced {
-		if i, _ := slices.BinarySearchFunc(l.groups, u.Shard, func(g *group, id string) int { return cmp.Compare(g.ID, id) }); !l.lost(l.groups[i]) {
+		if i, _ := slices.BinarySearchFunc(l.groups, u.Shard, func(g *group, id string) int { return cmp.Compare(g.ID, id) }); !l.leaderless(l.groups[i]) {
 			p.progress.Unplaced = append(p.progress.Unplaced, u)
 		}
 	}
 	return p.progress
 }
 
-func (l *leadership) lost(g *group) bool {
-	return !g.lostSince.IsZero() && l.now.Sub(g.lostSince) >= electionTime
+func (l *leadership) leaderless(g *group) bool {
+	return !g.leaderlessSince.IsZero() && l.now.Sub(g.leaderlessSince) >= electionTime
 }
 
 // mostUrgentFirst gives the room under the limits to the shards with the most members down, then to
@@ -85,10 +85,10 @@ func (p *pass) hold(g *group, rule Rule, format string, args ...any) {
 	p.progress.Holds = append(p.progress.Holds, Hold{g.ID, rule, fmt.Sprintf(format, args...)})
 }
 
-// tend starts whatever is due for a shard, and reports whether it has a leader and nothing to do.
-func (p *pass) tend(ctx context.Context, g *group) (idle bool) {
+// reconcileShard starts whatever is due for a shard, and reports whether it has a leader and nothing to do.
+func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 	for _, r := range g.sortedRetries() {
-		p.hold(g, RuleRetry, "%s", r.cause)
+		p.hold(g, RuleRetry, "%s", r.Cause)
 	}
 	next := g.Roster
 	switch {
@@ -96,12 +96,12 @@ func (p *pass) tend(ctx context.Context, g *group) (idle bool) {
 		p.moving(g)
 		return false
 	case g.Roster.Revision == 0:
-		next = p.found(g)
+		next = p.firstRoster(g)
 	case g.state == nil && !g.Roster.Bootstrapped:
-		if p.lost(g) {
+		if p.leaderless(g) {
 			p.hold(g, RuleBootstrap, "its first members have elected no leader: %v; bring their hosts back, or begin again under a new ID", g.noState)
 		}
-	case g.state == nil && p.lost(g):
+	case g.state == nil && p.leaderless(g):
 		p.hold(g, RuleNoQuorum, "it has no leader, and is left alone: %v; bring back a majority of its voters", g.noState)
 		return false
 	case g.state == nil:
@@ -126,7 +126,7 @@ func (p *pass) report(g *group) {
 	for _, r := range g.Roster.Replicas {
 		srv, known := g.state.Server(r.ID)
 		switch {
-		case p.awaited(r.Host) && !r.Leaving:
+		case p.recentlyDown(r.Host) && !r.Leaving:
 			p.hold(g, RuleHostDown, "host %q is down; its replica is replaced unless it is back within DownWait", r.Host)
 		case !p.up(r.Host) && !r.Leaving && len(p.plan.moves[g.ID]) == 0:
 			p.hold(g, RuleHostDown, "host %q is down, and its replica cannot be replaced; bring it back, or add a host", r.Host)

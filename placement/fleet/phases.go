@@ -15,7 +15,7 @@ func (l *leadership) advance(g *group) Roster {
 	for i := range next.Replicas {
 		r := &next.Replicas[i]
 		h, listed := l.hosts[r.Host]
-		r.Address, r.Lost = cmp.Or(h.Address, r.Address), !listed && (r.Lost || !l.awaited(r.Host))
+		r.Address, r.Lost = cmp.Or(h.Address, r.Address), !listed && (r.Lost || !l.recentlyDown(r.Host))
 		switch srv, _ := g.state.Server(r.ID); {
 		case r.Phase == PhaseRemoving && g.removed(*r):
 			r.Phase = PhaseDeleting
@@ -69,6 +69,6 @@ func (g *group) removed(r Replica) bool {
 		srv, _ := then.Server(r.ID)
 		leader, _ := then.Server(then.Leader)
 		return srv.Status == autopilot.StatusLeft && srv.Suffrage == autopilot.NonMember &&
-			majority(g.state, func(voter autopilot.ServerState) bool { return voter.LastIndex >= leader.LastIndex })
+			majorityIs(g.state, func(voter autopilot.ServerState) bool { return voter.LastIndex >= leader.LastIndex })
 	})
 }

@@ -28,7 +28,7 @@ func (l *leadership) plan() (plan, error) {
 				p.shards[i].Replicas = append(p.shards[i].Replicas, placement.Replica{Host: r.Host, Group: r.Group})
 			}
 		}
-		if l.lost(g) {
+		if l.leaderless(g) {
 			p.shards[i].Tags = nil // its replicas weigh on their hosts, and stay there
 		}
 	}
@@ -50,9 +50,9 @@ func (l *leadership) plan() (plan, error) {
 	return p, nil
 }
 
-// adopt returns the Roster with a shard's moves in it, all at once. Half of a group's moves would be
+// withMoves returns the Roster with a shard's moves in it, all at once. Half of a group's moves would be
 // a placement that nobody planned.
-func (l *leadership) adopt(roster Roster, moves []placement.Move) Roster {
+func (l *leadership) withMoves(roster Roster, moves []placement.Move) Roster {
 	roster = roster.clone()
 	for _, m := range moves {
 		// A replica that is still there serves again, in whichever group, without a new copy.
