@@ -117,7 +117,7 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 		return
 	}
 	if p.undecided() {
-		p.take(m, fmt.Sprintf("%s, and %s is ready to take its vote", outgoing.Reason, m.successor.ID))
+		p.take(m, fmt.Sprintf("%s, and %s is ready to replace it", outgoing.Reason, m.successor.ID))
 	}
 }
 

@@ -172,7 +172,7 @@ type UpgradeStatus string
 const (
 	UpgradeDisabled           UpgradeStatus = "disabled"
 	UpgradeIdle               UpgradeStatus = "idle"             // no member is on an old version
-	UpgradeAwaitNewVoters     UpgradeStatus = "await-new-voters" // too few new servers to take the votes
+	UpgradeAwaitNewVoters     UpgradeStatus = "await-new-voters" // too few new servers to replace the voters
 	UpgradePromoting          UpgradeStatus = "promoting"
 	UpgradeDemoting           UpgradeStatus = "demoting"
 	UpgradeLeaderTransfer     UpgradeStatus = "leader-transfer"

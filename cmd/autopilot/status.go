@@ -214,7 +214,7 @@ func (c whyCommand) Run(e *env, client operator.Client) error {
 func vote(s autopilot.State, srv autopilot.ServerState) string {
 	switch {
 	case srv.Suffrage == autopilot.Voter && srv.Draining:
-		return "it keeps its vote until another server can take it, or MinQuorum can spare it"
+		return "it keeps its vote until another server can replace it, or MinQuorum can spare it"
 	case srv.Suffrage == autopilot.Voter:
 		return "it votes"
 	case srv.Suffrage == autopilot.NonMember:

@@ -82,7 +82,7 @@ func (c drainCommand) progress(ctx context.Context, client operator.Client) (tex
 	case s.Leader == c.ID:
 		return fmt.Sprintf("waiting: %s is handing over leadership", c.ID), false, nil
 	case end.Suffrage == autopilot.Voter:
-		return fmt.Sprintf("drained: %s does not lead, and keeps its vote, which no server can take and the cluster cannot spare", c.ID), true, nil
+		return fmt.Sprintf("drained: %s does not lead, and keeps its vote: no server can replace it, and the cluster cannot spare it", c.ID), true, nil
 	default:
 		return fmt.Sprintf("waiting: %s gives up its vote when its successor is stable", c.ID), false, nil
 	}
