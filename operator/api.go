@@ -58,13 +58,20 @@ func refuseAPI(x exchange, status int, err error) {
 
 func (h *Handler) routeAPI() {
 	for route, serve := range map[string]func(exchange) error{
-		"GET state?after&wait&local": h.getState, "GET config?local": h.getConfig, "PATCH config?cas": h.patchConfig,
-		"GET forecast?stop&config": h.getForecast, "GET check?stop": h.getCheck,
-		"POST drain?id": h.drain, "POST undrain?id": h.undrain, "POST pause": h.pausing(true), "POST resume": h.pausing(false),
-		"POST remove?id": h.remove, "POST transfer?id": h.transfer,
+		"GET /v1/autopilot/state?after&wait&local": h.getState,
+		"GET /v1/autopilot/config?local":           h.getConfig,
+		"PATCH /v1/autopilot/config?cas":           h.patchConfig,
+		"GET /v1/autopilot/forecast?stop&config":   h.getForecast,
+		"GET /v1/autopilot/check?stop":             h.getCheck,
+		"POST /v1/autopilot/drain?id":              h.drain,
+		"POST /v1/autopilot/undrain?id":            h.undrain,
+		"POST /v1/autopilot/pause":                 h.pausing(true),
+		"POST /v1/autopilot/resume":                h.pausing(false),
+		"POST /v1/autopilot/remove?id":             h.remove,
+		"POST /v1/autopilot/transfer?id":           h.transfer,
 	} {
 		route, parameters, _ := strings.Cut(route, "?")
-		h.handle(strings.Replace(route, " ", " /v1/autopilot/", 1), refuseAPI, func(x exchange) error {
+		h.handle(route, refuseAPI, func(x exchange) error {
 			if err := checkRequest(x, strings.Split(parameters, "&")); err != nil {
 				return err
 			}

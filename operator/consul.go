@@ -18,11 +18,15 @@ func refuseConsul(x exchange, status int, err error) { http.Error(x.w, err.Error
 
 func (h *Handler) routeConsul() {
 	for route, serve := range map[string]func(exchange) error{
-		"GET autopilot/configuration": h.consulGetConfig, "PUT autopilot/configuration": h.consulPutConfig,
-		"GET autopilot/health": h.consulHealth, "GET autopilot/state": h.consulState,
-		"GET raft/configuration": h.consulPeers, "DELETE raft/peer": h.consulRemovePeer, "POST raft/transfer-leader": h.consulTransfer,
+		"GET /v1/operator/autopilot/configuration": h.consulGetConfig,
+		"PUT /v1/operator/autopilot/configuration": h.consulPutConfig,
+		"GET /v1/operator/autopilot/health":        h.consulHealth,
+		"GET /v1/operator/autopilot/state":         h.consulState,
+		"GET /v1/operator/raft/configuration":      h.consulPeers,
+		"DELETE /v1/operator/raft/peer":            h.consulRemovePeer,
+		"POST /v1/operator/raft/transfer-leader":   h.consulTransfer,
 	} {
-		h.handle(strings.Replace(route, " ", " /v1/operator/", 1), refuseConsul, func(x exchange) error {
+		h.handle(route, refuseConsul, func(x exchange) error {
 			// Consul's clients send parameters that mean nothing here, so only near misses are refused.
 			for name := range x.URL.Query() {
 				if lower := strings.ToLower(name); lower != name && (lower == "id" || lower == "cas") {

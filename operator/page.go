@@ -9,8 +9,8 @@ import (
 var page embed.FS
 
 func (h *Handler) routePage() {
-	for path, file := range map[string]string{"/ui": "ui/page.html", "/ui/page.css": "ui/page.css", "/ui/page.js": "ui/page.js"} {
-		h.handle("GET "+path, refuseAPI, func(x exchange) error {
+	for route, file := range map[string]string{"GET /ui": "ui/page.html", "GET /ui/page.css": "ui/page.css", "GET /ui/page.js": "ui/page.js"} {
+		h.handle(route, refuseAPI, func(x exchange) error {
 			x.w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'")
 			http.ServeFileFS(x.w, x.Request, page, file)
 			return nil
