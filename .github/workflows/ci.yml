@@ -14,6 +14,8 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade test builds kv at the released commit
       - uses: actions/setup-go@v5
         with:
           go-version-file: peers/go.mod # the comparisons need a newer Go than the library

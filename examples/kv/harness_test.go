@@ -64,12 +64,17 @@ type process struct {
 	id, raft, gossip, http string
 }
 
+// A binary is the path of a kv program.
+type binary string
+
+var today = binary(os.Args[0])
+
 // spawn runs kv on free loopback ports, unless args name others.
-func spawn(t *testing.T, dir string, args ...string) *process {
+func (b binary) spawn(t *testing.T, dir string, args ...string) *process {
 	t.Helper()
 	p := &process{t: t, dir: dir, args: args, exited: make(chan struct{})}
 	const free = "127.0.0.1:0"
-	p.cmd = exec.Command(os.Args[0], slices.Concat([]string{"--data", dir, "--raft", free, "--gossip", free, "--http", free}, args)...)
+	p.cmd = exec.Command(string(b), slices.Concat([]string{"--data", dir, "--raft", free, "--gossip", free, "--http", free}, args)...)
 	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), "KV_TEST_PROCESS=1", "AUTOPILOT_TOKEN="+token, "GORACE=atexit_sleep_ms=0"), &p.log
 	_, err := p.cmd.StdinPipe()
 	require.NoError(t, err)
@@ -94,17 +99,22 @@ func spawn(t *testing.T, dir string, args ...string) *process {
 
 var startedLine = regexp.MustCompile(`started: id=(\S+) raft=(\S+) gossip=(\S+) http=(\S+)`)
 
-// start runs kv and waits until it listens.
 func start(t *testing.T, dir string, args ...string) *process {
 	t.Helper()
-	p := spawn(t, dir, args...)
+	return today.start(t, dir, args...)
+}
+
+// start runs kv and waits until it listens.
+func (b binary) start(t *testing.T, dir string, args ...string) *process {
+	t.Helper()
+	p := b.spawn(t, dir, args...)
 	p.logs(startedLine.String())
 	m := startedLine.FindStringSubmatch(p.log.String())
 	p.id, p.raft, p.gossip, p.http = m[1], m[2], m[3], m[4]
 	return p
 }
 
-// again starts a process that has stopped at the same addresses.
+// again starts today's kv with the folder and the addresses of a process that has stopped.
 func (p *process) again(args ...string) *process {
 	p.t.Helper()
 	return start(p.t, p.dir, slices.Concat(p.args, []string{"--raft", p.raft, "--gossip", p.gossip, "--http", p.http}, args)...)
@@ -177,12 +187,14 @@ func write(t *testing.T, dir, name, text string) string {
 	return path
 }
 
+func trio(t *testing.T, args ...string) []*process { return today.trio(t, args...) }
+
 // trio starts a cluster of three with --bootstrap-expect, and waits until all are ready.
-func trio(t *testing.T, args ...string) []*process {
+func (b binary) trio(t *testing.T, args ...string) []*process {
 	args = append([]string{"--bootstrap-expect", "3"}, args...)
-	first := start(t, t.TempDir(), args...)
+	first := b.start(t, t.TempDir(), args...)
 	args = append(args, "--join", first.gossip)
-	nodes := []*process{first, start(t, t.TempDir(), args...), start(t, t.TempDir(), args...)}
+	nodes := []*process{first, b.start(t, t.TempDir(), args...), b.start(t, t.TempDir(), args...)}
 	for _, p := range nodes {
 		p.ready()
 	}

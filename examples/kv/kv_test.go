@@ -82,7 +82,7 @@ func TestOperatorsDecisionsOutlastLeadersAndRestarts(t *testing.T) {
 
 func refuses(t *testing.T, why, dir string, args ...string) {
 	t.Helper()
-	p := spawn(t, dir, args...)
+	p := today.spawn(t, dir, args...)
 	<-p.exited
 	assert.False(t, p.cmd.ProcessState.Success())
 	assert.Contains(t, p.log.String(), why)
