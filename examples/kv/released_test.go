@@ -52,7 +52,9 @@ func buildReleased(t *testing.T) binary {
 	defer files.Close()
 	require.NoError(t, os.CopyFS(tree, files))
 	write(t, tree, "examples/kv/exit_with_test_process.go", exitWithTest)
-	// With the test's own flags, the dependencies are in the build cache already.
-	require.NoError(t, in(tree, "go", "build", fmt.Sprint("-race=", racy.Detector), "-buildvcs=false", "-ldflags=-s -w", "-o", program, "./examples/kv"))
+	// With the test's own flags, the dependencies are in the build cache already. The module's own
+	// packages are not, and compile faster unoptimized.
+	require.NoError(t, in(tree, "go", "build", fmt.Sprint("-race=", racy.Detector), "-gcflags=./...=-N -l", "-ldflags=-s -w",
+		"-buildvcs=false", "-o", program, "./examples/kv"))
 	return binary(program)
 }
