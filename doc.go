@@ -10,7 +10,7 @@
 // The application supplies a [Delegate], which lists the servers and holds the [Config], and may
 // supply a [Promoter], which says who should vote. The leader then repeats one pass: it observes
 // the cluster as a [State], asks the Promoter for a [Proposal], plans the first [Step] toward it
-// that the guard allows, and applies that step by compare-and-set. What it may not do is a [Hold],
+// that the guard allows, and executes that step by compare-and-set. What it may not do is a [Hold],
 // with the rule and the reason. The autopilot stores nothing: a new leader carries on by looking.
 //
 // [Autopilot.State] and [Autopilot.Subscribe] show all of this as it happens, and [Forecast] runs

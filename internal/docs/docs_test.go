@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/clusterfile"
 )
 
 // TestMain runs the tests at the top of the checkout.
@@ -70,4 +71,17 @@ func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
 		settings = append(settings, f.Name)
 	}
 	assert.ElementsMatch(t, settings, matches(firstColumn, contents(t, "docs/config.md")))
+}
+
+func TestDocsHaveEveryKeyOfAClusterFile(t *testing.T) {
+	page := contents(t, "docs/cluster-file.md")
+	const server = "{leader: a, servers: [{id: a"
+	for _, file := range []string{"{x: 1}", server + ", x: 1}]}", server + "}], blocked: [{x: 1}]}"} {
+		_, err := clusterfile.Read(strings.NewReader(file))
+		require.ErrorContains(t, err, "the keys are ")
+		_, keys, _ := strings.Cut(err.Error(), "the keys are ")
+		for key := range strings.SplitSeq(keys, ", ") {
+			assert.Contains(t, page, "`"+key+"`")
+		}
+	}
 }

@@ -122,6 +122,26 @@ func (p *Package) Environment(subject string) (facts []string) {
 	return facts
 }
 
+// A Reference is one use of a name.
+type Reference struct {
+	At     token.Position
+	Object types.Object
+	// DeclaredIn is the file that declares it, or empty if another package does.
+	DeclaredIn string
+}
+
+// References returns every use of a name in the package.
+func (p *Package) References() (references []Reference) {
+	for name, object := range p.info.Uses {
+		r := Reference{At: p.fset.Position(name.Pos()), Object: object}
+		if object.Pkg() == p.types {
+			r.DeclaredIn = p.fset.Position(object.Pos()).Filename
+		}
+		references = append(references, r)
+	}
+	return references
+}
+
 // callee returns a name such as "os.Getenv" or "(net/url.Values).Get".
 func (p *Package) callee(call *ast.CallExpr) string {
 	name, _ := call.Fun.(*ast.Ident)
