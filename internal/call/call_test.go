@@ -114,7 +114,7 @@ func TestNothingIsCalledOrLeftWaitingOnceTheLoopHasEnded(t *testing.T) {
 		group := new(call.Group)
 		r := call.NewRunner(ctx, group)
 		end()
-		late := func(context.Context) error { t.Error("a call began"); return nil }
+		late := func(context.Context) error { t.Error("a call began"); return errNoSpace }
 		new(call.Callback).Start(r, late, func() {})
 		_, err := call.Bounded(ctx, r, func(ctx context.Context) (int, error) { return 0, late(ctx) })
 		require.ErrorIs(t, err, context.Canceled)

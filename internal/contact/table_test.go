@@ -86,9 +86,9 @@ func TestDeadlineIsWhenTheFirstTurnsSilent(t *testing.T) {
 		time.Sleep(time.Millisecond)
 		l.reply(c, 100)
 
-		time.Sleep(time.Until(l.survey().Deadline) - 1)
+		time.Sleep(time.Until(l.survey().Deadline) - time.Nanosecond)
 		assert.Equal(t, contact.Responsive, l.ofB().Verdict)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		s := l.survey()
 		assert.Equal(t, contact.Silent, s.Members[0].Verdict)
 		assert.Equal(t, time.Millisecond, time.Until(s.Deadline))
