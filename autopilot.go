@@ -27,11 +27,10 @@ type Autopilot struct {
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
 
-	running  atomic.Bool
-	current  atomic.Pointer[leadership]
-	revision atomic.Uint64
-	changed  signal.Signal // what State returns has changed
-	memory   *memory
+	running atomic.Bool
+	current atomic.Pointer[leadership]
+	changed signal.Signal // what State returns has changed
+	memory  *memory
 
 	lastLeader raft.ServerID // the latest that Run has seen; only Run's goroutine uses it
 }

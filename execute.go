@@ -102,12 +102,13 @@ func (e *executor) prove(s *State) {
 // submit hands the step, or both halves of a swap, to raft.
 func (e *executor) submit(o *observation, steps []Step) {
 	s, at := &o.state, e.attempt
-	// This process may have stood still, or lost and regained the lead, since it observed s.
+	e.enter(attemptSubmitted, s.Time)
+	// This process may have stood still, or lost and regained the lead, since it observed s. Nothing
+	// of the application's, not even its logger, may run between this check and raft.
 	if time.Since(s.Time) > 2*s.Config.checkInterval() || !e.submitter.leads() {
 		e.enter(attemptIdle, s.Time)
 		return
 	}
-	e.enter(attemptSubmitted, s.Time)
 	targets, servers := targetsOf(s, steps), make([]*progress, len(steps))
 	for i, step := range steps {
 		servers[i] = o.progressOf(step.ID)

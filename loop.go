@@ -130,7 +130,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 			observation: firstObservation(leader, a.lastLeader), lingering: map[raft.ServerID]*progress{},
 		},
 		proposer:  proposer{Promoter: a.promoter},
-		publisher: publisher{memory: a.memory, revision: &a.revision, changed: &a.changed, log: a.log},
+		publisher: publisher{memory: a.memory, changed: &a.changed, log: a.log},
 		executor: executor{
 			application: application{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,

@@ -59,7 +59,7 @@ func steady(t testing.TB, servers int) (pass func()) {
 	}
 	pass()
 	require.True(t, l.publisher.state.Healthy)
-	t.Cleanup(func() { assert.EqualValues(t, 1, a.revision.Load(), "nothing changed") })
+	t.Cleanup(func() { assert.EqualValues(t, 1, a.memory.revision.Load(), "nothing changed") })
 	return pass
 }
 

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -14,6 +15,8 @@ import (
 // memory is all that a process carries from one of its terms to the next. It is safe for concurrent
 // use, as a transfer ends after its term has.
 type memory struct {
+	revision atomic.Uint64 // of the State that was published last
+
 	mu         sync.Mutex
 	flapping   map[raft.ServerID]flapRecord
 	madeLeader raft.ServerID // the server that this process last handed leadership to

@@ -5,6 +5,7 @@ import "github.com/autopilot/autopilot/internal/call"
 // readProgress sets the facts that rest on what this leader remembers.
 func (o *observer) readProgress() {
 	s := &o.state
+	s.Revision = o.memory.revision.Load()
 	for i, p := range o.progress {
 		srv := &s.Servers[i]
 		srv.AwaitsRequest = o.joinsOnRequest && !srv.member() && !o.requests.has(ActionAdd, srv.ID)

@@ -3,7 +3,6 @@ package autopilot
 import (
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -13,10 +12,9 @@ import (
 
 // A publisher shows each pass to other goroutines, and to the log.
 type publisher struct {
-	memory   *memory
-	revision *atomic.Uint64
-	changed  *signal.Signal
-	log      hclog.Logger
+	memory  *memory
+	changed *signal.Signal
+	log     hclog.Logger
 
 	// The loop writes these under the lock, and may read them without.
 	mu    sync.Mutex
@@ -47,7 +45,7 @@ func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submi
 	s.Revision, s.Zones, s.Upgrade, s.Holds, s.Steps = p.state.Revision, p.state.Zones, upgrade, holds, p.memory.recentSteps()
 	news := !p.shown || p.edition != o.edition || !sameInSubstance(&p.state, &s)
 	if news {
-		s.Revision, s.Zones, p.edition = p.revision.Add(1), listZones(&s), o.edition
+		s.Revision, s.Zones, p.edition = p.memory.revision.Add(1), listZones(&s), o.edition
 		logChanges(p.log, &p.state, &s)
 	}
 
@@ -88,7 +86,8 @@ func laterTermSeen(s *State) bool {
 }
 
 // sameInSubstance compares two States of one list and one raft configuration, but for clocks and
-// log indexes. The other words follow from those it compares.
+// log indexes. The other words follow from those it compares, but for AwaitsRequest: that flips
+// during any call to Add, and a subscriber whose call is refused must not be woken by it.
 func sameInSubstance(a, b *State) bool {
 	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) || a.RepliesIdentified != b.RepliesIdentified ||
 		a.Upgrade.Status != b.Upgrade.Status || a.Upgrade.Reason != b.Upgrade.Reason || a.Upgrade.TargetVersion != b.Upgrade.TargetVersion {
@@ -97,7 +96,7 @@ func sameInSubstance(a, b *State) bool {
 	for i := range a.Servers {
 		x, y := &a.Servers[i], &b.Servers[i]
 		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Loading != y.Loading || x.Stale != y.Stale || x.Stable != y.Stable ||
-			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsRequest != y.AwaitsRequest || x.AwaitsJoinHook != y.AwaitsJoinHook ||
+			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsJoinHook != y.AwaitsJoinHook ||
 			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded ||
 			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
 			return false

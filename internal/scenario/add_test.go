@@ -143,3 +143,13 @@ func TestWithJoinsOnRequestOnlyARemovalByHandLeavesAServerListed(t *testing.T) {
 		assert.Equal(t, removals(f[0]), c.Trace())
 	})
 }
+
+func TestRefusedAddWakesNoSubscriber(t *testing.T) {
+	virtual(t, onRequest(), func(t *testing.T, c *cluster.Cluster) {
+		c.List.Set(autopilot.Server{ID: "d", Address: "d:8300", Status: autopilot.StatusFailed})
+		before := c.Wait(time.Second, is("d", silent))
+		assertHeld(t, c.Leader().Autopilot.Add(t.Context(), "d"), autopilot.RuleDelegate, "not listed as alive")
+		time.Sleep(time.Second)
+		assert.Equal(t, before.Revision, c.State().Revision)
+	})
+}

@@ -208,3 +208,16 @@ func TestPausedAutopilotForecastsWhatItThenDoes(t *testing.T) {
 			assert.Equal(t, outlook.End.With(autopilot.Voter), s.With(autopilot.Voter))
 		})
 }
+
+func TestPromoterSeesThePublishedRevision(t *testing.T) {
+	var seen atomic.Uint64
+	promoter := proposing{propose: func(s autopilot.State) autopilot.Proposal {
+		seen.Store(s.Revision)
+		return autopilot.DefaultPromoter{}.Propose(s)
+	}}
+	virtual(t, cluster.Options{Autopilot: []autopilot.Option{autopilot.WithPromoter(promoter)}}, func(t *testing.T, c *cluster.Cluster) {
+		s := c.Wait(time.Minute, allStable)
+		time.Sleep(time.Second)
+		assert.Equal(t, s.Revision, seen.Load())
+	})
+}
