@@ -19,11 +19,11 @@ func (a *Autopilot) State() (State, error) {
 	if err != nil {
 		return State{}, err
 	}
-	s, shown := l.publisher.load()
-	if !shown {
+	s, published := l.publisher.load()
+	if !published {
 		return State{}, ErrNotReady
 	}
-	l.contacts.refresh(&s, a.raft.LastIndex())
+	refreshFigures(&s, l.contacts, a.raft.LastIndex())
 	return s, nil
 }
 

@@ -7,19 +7,20 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // An executor takes one step at a time through the phases of an attempt. Only the loop uses it.
 type executor struct {
-	application application
-	submitter   submitter
-	reader      *delegateReader
-	contacts    contacts
-	requests    *requestQueue
-	memory      *memory
-	runner      *call.Runner
-	log         hclog.Logger
+	callbacks callbacks
+	submitter submitter
+	reader    *delegateReader
+	contacts  *contact.Table
+	requests  *requestQueue
+	memory    *memory
+	runner    *call.Runner
+	log       hclog.Logger
 
 	attempt *attempt // the latest; never nil
 }
@@ -35,11 +36,11 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 	if req != nil {
 		d = byHand
 	}
-	if d.step.Action == "" || o.progressOf(d.step.ID).busy(d.step.Action) {
+	if d.step.Action == "" || o.workFor(d.step.ID).busy(d.step.Action) {
 		e.enter(attemptIdle, s.Time)
 		return false
 	}
-	if !at.serves(s, d, req) || o.stoodStill {
+	if !at.stillMatches(s, d, req) || o.stoodStill {
 		e.begin(o, d, req)
 		return false
 	}
@@ -50,7 +51,7 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 	if at.phase != attemptProving || !at.proved(s) {
 		return false
 	}
-	steps := e.application.prepare(o, d.steps(), req)
+	steps := e.callbacks.prepare(o, d.steps(), req)
 	if steps == nil {
 		e.enter(attemptCalling, s.Time)
 		return true
@@ -75,7 +76,7 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 // begin replaces the attempt, and has the Delegate and the index of raft's configuration read.
 func (e *executor) begin(o *observation, d decision, req *request) {
 	e.enter(attemptIdle, o.state.Time)
-	at, p := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req}, o.progressOf(d.step.ID)
+	at, w := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req}, o.workFor(d.step.ID)
 	e.attempt = at
 	e.enter(attemptReading, o.state.Time)
 	if req == nil || at.action != ActionTransfer { // a leader must be able to hand over with its Delegate gone
@@ -85,7 +86,7 @@ func (e *executor) begin(o *observation, d decision, req *request) {
 		index, err := e.submitter.configurationIndex(ctx)
 		e.runner.Post(func() {
 			if at.index = index; err != nil && at.phase == attemptReading {
-				e.fail(d.step, p, err)
+				e.fail(d.step, w, err)
 			}
 		})
 	})
@@ -95,7 +96,7 @@ func (e *executor) begin(o *observation, d decision, req *request) {
 func (e *executor) prove(s *State) {
 	if e.enter(attemptProving, s.Time); e.attempt.needsProof(s) {
 		e.contacts.SetEager(true)
-		e.submitter.hastenReplies()
+		e.submitter.triggerHeartbeats()
 	}
 }
 
@@ -109,9 +110,9 @@ func (e *executor) submit(o *observation, steps []Step) {
 		e.enter(attemptIdle, s.Time)
 		return
 	}
-	targets, servers := targetsOf(s, steps), make([]*progress, len(steps))
+	targets, servers := targetsOf(s, steps), make([]*serverWork, len(steps))
 	for i, step := range steps {
-		servers[i] = o.progressOf(step.ID)
+		servers[i] = o.workFor(step.ID)
 	}
 	e.runner.Go(func(ctx context.Context) {
 		done, err := e.submitter.submit(ctx, steps, targets, at.index)
@@ -120,7 +121,7 @@ func (e *executor) submit(o *observation, steps []Step) {
 			e.log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
 		}
 		// The request is answered from here, as a transfer ends the loop before it ends itself.
-		if at.request != nil && (err != nil || at.request.endsWith(steps[0].Action)) {
+		if at.request != nil && (err != nil || at.request.completedBy(steps[0].Action)) {
 			at.request.answer(err)
 		}
 		e.runner.Post(func() { e.conclude(steps, servers, done, err) })
@@ -131,15 +132,15 @@ func (e *executor) submit(o *observation, steps []Step) {
 }
 
 // conclude notes what became of the steps, of which so many were done.
-func (e *executor) conclude(steps []Step, servers []*progress, done int, err error) {
-	for i, p := range servers[:done] {
-		p.retry = retry{}
+func (e *executor) conclude(steps []Step, servers []*serverWork, done int, err error) {
+	for i, w := range servers[:done] {
+		w.retry = retry{}
 		switch steps[i].Action {
 		case ActionPromote:
-			p.trusted = true
-			e.memory.setFlapRecord(steps[i].ID, p.flapRecord)
+			w.trusted = true
+			e.memory.setFlapRecord(steps[i].ID, w.flapRecord)
 		case ActionDemote:
-			p.demoted = true
+			w.demoted = true
 		}
 	}
 	if err != nil {
@@ -154,7 +155,7 @@ func (e *executor) conclude(steps []Step, servers []*progress, done int, err err
 }
 
 // fail ends an attempt that raft did not take. The step is then held for a while, so that others go on.
-func (e *executor) fail(step Step, p *progress, err error) {
+func (e *executor) fail(step Step, w *serverWork, err error) {
 	now, req := time.Now(), e.attempt.request
 	e.enter(attemptIdle, now)
 	if req != nil {
@@ -166,13 +167,10 @@ func (e *executor) fail(step Step, p *progress, err error) {
 	}
 	e.log.Warn("step failed", "action", step.Action, "id", step.ID, "error", err)
 	if req == nil {
-		p.retry.action = step.Action
-		p.retry.Fail(err, now, call.Usual)
+		w.retry.action = step.Action
+		w.retry.Fail(err, now, call.Usual)
 	}
 }
-
-// joinMembers starts the join hooks that are due for members. They need no step.
-func (e *executor) joinMembers(o *observation) { e.application.joinMembers(o, e.requests) }
 
 // submittedAt returns when the step that raft has yet to answer went to it, or zero.
 func (e *executor) submittedAt() time.Time {
@@ -199,10 +197,10 @@ func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, dec
 		if old := s.predecessor(id); old != nil && action == ActionAdd {
 			action, id = ActionRemove, old.ID
 		}
-		p, removes := o.progressOf(id), action == ActionRemove
+		w, removes := o.workFor(id), action == ActionRemove
 		waitedEnough := (action == ActionTransfer || s.Problem != "") && s.Time.Sub(r.arrived) >= s.Config.LastContactThreshold
-		if o.reading < r.reading && !waitedEnough || removes && unlisting || p != nil && p.busy(action) {
-			unlisting = unlisting || removes && p != nil && p.removal.unlist.Busy()
+		if o.reading < r.reading && !waitedEnough || removes && unlisting || w != nil && w.busy(action) {
+			unlisting = unlisting || removes && w != nil && w.removal.unlist.Busy()
 			continue
 		}
 		d, err := planByHand(s, proposal, r.action, r.id)

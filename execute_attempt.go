@@ -6,7 +6,8 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// An attempt is a step on its way to raft. It goes on only for as long as each pass plans that step again.
+// An attempt is a step on its way to raft. It goes on only for as long as each pass plans that step
+// again.
 type attempt struct {
 	action        Action
 	id, successor raft.ServerID
@@ -42,8 +43,8 @@ func (p attemptPhase) String() string {
 	return [...]string{"idle", "reading", "proving", "calling", "submitted"}[p]
 }
 
-// serves reports whether the attempt is for this decision, and can still lead to it.
-func (at *attempt) serves(s *State, d decision, req *request) bool {
+// stillMatches reports whether the attempt is for this decision, and can still lead to it.
+func (at *attempt) stillMatches(s *State, d decision, req *request) bool {
 	if at.action != d.step.Action || at.id != d.step.ID || at.successor != d.successor || at.request != req {
 		return false
 	}

@@ -11,24 +11,26 @@ import (
 	"github.com/autopilot/autopilot/internal/call"
 )
 
-// application is the executor's side toward the callbacks that steps wait for. Only the loop uses it.
-type application struct {
+// callbacks is the executor's side toward the application: the calls that steps wait for. Only the
+// loop uses it.
+type callbacks struct {
 	delegate            Delegate
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
+	requests            *requestQueue
 	runner              *call.Runner
 	log                 hclog.Logger
 }
 
 // prepare returns what to submit for a decision's steps once the application has done its part.
 // Until then it returns nothing, and starts that part.
-func (a *application) prepare(o *observation, steps []Step, req *request) []Step {
+func (c *callbacks) prepare(o *observation, steps []Step, req *request) []Step {
 	switch step, srv := steps[0], o.state.find(steps[0].ID); {
 	case step.Action == ActionAdd && srv.AwaitsJoinHook:
-		a.callJoinHook(o, srv)
+		c.callJoinHook(o, srv)
 		return nil
 	case step.Action == ActionRemove:
-		return a.prepareRemoval(o, step, req)
+		return c.prepareRemoval(o, step, req)
 	default:
 		return steps
 	}
@@ -40,47 +42,44 @@ var (
 )
 
 // prepareRemoval takes a removal into its next phase.
-func (a *application) prepareRemoval(o *observation, step Step, req *request) []Step {
-	srv, p := o.state.find(step.ID), o.progressOf(step.ID)
-	r := &p.removal
-	defer func() { a.log.Debug("removal", "id", step.ID, "phase", r.phase) }()
+func (c *callbacks) prepareRemoval(o *observation, step Step, req *request) []Step {
+	srv, w := o.state.find(step.ID), o.workFor(step.ID)
+	r := &w.removal
+	defer func() { c.log.Debug("removal", "id", step.ID, "phase", r.phase) }()
 	switch {
-	case p.listed && r.unlist.Phase() != call.Succeeded:
-		a.callUnlist(srv, r, req)
-	case p.listed && srv.wanted() && !a.joinsOnRequest:
+	case w.listed && r.unlist.Phase() != call.Succeeded:
+		c.callUnlist(srv, r, req)
+	case w.listed && srv.wanted() && !c.joinsOnRequest:
 		r.unlist.Reject(errStillListed)
 		refuseIfFailed(req, unlistCall, &r.unlist)
-	case p.listed && srv.wanted() && req == nil:
+	case w.listed && srv.wanted() && req == nil:
 		r.unlist.Reject(errStillWanted)
-	case a.leaveHook == nil || r.phase == removalReady && !srv.voter():
+	case c.leaveHook == nil || r.phase == removalReady && !srv.voter():
 		return []Step{step}
 	case srv.voter():
 		r.handle(demotionBegun)
 		return []Step{{Action: ActionDemote, ID: srv.ID, Reason: "it is to be removed after its leave hook, as " + step.Reason}}
 	default:
-		a.callLeaveHook(o, srv, req)
+		c.callLeaveHook(o, srv, req)
 	}
 	return nil
 }
 
-func (a *application) callUnlist(srv *ServerState, r *removal, req *request) {
+func (c *callbacks) callUnlist(srv *ServerState, r *removal, req *request) {
 	record := srv.clone()
 	r.handle(unlistCalled)
-	r.unlist.Start(a.runner, func(ctx context.Context) error {
-		_, err := call.Bounded(ctx, a.runner, func(ctx context.Context) (struct{}, error) {
-			return struct{}{}, a.delegate.RemoveFailedServer(ctx, record)
-		})
-		return err
+	r.unlist.Start(c.runner, func(ctx context.Context) error {
+		return c.runner.Bounded(ctx, func(ctx context.Context) error { return c.delegate.RemoveFailedServer(ctx, record) })
 	}, func() { refuseIfFailed(req, unlistCall, &r.unlist) })
 }
 
-func (a *application) callLeaveHook(o *observation, srv *ServerState, req *request) {
-	p, record := o.progressOf(srv.ID), srv.clone()
+func (c *callbacks) callLeaveHook(o *observation, srv *ServerState, req *request) {
+	w, record := o.workFor(srv.ID), srv.clone()
 	staying := peersForHook(o, srv.ID, func(other *ServerState) bool { return other.member() && !other.Stale && !other.Failed })
-	p.join.Drop() // it needs the join hook again before it votes
-	r := &p.removal
+	w.join.Drop() // it needs the join hook again before it votes
+	r := &w.removal
 	r.handle(leaveHookCalled)
-	r.leave.Start(a.runner, func(ctx context.Context) error { return a.leaveHook(ctx, record, staying) }, func() {
+	r.leave.Start(c.runner, func(ctx context.Context) error { return c.leaveHook(ctx, record, staying) }, func() {
 		if r.leave.Phase() == call.Succeeded {
 			r.handle(leaveHookSucceeded)
 		}
@@ -88,24 +87,24 @@ func (a *application) callLeaveHook(o *observation, srv *ServerState, req *reque
 	})
 }
 
-func (a *application) callJoinHook(o *observation, srv *ServerState) {
+func (c *callbacks) callJoinHook(o *observation, srv *ServerState) {
 	record := srv.clone()
 	sources := peersForHook(o, srv.ID, func(other *ServerState) bool { return other.Healthy && !other.AwaitsJoinHook })
-	o.progressOf(srv.ID).join.Start(a.runner, func(ctx context.Context) error { return a.joinHook(ctx, record, sources) }, func() {})
+	o.workFor(srv.ID).join.Start(c.runner, func(ctx context.Context) error { return c.joinHook(ctx, record, sources) }, func() {})
 }
 
-// joinMembers calls the join hook for the non-voters that this leader did not add itself, or that
+// startJoinHooks calls the join hook for the non-voters that this leader did not add itself, or that
 // have been listed again after their leave hook.
-func (a *application) joinMembers(o *observation, requests *requestQueue) {
+func (c *callbacks) startJoinHooks(o *observation) {
 	s := &o.state
-	if a.joinHook == nil || s.Config.Paused || s.Problem != "" {
+	if c.joinHook == nil || s.Config.Paused || s.Problem != "" {
 		return
 	}
-	for i, p := range o.progress {
+	for i, w := range o.work {
 		srv := &s.Servers[i]
-		if srv.AwaitsJoinHook && srv.member() && !srv.ListConflict && !p.removal.leaving() &&
-			!p.join.Busy() && !p.join.Waiting(s.Time) && worthJoining(s, srv, requests) {
-			a.callJoinHook(o, srv)
+		if srv.AwaitsJoinHook && srv.member() && !srv.ListConflict && !w.removal.leaving() &&
+			!w.join.Busy() && !w.join.Waiting(s.Time) && worthJoining(s, srv, c.requests) {
+			c.callJoinHook(o, srv)
 		}
 	}
 }
@@ -122,9 +121,9 @@ func refuseIfFailed(req *request, kind callbackKind, c *call.Callback) {
 // list has disowned them all, the responsive voters will do.
 func peersForHook(o *observation, id raft.ServerID, fit func(*ServerState) bool) []Server {
 	var best, voters []Server
-	for i, p := range o.progress {
+	for i, w := range o.work {
 		switch other := &o.state.Servers[i]; {
-		case other.ID == id || p.removal.leaving():
+		case other.ID == id || w.removal.leaving():
 		case fit(other):
 			best = append(best, other.clone())
 		case other.voter() && other.Responsive:

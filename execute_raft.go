@@ -19,7 +19,7 @@ type submitter struct {
 	raft     Raft
 	term     uint64
 	runCtx   context.Context // of Run: a transfer outlasts the term
-	contacts contacts
+	contacts *contact.Table
 	memory   *memory
 }
 
@@ -34,8 +34,7 @@ var commands = map[Action]raft.ConfigurationChangeCommand{
 
 func (s submitter) leads() bool { return raftops.Leads(s.raft, s.term) }
 
-// hastenReplies has raft send its next heartbeats now.
-func (s submitter) hastenReplies() { go s.raft.VerifyLeader() }
+func (s submitter) triggerHeartbeats() { raftops.TriggerHeartbeats(s.raft.VerifyLeader) }
 
 func (s submitter) configurationIndex(ctx context.Context) (uint64, error) {
 	ctx, cancel := call.WithTimeout(ctx)

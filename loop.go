@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
@@ -20,7 +21,7 @@ type leadership struct {
 	executor  executor
 
 	// What wakes the loop.
-	contacts contacts
+	contacts *contact.Table
 	runner   *call.Runner
 	incoming chan *request
 
@@ -47,8 +48,8 @@ func (l *leadership) pass() time.Time {
 	decision := reconcile(state, proposal)
 	l.publisher.publish(o, proposal.Upgrade, decision.holds, l.executor.submittedAt())
 	again := l.executor.execute(o, proposal, decision)
-	if l.publisher.shown {
-		l.executor.joinMembers(o)
+	if l.publisher.published {
+		l.executor.callbacks.startJoinHooks(o)
 	}
 
 	if again {
@@ -66,7 +67,7 @@ func (l *leadership) run(ctx context.Context) {
 
 	l.memory.elected()
 	l.observer.observe() // so that the Monitor finds the members
-	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, l.contacts) })
+	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts}) })
 	l.runner.Go(func(ctx context.Context) {
 		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
 		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
@@ -82,7 +83,7 @@ func (l *leadership) run(ctx context.Context) {
 		l.memory.countPass(time.Since(began))
 
 		var incoming chan *request // none until there is a State to judge it by
-		if l.publisher.shown {
+		if l.publisher.published {
 			incoming = l.incoming
 		}
 		select {
@@ -121,20 +122,20 @@ func localLeader(r Raft) (raftops.Leader, error) {
 // newLeadership hands each stage what it needs.
 func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader, calls *call.Group) *leadership {
 	ctx, end := context.WithCancel(runCtx)
-	runner, contacts, requests := call.NewRunner(ctx, calls), newContacts(leader.Term), new(requestQueue)
+	runner, contacts, requests := call.NewRunner(ctx, calls), contact.NewTable(leader.Term, contactLimits(DefaultConfig())), new(requestQueue)
 	reader := newDelegateReader(a.delegate, a.pollInterval, runner)
 	return &leadership{
 		observer: observer{
 			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
 			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, log: a.log,
-			observation: firstObservation(leader, a.lastLeader), lingering: map[raft.ServerID]*progress{},
+			observation: firstObservation(leader, a.lastLeader), lingering: map[raft.ServerID]*serverWork{},
 		},
 		proposer:  proposer{Promoter: a.promoter},
 		publisher: publisher{memory: a.memory, changed: &a.changed, log: a.log},
 		executor: executor{
-			application: application{
+			callbacks: callbacks{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
-				runner: runner, log: a.log,
+				requests: requests, runner: runner, log: a.log,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,

@@ -6,7 +6,7 @@ import "github.com/autopilot/autopilot/internal/call"
 // proved afresh in each phase, so the guard may hold it in any of them.
 type removal struct {
 	phase   removalPhase
-	hadVote bool          // until the removal demoted it
+	hadVote bool          // when the removal began to demote it
 	unlist  call.Callback // Delegate.RemoveFailedServer
 	leave   call.Callback // the leave hook
 }
@@ -15,8 +15,8 @@ type removal struct {
 // is not listed, a non-voter has no vote, and without a leave hook raft removes it after unlisting.
 //
 //	none ─▶ unlisting ─▶ demoting ─▶ leave-hook ─▶ ready ─▶ (raft removes it)
-//	 ▲                                   │ wanted again
-//	 └────────────── cancelling ◀────────┘
+//
+// A server that is wanted again goes back to none, by way of cancelling if its leave hook is running.
 type removalPhase uint8
 
 const (
@@ -64,8 +64,13 @@ func (r *removal) handle(event removalEvent) {
 		r.phase = removalReady
 	case wantedAgain:
 		r.leave.Drop()
-		if r.phase, r.hadVote = removalNone, false; r.leave.Busy() {
+		switch r.hadVote = false; {
+		case r.leave.Busy():
 			r.phase = removalCancelling
+		case r.unlist.Busy():
+			r.phase = removalUnlisting
+		default:
+			r.phase = removalNone
 		}
 	case serverGone:
 		r.unlist.Drop()
@@ -81,8 +86,8 @@ func (r *removal) idle() bool {
 	return r.phase == removalNone && r.unlist.Phase() == call.Idle && r.leave.Phase() == call.Idle
 }
 
-// explainsAbsence reports whether srv is off the list only because the removal asked for that. It
+// causedUnlisting reports whether srv is off the list only because the removal asked for that. It
 // then keeps its class in the order of pruning, and does not wait out StaleGrace as well.
-func (r *removal) explainsAbsence(srv *ServerState) bool {
+func (r *removal) causedUnlisting(srv *ServerState) bool {
 	return r.unlist.Phase() != call.Idle && (srv.Status == StatusLeft || srv.Status != StatusAlive && !srv.Answering)
 }

@@ -34,9 +34,9 @@ func (r *request) answer(err error) {
 	}
 }
 
-// endsWith reports whether a step completes the request. A removal may begin with a demotion, and
+// completedBy reports whether a step completes the request. A removal may begin with a demotion, and
 // an addition with the removal of the server that had the address.
-func (r *request) endsWith(step Action) bool {
+func (r *request) completedBy(step Action) bool {
 	return step == r.action || step == ActionReaddress
 }
 

@@ -7,32 +7,33 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // An observation is what the observer hands to the rest of a pass. They do not change its State.
 type observation struct {
-	state    State
-	progress []*progress // by position in state.Servers
+	state State
+	work  []*serverWork // by position in state.Servers
 
 	list       *listing  // the Delegate's latest good one; nil before the first
 	reading    uint64    // the number of its latest reading
-	edition    uint64    // counts the changes of the list and of raft's members
+	merges     uint64    // counts the changes of the list and of raft's members
 	stoodStill bool      // this process did so since the last pass
 	deadline   time.Time // when the first answering server turns silent unless it replies
 }
 
-// progressOf returns the progress of a server, or nil if the server is gone.
-func (o *observation) progressOf(id raft.ServerID) *progress {
+// workFor returns the work for a server, or nil if the server is gone.
+func (o *observation) workFor(id raft.ServerID) *serverWork {
 	if i := o.state.index(id); i >= 0 {
-		return o.progress[i]
+		return o.work[i]
 	}
 	return nil
 }
 
-// settled reports whether the State can be shown. Until the Delegate and the members have had
+// readyToPublish reports whether the State can be shown. Until the Delegate and the members have had
 // their chance to answer, it would say that nothing is healthy.
-func (o *observation) settled() bool {
+func (o *observation) readyToPublish() bool {
 	s := &o.state
 	if s.Time.Sub(s.Elected) >= s.Config.LastContactThreshold {
 		return true
@@ -45,7 +46,7 @@ func (o *observation) settled() bool {
 type observer struct {
 	raft           Raft
 	address        raft.ServerAddress // of the leader's own transport
-	contacts       contacts
+	contacts       *contact.Table
 	classifier     classifier
 	memory         *memory
 	requests       *requestQueue
@@ -54,9 +55,9 @@ type observer struct {
 	log            hclog.Logger
 
 	observation
-	merged    *listing                    // the list that is in the State
-	members   []raft.Server               // likewise, in raft's order
-	lingering map[raft.ServerID]*progress // of servers that are gone while a callback for them still runs
+	merged    *listing                      // the list that is in the State
+	members   []raft.Server                 // likewise, in raft's order
+	lingering map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
 }
 
 // firstObservation is where a new leader starts from.
@@ -87,10 +88,10 @@ func (o *observer) observe() *observation {
 		o.merge(members)
 	}
 	o.readReplies(lastIndex)
-	o.readProgress()
+	o.readWork()
 	deriveHealth(&o.state)
 	o.countFlaps()
-	o.reviewProgress()
+	o.reviewWork()
 	return &o.observation
 }
 
@@ -100,13 +101,13 @@ func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
 	gap := now.Sub(s.Time)
 	// The last pass set its timer by the Config that it had.
-	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Interval(); !o.stoodStill {
+	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; !o.stoodStill {
 		return
 	}
 	o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
-	for i, p := range o.progress {
+	for i, w := range o.work {
 		srv := &s.Servers[i]
-		p.silentFrom = later(p.silentFrom, srv.LastContact).Add(gap)
+		w.silentFrom = later(w.silentFrom, srv.LastContact).Add(gap)
 		if srv.member() {
 			srv.WatchedSince = now
 		}

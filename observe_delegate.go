@@ -71,30 +71,33 @@ func (d *delegateReader) poll(ctx context.Context, accept func(reading)) {
 func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 	r := reading{number: d.asked.Load()}
 
-	list, listErr := call.Bounded(ctx, d.runner, func(ctx context.Context) (*listing, error) {
+	var list *listing
+	err := d.runner.Bounded(ctx, func(ctx context.Context) error {
 		servers, err := d.delegate.KnownServers(ctx)
-		if err != nil {
-			return nil, err
+		if err == nil {
+			list, err = last.update(servers)
 		}
-		return last.update(servers)
+		return err
 	})
-	if r.list = list; listErr != nil {
-		r.problem = fmt.Sprintf("cannot use the Delegate's list of servers: %v", listErr)
+	if err == nil {
+		r.list = list
+	} else {
+		r.problem = fmt.Sprintf("cannot use the Delegate's list of servers: %v", err)
 	}
 
-	config, configErr := call.Bounded(ctx, d.runner, func(ctx context.Context) (*Config, error) {
+	var config Config
+	err = d.runner.Bounded(ctx, func(ctx context.Context) error {
 		c, err := d.delegate.Config(ctx)
-		if err == nil {
-			err = c.Validate()
-		}
 		if err != nil {
-			return nil, err
+			return err
 		}
-		c = c.clone()
-		return &c, nil
+		config = c.clone()
+		return config.Validate()
 	})
-	if r.config = config; configErr != nil {
-		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", configErr)
+	if err == nil {
+		r.config = &config
+	} else {
+		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", err)
 	}
 	return r
 }

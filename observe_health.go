@@ -27,9 +27,9 @@ func deriveHealth(s *State) {
 		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging
 		srv.Healthy = srv.Responsive && srv.wanted()
 		srv.Failed = !srv.Stale && (!srv.Status.live() || srv.Status == StatusUnknown && srv.member() && !srv.Answering)
-		runClock(&srv.HealthySince, srv.Healthy, s.Time)
-		runClock(&srv.SilentSince, srv.member() && !srv.Answering, s.Time)
-		runClock(&srv.StaleSince, srv.Stale, s.Time)
+		trackSince(&srv.HealthySince, srv.Healthy, s.Time)
+		trackSince(&srv.SilentSince, srv.member() && !srv.Answering, s.Time)
+		trackSince(&srv.StaleSince, srv.Stale, s.Time)
 		srv.Reason = whyUnhealthy(s, srv)
 		s.Healthy = s.Healthy && (srv.Healthy || !srv.member())
 		if srv.voter() {
@@ -56,7 +56,7 @@ func deriveHealth(s *State) {
 			}
 			srv.Stable = !s.Time.Before(srv.StableAt)
 		}
-		if couldServe(srv) {
+		if healthyVoterOrStandby(srv) {
 			reserve++
 		}
 	}
@@ -95,9 +95,10 @@ func versionWarning(text string) string {
 	return ""
 }
 
-// lastLeaderDown reports whether a swap is due for the last leader. Its death is what set this leader's
-// clocks to zero, and the standbys that it watched should not have to prove themselves again.
-// Where every server votes, a non-voter is no standby but a joiner, which has proved nothing yet.
+// lastLeaderDown reports whether a swap is due for the last leader. Its death is what set this
+// leader's clocks to zero, and the standbys that it watched should not have to prove themselves
+// again. Where every server votes, a non-voter is no standby but a joiner, which has proved nothing
+// yet.
 func lastLeaderDown(s *State, v votes) bool {
 	if v.responsive == v.voters || v.voters%2 == 0 || s.Config.TargetVoters == 0 && s.Config.ZoneTag == "" {
 		return false
@@ -118,8 +119,8 @@ func (s *State) departing(srv *ServerState) bool {
 	return srv.Status == StatusLeft
 }
 
-// runClock keeps since at the time when a condition began, and zero while it does not hold.
-func runClock(since *time.Time, holds bool, now time.Time) {
+// trackSince keeps since at the time when a condition began, and zero while it does not hold.
+func trackSince(since *time.Time, holds bool, now time.Time) {
 	switch {
 	case !holds:
 		*since = time.Time{}
@@ -145,8 +146,8 @@ func stabilization(c Config, srv *ServerState, belowMinQuorum bool) time.Duratio
 	}
 }
 
-// couldServe reports whether srv is a healthy voter, or a healthy standby.
-func couldServe(srv *ServerState) bool {
+// healthyVoterOrStandby reports whether srv is a healthy voter, or a healthy standby.
+func healthyVoterOrStandby(srv *ServerState) bool {
 	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.Draining)
 }
 

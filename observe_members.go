@@ -10,7 +10,7 @@ import (
 )
 
 // merge rebuilds the servers from the list and raft's members, and carries their clocks and their
-// progress over. All three are sorted by ID, so one walk does it.
+// work over. All three are sorted by ID, so one walk does it.
 func (o *observer) merge(members []raft.Server) {
 	var records []record
 	if o.list != nil {
@@ -18,9 +18,9 @@ func (o *observer) merge(members []raft.Server) {
 	}
 	sorted := sortedByID(members)
 	o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
-	old, oldProgress := o.state.Servers, o.progress
+	old, oldWork := o.state.Servers, o.work
 	servers := make([]ServerState, 0, max(len(records), len(sorted)))
-	o.progress = make([]*progress, 0, cap(servers))
+	o.work = make([]*serverWork, 0, cap(servers))
 
 	for len(records)+len(sorted) > 0 {
 		var (
@@ -35,49 +35,49 @@ func (o *observer) merge(members []raft.Server) {
 			id, member, sorted = sorted[0].ID, &sorted[0], sorted[1:]
 		}
 		for len(old) > 0 && old[0].ID < id {
-			o.retire(old[0].ID, oldProgress[0])
-			old, oldProgress = old[1:], oldProgress[1:]
+			o.retire(old[0].ID, oldWork[0])
+			old, oldWork = old[1:], oldWork[1:]
 		}
 		if len(old) > 0 && old[0].ID == id {
-			servers, o.progress = append(servers, old[0]), append(o.progress, oldProgress[0])
-			old, oldProgress = old[1:], oldProgress[1:]
+			servers, o.work = append(servers, old[0]), append(o.work, oldWork[0])
+			old, oldWork = old[1:], oldWork[1:]
 		} else {
 			// A member that was never listed counts as a potential voter: it may be one.
-			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true, MemberBeforeElection: o.edition == 0})
-			o.progress = append(o.progress, o.newProgress(id))
+			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true, MemberBeforeElection: o.merges == 0})
+			o.work = append(o.work, o.newWork(id))
 		}
-		o.mergeServer(&servers[len(servers)-1], o.progress[len(servers)-1], listed, member)
+		o.mergeServer(&servers[len(servers)-1], o.work[len(servers)-1], listed, member)
 	}
-	for i, p := range oldProgress {
-		o.retire(old[i].ID, p)
+	for i, w := range oldWork {
+		o.retire(old[i].ID, w)
 	}
-	maps.DeleteFunc(o.lingering, func(_ raft.ServerID, p *progress) bool { return !p.busy(ActionRemove) })
+	maps.DeleteFunc(o.lingering, func(_ raft.ServerID, w *serverWork) bool { return !w.busy(ActionRemove) })
 	o.state.Servers, o.merged, o.members = servers, o.list, members
-	o.edition++
+	o.merges++
 	o.memory.retain(&o.state)
 }
 
-// newProgress takes up one that lingers, so that no two callbacks for a server overlap.
-func (o *observer) newProgress(id raft.ServerID) *progress {
-	p := cmp.Or(o.lingering[id], new(progress))
+// newWork takes up one that lingers, so that no two callbacks for a server overlap.
+func (o *observer) newWork(id raft.ServerID) *serverWork {
+	w := cmp.Or(o.lingering[id], new(serverWork))
 	delete(o.lingering, id)
-	p.reset()
-	p.flapRecord, p.wasHealthy = o.memory.flapRecord(id), false
-	return p
+	w.reset()
+	w.flapRecord, w.wasHealthy = o.memory.flapRecord(id), false
+	return w
 }
 
-func (o *observer) retire(id raft.ServerID, p *progress) {
-	p.reset()
-	o.lingering[id] = p
+func (o *observer) retire(id raft.ServerID, w *serverWork) {
+	w.reset()
+	o.lingering[id] = w
 }
 
-func (o *observer) mergeServer(srv *ServerState, p *progress, listed *record, member *raft.Server) {
+func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, member *raft.Server) {
 	var address raft.ServerAddress
 	switch {
 	case member == nil:
 		if srv.member() {
 			*srv = ServerState{Server: srv.Server}
-			p.reset()
+			w.reset()
 		}
 		srv.Suffrage = NonMember
 	case member.Suffrage == raft.Voter:
@@ -87,10 +87,10 @@ func (o *observer) mergeServer(srv *ServerState, p *progress, listed *record, me
 	}
 	if address != srv.RaftAddress {
 		srv.RaftAddress, srv.HealthySince = address, time.Time{}
-		srv.WatchedSince, p.silentFrom = o.state.Time, o.state.Time
+		srv.WatchedSince, w.silentFrom = o.state.Time, o.state.Time
 	}
 
-	p.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
+	w.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
 	if listed != nil {
 		srv.Server = listed.Server
 		classify(o.classifier, srv)

@@ -8,21 +8,18 @@ import (
 	"github.com/autopilot/autopilot/internal/contact"
 )
 
-// contacts is what one leader has heard from the other members. It is the Monitor's Reporter.
-type contacts struct{ *contact.Table }
+// A reporter is the Monitor's side of the table of contacts.
+type reporter struct{ contacts *contact.Table }
 
-func newContacts(term uint64) contacts {
-	return contacts{contact.NewTable(term, contactLimits(DefaultConfig()))}
+func (r reporter) Members() []raft.Server  { return r.contacts.Members() }
+func (r reporter) Interval() time.Duration { return r.contacts.Limits().Interval }
+
+func (r reporter) Report(id raft.ServerID, address raft.ServerAddress, reply Stats) {
+	r.contacts.Report(contact.Endpoint{ID: id, Address: address}, contact.Reply(reply))
 }
 
 func contactLimits(c Config) contact.Limits {
 	return contact.Limits{Silence: c.LastContactThreshold, Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
-}
-
-func (c contacts) Interval() time.Duration { return c.Limits().Interval }
-
-func (c contacts) Report(id raft.ServerID, address raft.ServerAddress, reply Stats) {
-	c.Table.Report(contact.Endpoint{ID: id, Address: address}, contact.Reply(reply))
 }
 
 // readReplies turns the replies into the facts of each member.
@@ -31,7 +28,7 @@ func (o *observer) readReplies(lastIndex uint64) {
 	survey := o.contacts.Survey(s.Time, lastIndex, contactLimits(s.Config))
 	s.RepliesIdentified, o.deadline = survey.Identified, survey.Deadline
 	others := survey.Members // in the order of s.Servers
-	for i, p := range o.progress {
+	for i, w := range o.work {
 		switch srv := &s.Servers[i]; {
 		case !srv.member():
 		case srv.ID == s.Leader:
@@ -40,21 +37,22 @@ func (o *observer) readReplies(lastIndex uint64) {
 		default:
 			f := &others[0]
 			others = others[1:]
-			srv.Answering, srv.Lagging, srv.Loading = f.Verdict != contact.Silent, f.Verdict == contact.Lagging, f.Loading
+			srv.Answering = f.Verdict != contact.Silent
+			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
 			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
 			if f.Interrupted {
 				srv.HealthySince = time.Time{}
 			}
 			if !srv.Answering {
-				srv.SilentSince = later(p.silentFrom, f.At)
+				srv.SilentSince = later(w.silentFrom, f.At)
 			}
 		}
 	}
 }
 
-// refresh brings the clock and the figures of a copy of the State up to date, between passes.
-func (c contacts) refresh(s *State, leaderIndex uint64) {
+// refreshFigures brings the clock and the figures of a copy of the State up to date, between passes.
+func refreshFigures(s *State, contacts *contact.Table, leaderIndex uint64) {
 	s.Time = time.Now()
 	for i := range s.Servers {
 		switch srv := &s.Servers[i]; {
@@ -62,7 +60,7 @@ func (c contacts) refresh(s *State, leaderIndex uint64) {
 		case srv.ID == s.Leader:
 			srv.setFigures(s.Time, s.Term, leaderIndex, leaderIndex)
 		default:
-			if h, _ := c.Latest(contact.Endpoint{ID: srv.ID, Address: srv.RaftAddress}, s.Time); !h.At.IsZero() {
+			if h, _ := contacts.Latest(contact.Endpoint{ID: srv.ID, Address: srv.RaftAddress}, s.Time); !h.At.IsZero() {
 				srv.setFigures(h.At, h.Term, h.LastIndex, leaderIndex)
 			} else {
 				srv.setFigures(srv.LastContact, srv.Term, srv.LastIndex, leaderIndex)

@@ -102,7 +102,7 @@ func listZones(s *State) []Zone {
 		if srv.voter() {
 			z.Voters = append(z.Voters, srv.ID)
 		}
-		if couldServe(srv) {
+		if healthyVoterOrStandby(srv) {
 			z.FailureTolerance++
 		}
 	}

@@ -62,7 +62,7 @@ func (DefaultPromoter) Propose(s State) Proposal {
 	size := voterTarget(&s)
 	m := planMigration(&s, size)
 	if size == 0 {
-		candidates = spareDraining(&s, candidates)
+		candidates = dropDraining(&s, candidates)
 	} else if len(candidates) > size {
 		candidates = choose(&s, candidates, size, &m)
 	}
@@ -79,8 +79,8 @@ func (DefaultPromoter) Propose(s State) Proposal {
 	return p
 }
 
-// spareDraining drops the draining candidates that MinQuorum can spare, the least useful first.
-func spareDraining(s *State, candidates []int) []int {
+// dropDraining drops the draining candidates that MinQuorum can spare, the least useful first.
+func dropDraining(s *State, candidates []int) []int {
 	var draining []int
 	for _, i := range candidates {
 		if s.Servers[i].Draining {
@@ -116,7 +116,7 @@ func choose(s *State, candidates []int, size int, m *migration) []int {
 		options[n] = option{
 			position: i, zone: zone,
 			fitness:    prefer(srv.Responsive, !srv.Draining, !s.departing(srv)),
-			incumbency: prefer(m.rightVersion(i, srv), srv.voter(), srv.ID == s.Leader),
+			incumbency: prefer(m.versionFavoursVote(i, srv), srv.voter(), srv.ID == s.Leader),
 		}
 	}
 

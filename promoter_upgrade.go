@@ -31,10 +31,10 @@ type migration struct {
 	ready       bool         // there are new servers for every vote
 }
 
-// rightVersion reports whether the version of a server speaks for its having a vote. Until the new
-// servers are ready the voters stay, whatever they run, so an upgrade in place moves no vote. A
+// versionFavoursVote reports whether the version of a server speaks for its having a vote. Until the
+// new servers are ready the voters stay, whatever they run, so an upgrade in place moves no vote. A
 // version that is not known neither costs a vote nor wins one.
-func (m *migration) rightVersion(i int, srv *ServerState) bool {
+func (m *migration) versionFavoursVote(i int, srv *ServerState) bool {
 	switch {
 	case m.generations == nil:
 		return true

@@ -17,12 +17,12 @@ type publisher struct {
 	log     hclog.Logger
 
 	// The loop writes these under the lock, and may read them without.
-	mu    sync.Mutex
-	state State
-	shown bool
+	mu        sync.Mutex
+	state     State
+	published bool
 
 	// Only the loop uses these.
-	edition        uint64    // of the observation that is shown
+	merges         uint64    // of the observation that is shown
 	laterTermSince time.Time // some member has replied from a later term since then
 }
 
@@ -30,7 +30,7 @@ type publisher struct {
 func (p *publisher) load() (State, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.state.clone(), p.shown
+	return p.state.clone(), p.published
 }
 
 // publish shows an observation with what the pass made of it. Subscribers hear of it only if it
@@ -43,15 +43,15 @@ func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submi
 	}
 	s := o.state
 	s.Revision, s.Zones, s.Upgrade, s.Holds, s.Steps = p.state.Revision, p.state.Zones, upgrade, holds, p.memory.recentSteps()
-	news := !p.shown || p.edition != o.edition || !sameInSubstance(&p.state, &s)
+	news := !p.published || p.merges != o.merges || !equalButForClocks(&p.state, &s)
 	if news {
-		s.Revision, s.Zones, p.edition = p.memory.revision.Add(1), listZones(&s), o.edition
+		s.Revision, s.Zones, p.merges = p.memory.revision.Add(1), listZones(&s), o.merges
 		logChanges(p.log, &p.state, &s)
 	}
 
 	p.mu.Lock()
 	s.Servers = append(p.state.Servers[:0], s.Servers...)
-	p.state, p.shown = s, true
+	p.state, p.published = s, true
 	p.mu.Unlock()
 	if news {
 		p.changed.Raise()
@@ -61,7 +61,7 @@ func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submi
 // premature reports whether an observation would mislead, where one a moment later will not.
 func (p *publisher) premature(o *observation, submitted time.Time) bool {
 	s := &o.state
-	if !p.shown && !o.settled() {
+	if !p.published && !o.readyToPublish() {
 		return true
 	}
 	// Raft shows a change before it confirms it. A moment later, the State has the Step to go with it.
@@ -69,7 +69,7 @@ func (p *publisher) premature(o *observation, submitted time.Time) bool {
 		return true
 	}
 	// A reply from a later term makes its sender look unhealthy just before raft steps down for it.
-	runClock(&p.laterTermSince, laterTermSeen(s), s.Time)
+	trackSince(&p.laterTermSince, laterTermSeen(s), s.Time)
 	return !p.laterTermSince.IsZero() && s.Time.Sub(p.laterTermSince) < s.Config.checkInterval()
 }
 
@@ -85,10 +85,10 @@ func laterTermSeen(s *State) bool {
 	return false
 }
 
-// sameInSubstance compares two States of one list and one raft configuration, but for clocks and
+// equalButForClocks compares two States of one list and one raft configuration, but for clocks and
 // log indexes. The other words follow from those it compares, but for AwaitsRequest: that flips
 // during any call to Add, and a subscriber whose call is refused must not be woken by it.
-func sameInSubstance(a, b *State) bool {
+func equalButForClocks(a, b *State) bool {
 	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) || a.RepliesIdentified != b.RepliesIdentified ||
 		a.Upgrade.Status != b.Upgrade.Status || a.Upgrade.Reason != b.Upgrade.Reason || a.Upgrade.TargetVersion != b.Upgrade.TargetVersion {
 		return false

@@ -39,7 +39,7 @@ type planner struct {
 // loop, Forecast and the command line share it, and there is no other copy of the rules.
 func reconcile(s *State, proposal Proposal) decision {
 	p := newPlanner(s, proposal)
-	p.joinAndMove()
+	p.addAndReaddress()
 	p.moveVotes()
 	p.moveLeadership(proposal.Leader)
 	p.prune()
@@ -132,8 +132,8 @@ func whyPruned(srv *ServerState) string {
 
 const listedTwice = "the list has two live records for it that disagree; drop one"
 
-// obstacle returns what holds m: a rule of the guard, or trouble with that one server.
-func (p *planner) obstacle(m move) (Hold, bool) {
+// firstHold returns what holds m: a rule of the guard, or trouble with that one server.
+func (p *planner) firstHold(m move) (Hold, bool) {
 	if m.server.ListConflict && m.successor == nil && !m.byHand {
 		return m.hold(RuleListConflict, listedTwice), true
 	}
@@ -166,7 +166,7 @@ func (p *planner) blocked(m move) (Hold, bool) {
 
 // passes reports whether m may be taken, and notes the Hold if not.
 func (p *planner) passes(m move) bool {
-	h, held := p.obstacle(m)
+	h, held := p.firstHold(m)
 	if held {
 		p.note(h)
 	}

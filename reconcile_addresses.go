@@ -6,9 +6,9 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// joinAndMove brings raft's members and their addresses in line with the list. Members get their
+// addAndReaddress brings raft's members and their addresses in line with the list. Members get their
 // addresses before newcomers do, as they may hold votes.
-func (p *planner) joinAndMove() {
+func (p *planner) addAndReaddress() {
 	var gone, moved, joining []*ServerState
 	for i := range p.state.Servers {
 		switch srv := &p.state.Servers[i]; {

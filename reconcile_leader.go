@@ -43,7 +43,7 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	i := p.state.index(p.state.Leader)
 	leader := &p.state.Servers[i]
 	consider := func(action Action, why string) {
-		switch h, held := p.obstacle(move{action: action, server: leader}); {
+		switch h, held := p.firstHold(move{action: action, server: leader}); {
 		case held && h.Rule == RuleLeader:
 			reason, waiting = why, append(waiting, h)
 		case held:

@@ -28,7 +28,7 @@ func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (d
 	case s.Problem != "":
 		return decision{}, m.hold(RuleDelegate, s.Problem)
 	}
-	return p.grant(m, askedByHand)
+	return p.takeOrRefuse(m, askedByHand)
 }
 
 const askedByHand = "it was asked for by hand"
@@ -47,17 +47,17 @@ func (p *planner) addByHand(id raft.ServerID) (decision, error) {
 	case srv.Address == srv.RaftAddress:
 		return decision{}, nil
 	case old != nil && !s.watchedTooBriefly(old): // nobody has asked for this removal, so silence must be proven
-		return p.grant(move{action: ActionRemove, server: old, byHand: true}, whySuperseded(old))
+		return p.takeOrRefuse(move{action: ActionRemove, server: old, byHand: true}, whySuperseded(old))
 	case srv.member():
-		return p.grant(move{action: ActionReaddress, server: srv, address: srv.Address, byHand: true}, askedByHand)
+		return p.takeOrRefuse(move{action: ActionReaddress, server: srv, address: srv.Address, byHand: true}, askedByHand)
 	default:
-		return p.grant(move{action: ActionAdd, server: srv, address: srv.Address, byHand: true}, askedByHand)
+		return p.takeOrRefuse(move{action: ActionAdd, server: srv, address: srv.Address, byHand: true}, askedByHand)
 	}
 }
 
-// grant makes m the step, or returns the Hold on it.
-func (p *planner) grant(m move, reason string) (decision, error) {
-	if h, held := p.obstacle(m); held {
+// takeOrRefuse makes m the step, or returns the Hold on it.
+func (p *planner) takeOrRefuse(m move, reason string) (decision, error) {
+	if h, held := p.firstHold(m); held {
 		return decision{}, h
 	}
 	p.take(m, reason)

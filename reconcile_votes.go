@@ -110,7 +110,7 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 		return
 	}
 	m := move{action: ActionDemote, server: outgoing, successor: promotion.server}
-	if h, held := p.obstacle(m); held {
+	if h, held := p.firstHold(m); held {
 		h.Action, h.ID = ActionPromote, promotion.server.ID
 		h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", outgoing.ID, h.Reason)
 		p.note(h)

@@ -10,7 +10,7 @@ import (
 )
 
 // State is the cluster as its leader sees it. Its JSON has all that the planner goes by, so a
-// decoded State gives the same Forecast.
+// decoded State gives the same Forecast, unless the leader's wall clock was set while it led.
 type State struct {
 	// Revision grows whenever this process publishes a change.
 	Revision uint64        `json:"revision"`
@@ -46,7 +46,7 @@ type State struct {
 	// Holds has what the autopilot would do and may not, sorted by ID.
 	Holds []Hold `json:"holds"`
 	// Blocked has the steps that would wait for a callback or a retry if they were due, sorted by ID.
-	// One without an ID stands for every server. Those that are due are in Holds too.
+	// One without an ID stands for every server. It is in Holds too if it is due and the guard allows it.
 	Blocked []Hold `json:"blocked,omitempty"`
 	// Steps has the last 64 changes that this process made, oldest first.
 	Steps []Step `json:"steps"`
@@ -87,7 +87,7 @@ type ServerState struct {
 	AwaitsJoinHook bool `json:"awaits_join_hook,omitempty"`
 	// Leaving means its removal has begun with a demotion or the leave hook.
 	Leaving bool `json:"leaving,omitempty"`
-	// HadVote means it was a voter until that demotion.
+	// HadVote means it was a voter then.
 	HadVote bool `json:"had_vote,omitempty"`
 
 	// What follows from them. The flags stand together, as every pass reads them many times.
@@ -186,12 +186,14 @@ func (s *ServerState) member() bool { return s.Suffrage != NonMember }
 // wanted reports whether the application wants s in the cluster.
 func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
 
-// claimsAddress reports whether s is listed at an address that raft does not have for it, and is to get it.
+// claimsAddress reports whether s is listed at an address that raft does not have for it, and is to
+// get it.
 func (s *ServerState) claimsAddress() bool {
 	return s.wanted() && !s.ListConflict && !s.AwaitsRequest && s.Address != s.RaftAddress
 }
 
-// potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass MinQuorum.
+// potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass
+// MinQuorum.
 func (s *ServerState) potentialVoter() bool {
 	return s.voter() || s.member() && s.Eligible && !s.Leaving
 }

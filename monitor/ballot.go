@@ -55,8 +55,9 @@ func wrongReplier(asked, replier raft.ServerID) error {
 	return fmt.Errorf("asked %q, but %q replied", asked, replier)
 }
 
-// countsAtOtherAddress reports whether raft may count the replies of a server that is at another's address.
-// Only a voter's copy of the log is one that the next election can rely on, and it must count once.
+// countsAtOtherAddress reports whether raft may count the replies of a server that is at another's
+// address. Only a voter's copy of the log is one that the next election can rely on, and it must
+// count once.
 func (m *Monitor) countsAtOtherAddress(id raft.ServerID) bool {
 	if p := m.known(id); p == nil || p.answersAtOwnAddress() {
 		return false

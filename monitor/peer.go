@@ -50,11 +50,11 @@ func isHeartbeat(req *raft.AppendEntriesRequest) bool {
 	return len(req.Entries) == 0 && req.PrevLogEntry == 0 && req.LeaderCommitIndex == 0
 }
 
-// appended takes in the outcome of a heartbeat or an append.
+// recordAppend takes in the outcome of a heartbeat or an append.
 //
 // The follower's LastLog alone would pass a divergent log, however long, and the match index alone
 // a wiped disk. So only an accepted append raises the match index, and any sign of loss resets it.
-func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark) {
+func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	heartbeat := isHeartbeat(req)
@@ -84,7 +84,7 @@ func (p *peer) appended(req *raft.AppendEntriesRequest, resp *raft.AppendEntries
 		p.failures = 0
 	}
 	if before.install != nil {
-		before.install.heartbeatsFlow = true
+		before.install.heartbeatAnswered = true
 	}
 	p.report(p.stats)
 }

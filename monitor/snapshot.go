@@ -18,9 +18,9 @@ type install struct {
 	peer *peer
 
 	// Under peer.mu.
-	over           bool
-	timer          *time.Timer
-	heartbeatsFlow bool
+	over              bool
+	timer             *time.Timer
+	heartbeatAnswered bool
 }
 
 func (in *install) Read(b []byte) (int, error) {
@@ -39,7 +39,7 @@ func (in *install) reportLoading() {
 	p := in.peer
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if in.over || in.heartbeatsFlow || p.installFailed || p.usurper != "" {
+	if in.over || in.heartbeatAnswered || p.installFailed || p.usurper != "" {
 		return
 	}
 	p.report(p.stats)

@@ -47,11 +47,11 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 	before := p.mark()
 	if t.monitor.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
-		p.appended(req, resp, nil, before)
+		p.recordAppend(req, resp, nil, before)
 		return wrongReplier(id, raft.ServerID(req.ID))
 	}
 	err := t.Transport.AppendEntries(id, target, req, resp)
-	p.appended(req, resp, err, before)
+	p.recordAppend(req, resp, err, before)
 	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !t.monitor.countsAtOtherAddress(raft.ServerID(replier)) {
 		return wrongReplier(id, raft.ServerID(replier))
 	}
@@ -110,7 +110,7 @@ func (p *pipeline) relay() {
 		select {
 		case f := <-p.inner.Consumer():
 			err := f.Error() // Response is not valid before this
-			p.peer.appended(f.Request(), f.Response(), err, mark{})
+			p.peer.recordAppend(f.Request(), f.Response(), err, mark{})
 			if p.peer.usurped() {
 				f.Response().Success = false // raft goes back to plain appends, which are checked
 			}

@@ -8,6 +8,8 @@ import (
 	"errors"
 	"sync"
 	"time"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A Group is all the goroutines that may call the application.
@@ -62,27 +64,10 @@ func WithTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, timeout, errTimeout)
 }
 
-// Bounded returns what f does, or gives up on it when it is overdue or ctx ends. It does not call f
-// if ctx has ended already.
-func Bounded[T any](ctx context.Context, r *Runner, f func(context.Context) (T, error)) (T, error) {
+// Bounded returns f's error, or gives up on it when it is overdue or ctx ends. It does not call f if
+// ctx has ended already. After an error f may still be running, so read nothing that it sets.
+func (r *Runner) Bounded(ctx context.Context, f func(context.Context) error) error {
 	ctx, cancel := WithTimeout(ctx)
 	defer cancel()
-	type answer struct {
-		value T
-		err   error
-	}
-	done := make(chan answer, 1)
-	r.group.Go(func() {
-		if ctx.Err() == nil {
-			value, err := f(ctx)
-			done <- answer{value, err}
-		}
-	})
-	select {
-	case a := <-done:
-		return a.value, a.err
-	case <-ctx.Done():
-		var none T
-		return none, context.Cause(ctx)
-	}
+	return signal.Abandonable(ctx, r.group.Go, func() error { return f(ctx) })
 }

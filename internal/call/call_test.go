@@ -96,14 +96,11 @@ func TestSuccessThatIsDroppedOnItsWayToTheLoopDoesNotCount(t *testing.T) {
 
 func TestBoundedGivesUpOnACallThatIgnoresItsContext(t *testing.T) {
 	loop(t, func(t *testing.T, r *call.Runner, _ func()) {
-		answerAfter := func(d time.Duration) (int, error) {
-			return call.Bounded(t.Context(), r, func(context.Context) (int, error) { time.Sleep(d); return 7, nil })
+		answerAfter := func(d time.Duration) error {
+			return r.Bounded(t.Context(), func(context.Context) error { time.Sleep(d); return errNoSpace })
 		}
-		answer, err := answerAfter(9 * time.Second)
-		require.NoError(t, err)
-		assert.Equal(t, 7, answer)
-		_, err = answerAfter(11 * time.Second)
-		require.EqualError(t, err, "no answer within 10s")
+		require.ErrorIs(t, answerAfter(9*time.Second), errNoSpace)
+		require.EqualError(t, answerAfter(11*time.Second), "no answer within 10s")
 		time.Sleep(time.Second)
 	})
 }
@@ -116,8 +113,7 @@ func TestNothingIsCalledOrLeftWaitingOnceTheLoopHasEnded(t *testing.T) {
 		end()
 		late := func(context.Context) error { t.Error("a call began"); return errNoSpace }
 		new(call.Callback).Start(r, late, func() {})
-		_, err := call.Bounded(ctx, r, func(ctx context.Context) (int, error) { return 0, late(ctx) })
-		require.ErrorIs(t, err, context.Canceled)
+		require.ErrorIs(t, r.Bounded(ctx, late), context.Canceled)
 		group.Wait()
 	})
 }

@@ -65,7 +65,7 @@ type Change struct {
 }
 
 // Commit makes a change if the configuration is still the one at prevIndex, and returns the index of
-// the new one once that is committed. It does not wait for the FSM, as raft's own answer does.
+// the new one once that is committed. Unlike raft's own answer, it does not wait for the FSM.
 func Commit(ctx context.Context, r Configurer, c Change, prevIndex uint64) (uint64, error) {
 	ctx, stopWaiting := context.WithCancel(ctx)
 	defer stopWaiting()

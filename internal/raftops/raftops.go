@@ -22,19 +22,12 @@ const enqueueTimeout = time.Second
 // future stays unanswered while the FSM is stuck, and may do so for good after Shutdown, so it is
 // then left behind. Nothing is submitted if ctx has ended already.
 func Await(ctx context.Context, submit func() raft.Future) error {
-	answer := make(chan error, 1)
-	go func() {
-		if ctx.Err() == nil {
-			answer <- submit().Error()
-		}
-	}()
-	select {
-	case err := <-answer:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return signal.Abandonable(ctx, func(f func()) { go f() }, func() error { return submit().Error() })
 }
+
+// TriggerHeartbeats has a leader send its next heartbeats now, which is how raft verifies that it
+// leads. It does not wait.
+func TriggerHeartbeats(verifyLeader func() raft.Future) { go verifyLeader() }
 
 // AwaitFSM waits until the leader's FSM has applied what earlier leaders committed, which writes
 // one entry. It reports false if ctx ends first.

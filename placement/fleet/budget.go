@@ -9,8 +9,8 @@ type moveBudget struct {
 	toHost map[string]int
 }
 
-// newMoveBudget leaves out the moves that cannot go on, as they would keep others waiting for good. One
-// that has stalled still counts for its host, which is the likely cause.
+// newMoveBudget leaves out the moves that cannot go on, as they would keep others waiting for good.
+// One that has stalled still counts for its host, which is the likely cause.
 func (l *leadership) newMoveBudget() moveBudget {
 	b := moveBudget{leadership: l, toHost: map[string]int{}}
 	for _, g := range l.groups {

@@ -116,8 +116,8 @@ func (l *leadership) runJob(ctx context.Context, shard string, stored Roster, j 
 	return outcome
 }
 
-// collect ends the group's job if that is done, and spaces out the next tries at what failed.
-func (g *group) collect() {
+// finishJob ends the group's job if that is done, and spaces out the next tries at what failed.
+func (g *group) finishJob() {
 	if g.job == nil || len(g.job.done) == 0 {
 		return
 	}

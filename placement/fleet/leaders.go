@@ -37,13 +37,13 @@ func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 			delete(g.retries, moveLeader)
 		case g.state.FailureTolerance == 0 && !g.state.Healthy, g.backsOff(moveLeader, p.now):
 		case !p.budget.fits(successor.Host):
-			p.waiting(g)
+			p.markWaiting(g)
 		default:
 			p.budget.take(successor.Host)
 			leaders[g.leader]--
 			leaders[successor.Host]++
 			g.leader = successor.Host
-			p.moving(g)
+			p.markMoving(g)
 			p.start(ctx, g, &job{roster: g.Roster, leader: successor})
 		}
 	}

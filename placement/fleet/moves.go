@@ -6,8 +6,8 @@ import (
 	"github.com/autopilot/autopilot/placement"
 )
 
-// firstRoster returns the first Roster of a new shard, if it can begin now. It waits for all its members,
-// so that no write is ever kept on fewer hosts than was asked for.
+// firstRoster returns the first Roster of a new shard, if it can begin now. It waits for all its
+// members, so that no write is ever kept on fewer hosts than was asked for.
 func (p *pass) firstRoster(g *group) Roster {
 	next := p.withMoves(g.Roster, p.plan.moves[g.ID])
 	var err error
@@ -22,7 +22,7 @@ func (p *pass) firstRoster(g *group) Roster {
 		return g.Roster
 	}
 	if !p.budget.startFounders(next) {
-		p.waiting(g)
+		p.markWaiting(g)
 		return g.Roster
 	}
 	return next
@@ -45,7 +45,7 @@ func (p *pass) move(g *group, roster Roster) Roster {
 	}
 	// A plan whose new replicas have to wait is better made again when its turn comes. But one that
 	// finds its new members among the non-voters must not wait for copies of those.
-	p.waiting(g)
+	p.markWaiting(g)
 	regroups := slices.ContainsFunc(p.plan.moves[g.ID], func(m placement.Move) bool { return m.Group == placement.GroupMember }) &&
 		!slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued && r.member() })
 	if len(next.Replicas) > len(roster.Replicas) && !regroups {
@@ -54,8 +54,8 @@ func (p *pass) move(g *group, roster Roster) Roster {
 	return next
 }
 
-// withoutRecentlyDown leaves out the moves that would replace a non-voter whose host may yet come back.
-// They must not hold up the others: in a large fleet some host is always rebooting.
+// withoutRecentlyDown leaves out the moves that would replace a non-voter whose host may yet come
+// back. They must not hold up the others: in a large fleet some host is always rebooting.
 func (p *pass) withoutRecentlyDown(moves []placement.Move) []placement.Move {
 	waits := map[string]bool{} // by group
 	for _, m := range moves {

@@ -41,8 +41,8 @@ type group struct {
 	retries map[string]call.Backoff // by what failed
 
 	state           *autopilot.State // as read for this pass; nil if nobody leads or has answered
-	earlier         *autopilot.State // the last one before, while a replica is being removed
-	noState         error
+	previousState   *autopilot.State // the last one before, while a replica is being removed
+	stateErr        error
 	leaderlessSince time.Time
 	leader          string // the host that led last
 }
@@ -62,7 +62,7 @@ func (l *leadership) leads() bool { return raftops.Leads(l.control, l.term) }
 // Roster is older than the last write to it that is taken for done.
 func (l *leadership) observe(ctx context.Context) error {
 	for _, g := range l.groups {
-		g.collect()
+		g.finishJob()
 	}
 	if !l.applied {
 		if err := l.await(ctx, func() raft.Future { return l.control.Barrier(l.options.CallTimeout) }); err != nil {
@@ -184,13 +184,13 @@ func (l *leadership) readStates(ctx context.Context) {
 }
 
 func (g *group) accept(r reading) {
-	if g.earlier = cmp.Or(g.state, g.earlier); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
-		g.earlier = nil
+	if g.previousState = cmp.Or(g.state, g.previousState); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
+		g.previousState = nil
 	}
-	if g.state, g.noState = nil, r.err; r.err == nil && !majorityIs(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
-		g.noState = errors.New("no majority of its voters is responsive")
+	if g.state, g.stateErr = nil, r.err; r.err == nil && !majorityIs(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
+		g.stateErr = errors.New("no majority of its voters is responsive")
 	}
-	if g.noState != nil {
+	if g.stateErr != nil {
 		if g.leaderlessSince.IsZero() {
 			g.leaderlessSince = time.Now()
 		}

@@ -78,14 +78,15 @@ func (p *pass) mostUrgentFirst() []*group {
 	return slices.SortedStableFunc(slices.Values(p.groups), func(a, b *group) int { return urgency[b] - urgency[a] })
 }
 
-func (p *pass) moving(g *group)  { p.progress.Moving = append(p.progress.Moving, g.ID) }
-func (p *pass) waiting(g *group) { p.progress.Waiting = append(p.progress.Waiting, g.ID) }
+func (p *pass) markMoving(g *group)  { p.progress.Moving = append(p.progress.Moving, g.ID) }
+func (p *pass) markWaiting(g *group) { p.progress.Waiting = append(p.progress.Waiting, g.ID) }
 
 func (p *pass) hold(g *group, rule Rule, format string, args ...any) {
 	p.progress.Holds = append(p.progress.Holds, Hold{g.ID, rule, fmt.Sprintf(format, args...)})
 }
 
-// reconcileShard starts whatever is due for a shard, and reports whether it has a leader and nothing to do.
+// reconcileShard starts whatever is due for a shard, and reports whether it has a leader and nothing
+// to do.
 func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 	for _, r := range g.sortedRetries() {
 		p.hold(g, RuleRetry, "%s", r.Cause)
@@ -93,36 +94,36 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 	next := g.Roster
 	switch {
 	case g.job != nil:
-		p.moving(g)
+		p.markMoving(g)
 		return false
 	case g.Roster.Revision == 0:
 		next = p.firstRoster(g)
 	case g.state == nil && !g.Roster.Bootstrapped:
 		if p.leaderless(g) {
-			p.hold(g, RuleBootstrap, "its first members have elected no leader: %v; bring their hosts back, or begin again under a new ID", g.noState)
+			p.hold(g, RuleBootstrap, "its first members have elected no leader: %v; bring their hosts back, or begin again under a new ID", g.stateErr)
 		}
 	case g.state == nil && p.leaderless(g):
-		p.hold(g, RuleNoQuorum, "it has no leader, and is left alone: %v; bring back a majority of its voters", g.noState)
+		p.hold(g, RuleNoQuorum, "it has no leader, and is left alone: %v; bring back a majority of its voters", g.stateErr)
 		return false
 	case g.state == nil:
-		p.moving(g)
+		p.markMoving(g)
 		return false
 	case g.state.Config.Paused || g.state.Problem != "":
 		p.hold(g, RuleAutopilot, "its autopilot changes nothing: %s", cmp.Or(g.state.Problem, "it is paused"))
 		return false
 	default:
-		p.report(g)
+		p.noteHolds(g)
 		next = p.move(g, p.advance(g))
 	}
-	if p.write(ctx, g, next) || next.moving() || g.state != nil && g.regrouping() {
-		p.moving(g)
+	if p.write(ctx, g, next) || next.moving() || g.state != nil && g.votesPending() {
+		p.markMoving(g)
 		return false
 	}
 	return g.state != nil && len(p.plan.moves[g.ID]) == 0
 }
 
-// report names the replicas that are not well, and the moves that the group's guard holds for long.
-func (p *pass) report(g *group) {
+// noteHolds names the replicas that are not well, and the moves that the group's guard holds for long.
+func (p *pass) noteHolds(g *group) {
 	for _, r := range g.Roster.Replicas {
 		srv, known := g.state.Server(r.ID)
 		switch {

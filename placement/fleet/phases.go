@@ -20,7 +20,7 @@ func (l *leadership) advance(g *group) Roster {
 		case r.Phase == PhaseRemoving && g.removed(*r):
 			r.Phase = PhaseDeleting
 		case r.retired():
-		case r.Leaving && srv.Suffrage != autopilot.Voter && g.dispensable(*r, srv):
+		case r.Leaving && srv.Suffrage != autopilot.Voter && g.replaced(*r, srv):
 			r.Phase = PhaseRemoving
 		case r.Phase == PhaseJoining && srv.Healthy && (!r.member() || srv.Stable || srv.Suffrage == autopilot.Voter):
 			r.Phase = PhaseActive
@@ -30,8 +30,8 @@ func (l *leadership) advance(g *group) Roster {
 	return next
 }
 
-// regrouping reports whether some vote has yet to follow the groups in the Roster.
-func (g *group) regrouping() bool {
+// votesPending reports whether some vote has yet to follow the groups in the Roster.
+func (g *group) votesPending() bool {
 	voters := 0
 	for _, r := range g.Roster.Replicas {
 		if srv, _ := g.state.Server(r.ID); srv.Suffrage == autopilot.Voter && !r.member() {
@@ -43,9 +43,9 @@ func (g *group) regrouping() bool {
 	return voters < min(g.Roster.Voters, g.Roster.members())
 }
 
-// dispensable reports whether the replicas that stay have taken over from one that leaves. While it
+// replaced reports whether the replicas that stay have taken over from one that leaves. While it
 // works, it is kept as a standby for any of them that does not.
-func (g *group) dispensable(leaving Replica, its autopilot.ServerState) bool {
+func (g *group) replaced(leaving Replica, its autopilot.ServerState) bool {
 	if !leaving.member() {
 		return !its.Responsive || !slices.ContainsFunc(g.Roster.Replicas, func(r Replica) bool { return r.Group == leaving.Group && r.arriving() })
 	}
@@ -62,7 +62,7 @@ func (g *group) dispensable(leaving Replica, its autopilot.ServerState) bool {
 // committed. A State shows the latest configuration, which the next leader may yet undo. It is
 // committed once a majority has all that the leader had then.
 func (g *group) removed(r Replica) bool {
-	return slices.ContainsFunc([]*autopilot.State{g.state, g.earlier}, func(then *autopilot.State) bool {
+	return slices.ContainsFunc([]*autopilot.State{g.state, g.previousState}, func(then *autopilot.State) bool {
 		if then == nil || then.Term != g.state.Term {
 			return false
 		}

@@ -50,8 +50,8 @@ func (l *leadership) plan() (plan, error) {
 	return p, nil
 }
 
-// withMoves returns the Roster with a shard's moves in it, all at once. Half of a group's moves would be
-// a placement that nobody planned.
+// withMoves returns the Roster with a shard's moves in it, all at once. Half of a group's moves
+// would be a placement that nobody planned.
 func (l *leadership) withMoves(roster Roster, moves []placement.Move) Roster {
 	roster = roster.clone()
 	for _, m := range moves {

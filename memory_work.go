@@ -8,10 +8,10 @@ import (
 	"github.com/autopilot/autopilot/internal/call"
 )
 
-// progress is what one leader keeps on one server beside its ServerState. The executor records
+// serverWork is what one leader keeps on one server beside its ServerState. The executor records
 // here what it has begun, and the next observation shows the planner what it needs of that. Only
 // the loop uses it.
-type progress struct {
+type serverWork struct {
 	flapRecord
 	demoted bool
 	join    call.Callback // the join hook
@@ -32,17 +32,17 @@ type retry struct {
 }
 
 // idle reports whether nothing is under way for the server, and nothing has failed.
-func (p *progress) idle() bool {
-	return p.removal.idle() && p.join.Phase() == call.Idle && p.retry.Failures == 0
+func (w *serverWork) idle() bool {
+	return w.removal.idle() && w.join.Phase() == call.Idle && w.retry.Failures == 0
 }
 
 // busy reports whether a step must wait for a callback to return.
-func (p *progress) busy(action Action) bool {
+func (w *serverWork) busy(action Action) bool {
 	switch action {
 	case ActionAdd:
-		return p.join.Busy() || p.removal.leave.Busy()
+		return w.join.Busy() || w.removal.leave.Busy()
 	case ActionRemove:
-		return p.join.Busy() || p.removal.leave.Busy() || p.removal.unlist.Busy()
+		return w.join.Busy() || w.removal.leave.Busy() || w.removal.unlist.Busy()
 	default:
 		return false
 	}
@@ -50,37 +50,37 @@ func (p *progress) busy(action Action) bool {
 
 // reset is for a server that is no longer a member, or no longer there. Its callbacks are told to
 // stop, and keep it busy until they have.
-func (p *progress) reset() {
-	p.join.Drop()
-	p.removal.handle(serverGone)
-	p.retry, p.demoted, p.checkedVersion = retry{}, false, ""
+func (w *serverWork) reset() {
+	w.join.Drop()
+	w.removal.handle(serverGone)
+	w.retry, w.demoted, w.checkedVersion = retry{}, false, ""
 }
 
 // blocked returns the Hold for whatever would keep the next step for srv waiting.
-func (p *progress) blocked(srv *ServerState, now time.Time) (Hold, bool) {
+func (w *serverWork) blocked(srv *ServerState, now time.Time) (Hold, bool) {
 	arrival := ActionPromote
 	if !srv.member() {
 		arrival = ActionAdd
 	}
 	due := arrival
-	if srv.member() && (!srv.wanted() || srv.Failed || p.removal.unlist.Phase() != call.Idle) {
+	if srv.member() && (!srv.wanted() || srv.Failed || w.removal.unlist.Phase() != call.Idle) {
 		due = ActionRemove
 	}
-	if p.listed || p.removal.unlist.Busy() {
-		if h, held := unlistCall.hold(&p.removal.unlist, ActionRemove, srv.ID, now); held {
+	if w.listed || w.removal.unlist.Busy() {
+		if h, held := unlistCall.hold(&w.removal.unlist, ActionRemove, srv.ID, now); held {
 			return h, true
 		}
 	}
-	if h, held := leaveCall.hold(&p.removal.leave, due, srv.ID, now); held {
+	if h, held := leaveCall.hold(&w.removal.leave, due, srv.ID, now); held {
 		return h, true
 	}
-	if !p.join.Busy() {
+	if !w.join.Busy() {
 		due = arrival // a join hook that has failed is no reason to keep a server
 	}
-	if h, held := joinCall.hold(&p.join, due, srv.ID, now); held {
+	if h, held := joinCall.hold(&w.join, due, srv.ID, now); held {
 		return h, true
 	}
-	if r := p.retry; r.Waiting(now) {
+	if r := w.retry; r.Waiting(now) {
 		return Hold{Action: r.action, ID: srv.ID, Rule: RuleRetry, Reason: "raft failed the last attempt: " + r.Cause, Until: r.Until}, true
 	}
 	return Hold{}, false
