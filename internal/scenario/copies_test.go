@@ -16,6 +16,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/safety"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
@@ -74,7 +75,11 @@ func TestEveryForecastKeepsAFlappingServerWaiting(t *testing.T) {
 // internal/safety has the same property for random States. These are the ones that a leader really
 // has, with an application whose every callback may be slow or fail.
 func TestLiveStatesGiveTheSameForecastWhenCopied(t *testing.T) {
-	for seed := range uint64(8) {
+	seeds := uint64(8)
+	if racy.Detector { // it makes parsing slow, and CI also runs without it
+		seeds = 2
+	}
+	for seed := range seeds {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			var failing atomic.Bool
 			trouble := func(ctx context.Context) error {
