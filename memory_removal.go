@@ -64,7 +64,8 @@ func (r *removal) handle(event removalEvent) {
 		r.phase = removalReady
 	case wantedAgain:
 		r.leave.Drop()
-		switch r.hadVote = false; {
+		r.hadVote = false
+		switch {
 		case r.leave.Busy():
 			r.phase = removalCancelling
 		case r.unlist.Busy():

@@ -155,7 +155,7 @@ func (p *planner) blocked(m move) (Hold, bool) {
 	for _, id := range [...]raft.ServerID{"", m.server.ID} {
 		i, _ := slices.BinarySearchFunc(s.Blocked, Hold{ID: id, Action: m.action}, compareHolds)
 		for ; i < len(s.Blocked) && s.Blocked[i].ID == id && s.Blocked[i].Action == m.action; i++ {
-			if h := s.Blocked[i]; h.Until.IsZero() || s.Time.Before(h.Until) {
+			if h := s.Blocked[i]; !h.endedBy(s.Time) {
 				h.ID = m.server.ID
 				return h, true
 			}

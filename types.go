@@ -151,6 +151,8 @@ func (h Hold) Error() string {
 	return fmt.Sprintf("%s %q is held by %s: %s", h.Action, h.ID, h.Rule, h.Reason)
 }
 
+func (h Hold) endedBy(now time.Time) bool { return !h.Until.IsZero() && !now.Before(h.Until) }
+
 func compareHolds(a, b Hold) int {
 	if a.ID != b.ID {
 		return cmp.Compare(a.ID, b.ID)

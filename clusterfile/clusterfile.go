@@ -86,10 +86,15 @@ func Read(r io.Reader) (Cluster, error) {
 
 // ago reads how long ago something began.
 func ago(to *time.Time) func(doc.Value) error {
+	return moment(to, func(d time.Duration) time.Time { return now.Add(-d) })
+}
+
+// moment reads a duration, and stores the time that it stands for.
+func moment(to *time.Time, at func(time.Duration) time.Time) func(doc.Value) error {
 	return func(v doc.Value) error {
 		var d time.Duration
 		err := doc.Duration(&d)(v)
-		*to = now.Add(-d)
+		*to = at(d)
 		return err
 	}
 }
@@ -102,12 +107,7 @@ func (c *Cluster) readBlocked(v doc.Value) error {
 		doc.Key("id", doc.Text(&h.ID)),
 		doc.Key("rule", doc.OneOf(&h.Rule, autopilot.RuleDelegate, autopilot.RuleHook, autopilot.RuleRetry)),
 		doc.Key("reason", doc.Verbatim(&h.Reason)),
-		doc.Key("ends_in", func(v doc.Value) error {
-			var d time.Duration
-			err := doc.Duration(&d)(v)
-			h.Until = now.Add(d)
-			return err
-		}),
+		doc.Key("ends_in", moment(&h.Until, now.Add)),
 	)
 	switch _, found := c.State.Server(h.ID); {
 	case err != nil:
