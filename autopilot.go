@@ -11,7 +11,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/backlog"
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
@@ -26,6 +28,10 @@ type Autopilot struct {
 	pollInterval        time.Duration
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
+	neverGivesWay       bool
+
+	gauge *backlog.Gauge // nil if raft does not show its FSM's queue
+	link  *link.Link     // to nobody, unless the Monitor is from monitor.Wrap
 
 	running atomic.Bool
 	current atomic.Pointer[leadership]
@@ -52,6 +58,10 @@ func WithPollInterval(d time.Duration) Option { return func(a *Autopilot) { a.po
 // It suits a list that shows who is there, where something else decides who belongs.
 func WithJoinsOnRequest() Option { return func(a *Autopilot) { a.joinsOnRequest = true } }
 
+// WithoutGivingWay keeps a leader in place whose FSM has a backlog or whose disk hangs. The State
+// still says so.
+func WithoutGivingWay() Option { return func(a *Autopilot) { a.neverGivesWay = true } }
+
 // WithJoinHook has h called before a server is added, with the healthy members to copy from. If
 // none is healthy, as when the whole list has been replaced, it is given the responsive voters.
 //
@@ -68,7 +78,7 @@ func WithLeaveHook(h Hook) Option { return func(a *Autopilot) { a.leaveHook = h 
 func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	a := &Autopilot{
 		raft: r, delegate: d, monitor: m, promoter: DefaultPromoter{},
-		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(),
+		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(), link: new(link.Link),
 	}
 	for _, option := range options {
 		option(a)
@@ -87,11 +97,17 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	case a.pollInterval <= 0:
 		return nil, fmt.Errorf("autopilot: the poll interval must be positive, not %s", a.pollInterval)
 	}
+	if gauged, ok := r.(backlog.Raft); ok {
+		a.gauge = backlog.NewGauge(gauged)
+	}
+	if wrapped, ok := m.(link.Holder); ok {
+		a.link = link.Of(wrapped)
+	}
 	return a, nil
 }
 
-// Run manages the cluster whenever this server leads it. Call it on every server. It returns nil
-// when ctx ends, and raft.ErrRaftShutdown when raft shuts down.
+// Run manages the cluster whenever this server leads it, and otherwise tells the leader of a backlog.
+// Call it on every server. It returns nil when ctx ends, and raft.ErrRaftShutdown when raft shuts down.
 //
 // Run does not wait for a raft future or a callback that is stuck. Once it has returned, no
 // callback starts and Run may be called again.
@@ -101,8 +117,10 @@ func (a *Autopilot) Run(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	calls := new(call.Group)
+	a.link.SetGauge(func() bool { return a.gauge.Backlogged(ctx) })
 	defer func() {
 		cancel()
+		a.link.SetGauge(nil)
 		a.current.Store(nil)
 		calls.Drain()
 		a.running.Store(false)

@@ -22,13 +22,18 @@ type executor struct {
 	runner    *call.Runner
 	log       hclog.Logger
 
-	attempt *attempt // the latest; never nil
+	attempt         *attempt // the latest; never nil
+	proof           *proof   // the latest; the observer notes who stores it
+	byConfiguration bool     // that proof is a configuration, and no barrier
 }
 
 // execute moves the next step along as far as it can without waiting. A request by hand goes ahead
 // of the planner's own step. It reports whether the next pass should follow at once.
 func (e *executor) execute(o *observation, proposal Proposal, d decision) (again bool) {
 	s, at := &o.state, e.attempt
+	if d.step.Action == ActionResign { // a step that raft has is stuck on the same disk
+		return e.resign(s, d.step)
+	}
 	if at.phase == attemptSubmitted {
 		return false
 	}
@@ -40,16 +45,19 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 		e.enter(attemptIdle, s.Time)
 		return false
 	}
-	if !at.stillMatches(s, d, req) || o.stoodStill {
+	if !at.stillMatches(d, req) || o.stoodStill {
 		e.begin(o, d, req)
 		return false
 	}
 
 	if at.phase == attemptReading && at.index != 0 && o.reading >= at.reading {
-		e.prove(s)
+		e.startProving(s)
 	}
-	if at.phase != attemptProving || !at.proved(s) {
+	if at.phase != attemptProving {
 		return false
+	}
+	if !e.prove(o, d.step) {
+		return at.phase == attemptIdle
 	}
 	steps := e.callbacks.prepare(o, d.steps(), req)
 	if steps == nil {
@@ -76,11 +84,11 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 // begin replaces the attempt, and has the Delegate and the index of raft's configuration read.
 func (e *executor) begin(o *observation, d decision, req *request) {
 	e.enter(attemptIdle, o.state.Time)
-	at, w := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req}, o.workFor(d.step.ID)
+	at, w := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req, givesWay: d.givesWay}, o.workFor(d.step.ID)
 	e.attempt = at
 	e.enter(attemptReading, o.state.Time)
-	if req == nil || at.action != ActionTransfer { // a leader must be able to hand over with its Delegate gone
-		at.reading = e.reader.ask()
+	if at.readsDelegate() {
+		at.reading, at.askedAt = e.reader.ask(), o.state.Time
 	}
 	e.runner.Go(func(ctx context.Context) {
 		index, err := e.submitter.configurationIndex(ctx)
@@ -92,21 +100,34 @@ func (e *executor) begin(o *observation, d decision, req *request) {
 	})
 }
 
-// prove starts the wait for fresh replies.
-func (e *executor) prove(s *State) {
-	if e.enter(attemptProving, s.Time); e.attempt.needsProof(s) {
-		e.contacts.SetEager(true)
-		e.submitter.triggerHeartbeats()
+// resign has the leader go silent, which asks nothing of raft. It reports whether it did.
+func (e *executor) resign(s *State, step Step) bool {
+	if !e.upToDate(s) {
+		return false
 	}
+	step.Time = time.Now()
+	e.memory.noteGaveWay()
+	e.runner.Go(e.submitter.keepSilent)
+	e.record(step)
+	return true
+}
+
+// upToDate is false if this process has stood still, or lost and regained the lead, since it observed s.
+// Nothing of the application's, not even its logger, may run between this check and the step.
+func (e *executor) upToDate(s *State) bool {
+	return time.Since(s.Time) <= 2*s.Config.checkInterval() && e.submitter.leads()
+}
+
+func (e *executor) record(step Step) {
+	e.memory.addStep(step)
+	e.log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
 }
 
 // submit hands the step, or both halves of a swap, to raft.
 func (e *executor) submit(o *observation, steps []Step) {
 	s, at := &o.state, e.attempt
 	e.enter(attemptSubmitted, s.Time)
-	// This process may have stood still, or lost and regained the lead, since it observed s. Nothing
-	// of the application's, not even its logger, may run between this check and raft.
-	if time.Since(s.Time) > 2*s.Config.checkInterval() || !e.submitter.leads() {
+	if !e.upToDate(s) {
 		e.enter(attemptIdle, s.Time)
 		return
 	}
@@ -116,9 +137,11 @@ func (e *executor) submit(o *observation, steps []Step) {
 	}
 	e.runner.Go(func(ctx context.Context) {
 		done, err := e.submitter.submit(ctx, steps, targets, at.index)
+		if at.givesWay && !e.submitter.leads() { // whoever was elected
+			e.memory.noteGaveWay()
+		}
 		for _, step := range steps[:done] {
-			e.memory.addStep(step)
-			e.log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
+			e.record(step)
 		}
 		// The request is answered from here, as a transfer ends the loop before it ends itself.
 		if at.request != nil && (err != nil || at.request.completedBy(steps[0].Action)) {
@@ -167,8 +190,7 @@ func (e *executor) fail(step Step, w *serverWork, err error) {
 	}
 	e.log.Warn("step failed", "action", step.Action, "id", step.ID, "error", err)
 	if req == nil {
-		w.retry.action = step.Action
-		w.retry.Fail(err, now, call.Usual)
+		w.retry.fail(Hold{Action: step.Action, ID: step.ID, Rule: RuleRetry, Reason: "raft failed the last attempt: " + err.Error()}, now)
 	}
 }
 
@@ -203,7 +225,7 @@ func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, dec
 			unlisting = unlisting || removes && w != nil && w.removal.unlist.Busy()
 			continue
 		}
-		d, err := planByHand(s, proposal, r.action, r.id)
+		d, err := planByHand(s, proposal, r.wish)
 		if d.step.Action != "" {
 			return r, d
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
+	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
@@ -21,6 +22,7 @@ type submitter struct {
 	runCtx   context.Context // of Run: a transfer outlasts the term
 	contacts *contact.Table
 	memory   *memory
+	link     *link.Link
 }
 
 // commands has what raft is told for each step that changes its configuration.
@@ -40,6 +42,28 @@ func (s submitter) configurationIndex(ctx context.Context) (uint64, error) {
 	ctx, cancel := call.WithTimeout(ctx)
 	defer cancel()
 	return raftops.ConfigurationIndex(ctx, s.raft)
+}
+
+func (s submitter) provesByConfiguration() bool { return raftops.LacksBarriers(s.raft) }
+
+// writeBarrier may wait for good, as raft answers only once the FSM has the entry.
+func (s submitter) writeBarrier(ctx context.Context) error {
+	return raftops.Await(ctx, func() raft.Future { return s.raft.Barrier(0) })
+}
+
+// rewriteConfiguration commits the configuration at index once more, and returns its new index.
+func (s submitter) rewriteConfiguration(ctx context.Context, index uint64) (uint64, error) {
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	return raftops.Commit(ctx, s.raft, raftops.Change{Command: raft.RemoveServer}, index)
+}
+
+// keepSilent has the monitor send nothing until another leads, or has had the time to be elected.
+func (s submitter) keepSilent(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, raftops.TimeToElect(s.raft))
+	defer cancel()
+	s.link.Silence(ctx)
+	<-ctx.Done()
 }
 
 // targetsOf returns the server of each step, at the address that it is to have.

@@ -35,8 +35,8 @@ type WhatIf struct {
 // do. It is pure, so s may be edited or built by hand. A nil Promoter is the built-in one.
 //
 // A server answers once it is added or given its new address, unless it is named in down: those
-// are silent from s.Time on. A lagging server stays behind, a removed one is forgotten, and clocks
-// run on through a transfer. Nobody calls Add.
+// are silent from s.Time on. A server that is lagging, stalled or backlogged stays so, a removed one is
+// forgotten, and clocks run on through a change of leader. Proofs succeed, and nobody calls Add.
 func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error) {
 	if promoter == nil {
 		promoter = DefaultPromoter{}
@@ -98,7 +98,8 @@ func (f *forecast) prepare(down []raft.ServerID) error {
 		if srv == nil {
 			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
 		}
-		f.down[id], srv.Answering = true, false
+		f.down[id] = true
+		srv.fallSilent()
 	}
 	switch leader := s.find(s.Leader); {
 	case leader == nil || !leader.voter():
@@ -123,6 +124,10 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	default:
 		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
 	}
+	if srv.Stalled = srv.Stalled || srv.DiskHung; !srv.Answering && srv.ID != f.state.Leader {
+		srv.fallSilent()
+		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
+	}
 	if !srv.Stale || srv.NodeType == "" {
 		classify(f.Promoter, srv)
 	}
@@ -130,13 +135,18 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	return nil
 }
 
-// prepareCallbacks supposes that a call to the application that is failing or stuck stays so, and
-// that any other succeeds.
+// fallSilent clears the facts that only a server that answers can have.
+func (s *ServerState) fallSilent() {
+	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.DiskHung, s.DiskWorks = false, false, false, false, false, false
+}
+
+// prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays
+// so, and that any other succeeds.
 func (f *forecast) prepareCallbacks() {
 	s, blocked := &f.state, map[raft.ServerID]bool{}
 	slices.SortStableFunc(s.Blocked, compareHolds)
 	for i, h := range s.Blocked {
-		if blocked[h.ID] = true; h.Rule != RuleRetry {
+		if blocked[h.ID] = true; h.Rule != RuleRetry && h.Rule != RuleLeader {
 			s.Blocked[i].Until = time.Time{}
 		}
 	}
@@ -157,7 +167,7 @@ func (f *forecast) apply(step Step) {
 		}
 		srv.RaftAddress, srv.Usurper = step.Address, ""
 		srv.Answering = srv.ID == s.Leader || step.Address == srv.Address && !f.down[srv.ID]
-		srv.HealthySince, srv.SilentSince = time.Time{}, time.Time{}
+		srv.HealthySince, srv.SilentSince, srv.UnresponsiveSince = time.Time{}, time.Time{}, time.Time{}
 	case ActionPromote:
 		srv.Suffrage = Voter
 	case ActionDemote:
@@ -167,8 +177,20 @@ func (f *forecast) apply(step Step) {
 			old.Answering = false
 		}
 		s.Leader = srv.ID
+	case ActionResign:
+		f.elect()
 	case ActionRemove:
 		s.Servers = slices.Delete(s.Servers, i, i+1)
+	}
+}
+
+// elect has the first voter whose disk works take over from a leader that has gone silent.
+func (f *forecast) elect() {
+	s := &f.state
+	winner := slices.IndexFunc(s.Servers, func(srv ServerState) bool { return srv.voter() && srv.Responsive && srv.DiskWorks })
+	s.Leader = s.Servers[winner].ID
+	for i := range s.Servers {
+		s.Servers[i].DiskHung, s.Servers[i].DiskWorks = false, false
 	}
 }
 

@@ -46,10 +46,13 @@ func (l *leadership) pass() time.Time {
 
 	proposal := l.proposer.propose(state)
 	decision := reconcile(state, proposal)
-	l.publisher.publish(o, proposal.Upgrade, decision.holds, l.executor.submittedAt())
+	l.publisher.publish(o, proposal.Upgrade, l.executor.withProofHolds(state, decision), l.executor.submittedAt())
 	again := l.executor.execute(o, proposal, decision)
 	if l.publisher.published {
 		l.executor.callbacks.startJoinHooks(o)
+	}
+	if o.ailing { // so that a pause keeps it from giving way, even if the FSM never catches up
+		l.reader.readConfigAlone(state.Config.checkInterval(), l.observer.acceptConfig)
 	}
 
 	if again {
@@ -63,11 +66,15 @@ func (l *leadership) run(ctx context.Context) {
 	l.log.Info("managing the cluster", "term", l.leader.Term)
 	defer l.log.Info("no longer managing the cluster", "term", l.leader.Term)
 	defer func() { l.executor.refuseRequests(l.whyEnded()) }()
+	defer l.observer.self.link.AskForDiskChecks(0)
 	defer l.end()
 
 	l.memory.elected()
 	l.observer.observe() // so that the Monitor finds the members
 	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts}) })
+	l.runner.Go(func(ctx context.Context) {
+		l.observer.self.pulse.Take(ctx, l.raft, func() time.Duration { return l.contacts.Limits().Stall / 5 })
+	})
 	l.runner.Go(func(ctx context.Context) {
 		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
 		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
@@ -122,13 +129,15 @@ func localLeader(r Raft) (raftops.Leader, error) {
 // newLeadership hands each stage what it needs.
 func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader, calls *call.Group) *leadership {
 	ctx, end := context.WithCancel(runCtx)
-	runner, contacts, requests := call.NewRunner(ctx, calls), contact.NewTable(leader.Term, contactLimits(DefaultConfig())), new(requestQueue)
+	config, requests, proof := a.memory.lastConfig(), new(requestQueue), new(proof)
+	runner, contacts := call.NewRunner(ctx, calls), contact.NewTable(leader.Term, contactLimits(config))
 	reader := newDelegateReader(a.delegate, a.pollInterval, runner)
 	return &leadership{
 		observer: observer{
 			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
-			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, log: a.log,
-			observation: firstObservation(leader, a.lastLeader), lingering: map[raft.ServerID]*serverWork{},
+			proof: proof, self: selfWatch{ctx: ctx, gauge: a.gauge, link: a.link, pulse: new(raftops.Pulse)},
+			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, neverGivesWay: a.neverGivesWay, log: a.log,
+			observation: firstObservation(leader, a.lastLeader, config), lingering: map[raft.ServerID]*serverWork{},
 		},
 		proposer:  proposer{Promoter: a.promoter},
 		publisher: publisher{memory: a.memory, changed: &a.changed, log: a.log},
@@ -137,9 +146,9 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
 				requests: requests, runner: runner, log: a.log,
 			},
-			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory},
+			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, link: a.link},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
-			attempt: new(attempt),
+			attempt: new(attempt), proof: proof,
 		},
 		contacts: contacts, runner: runner, incoming: make(chan *request),
 		raft: a.raft, leader: leader, monitor: a.monitor, reader: reader, memory: a.memory, log: a.log, runCtx: runCtx, end: end,

@@ -21,7 +21,9 @@ type memory struct {
 	flapping   map[raft.ServerID]flapRecord
 	madeLeader raft.ServerID // the server that this process last handed leadership to
 	transfers  call.Backoff
-	steps      []Step // the last that it made; replaced, never changed
+	gaveWay    time.Time
+	config     *Config // the last that the Delegate gave; replaced, never changed
+	steps      []Step  // the last that it made; replaced, never changed
 	counters   Counters
 }
 
@@ -88,6 +90,34 @@ func (m *memory) transferBackoff() call.Backoff {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.transfers
+}
+
+func (m *memory) noteGaveWay() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.gaveWay = time.Now()
+}
+
+func (m *memory) lastGaveWay() time.Time {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.gaveWay
+}
+
+func (m *memory) noteConfig(c *Config) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.config = c
+}
+
+// lastConfig returns what a new leader goes by until its Delegate answers.
+func (m *memory) lastConfig() Config {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.config == nil {
+		return DefaultConfig()
+	}
+	return *m.config
 }
 
 // addStep numbers and counts a step that was made.

@@ -11,18 +11,18 @@ import (
 
 // A request is a step asked for by hand.
 type request struct {
-	ctx    context.Context
-	action Action
-	id     raft.ServerID
+	ctx context.Context
+	wish
 
 	arrived  time.Time
-	reading  uint64 // it is judged on a reading of the Delegate that began after that
+	reading  uint64               // it is judged on a reading of the Delegate that began after that
+	held     atomic.Pointer[Hold] // what it last waited for, for a caller that gives up
 	answered atomic.Bool
 	result   chan error
 }
 
-func newRequest(ctx context.Context, action Action, id raft.ServerID) *request {
-	return &request{ctx: ctx, action: action, id: id, result: make(chan error, 1)}
+func newRequest(ctx context.Context, w wish) *request {
+	return &request{ctx: ctx, wish: w, result: make(chan error, 1)}
 }
 
 func (r *request) open() bool { return !r.answered.Load() && r.ctx.Err() == nil }

@@ -25,10 +25,15 @@ type serverWork struct {
 	checkedVersion string    // the one that ServerState.Warning is about
 }
 
-// A retry is a step that raft failed.
+// A retry is a step that raft failed, or whose proof did not come.
 type retry struct {
 	call.Backoff
-	action Action
+	hold Hold
+}
+
+func (r *retry) fail(h Hold, now time.Time) {
+	r.Fail(h, now, call.Usual)
+	r.hold, r.hold.Until = h, r.Until
 }
 
 // idle reports whether nothing is under way for the server, and nothing has failed.
@@ -80,10 +85,7 @@ func (w *serverWork) blocked(srv *ServerState, now time.Time) (Hold, bool) {
 	if h, held := joinCall.hold(&w.join, due, srv.ID, now); held {
 		return h, true
 	}
-	if r := w.retry; r.Waiting(now) {
-		return Hold{Action: r.action, ID: srv.ID, Rule: RuleRetry, Reason: "raft failed the last attempt: " + r.Cause, Until: r.Until}, true
-	}
-	return Hold{}, false
+	return w.retry.hold, w.retry.Waiting(now)
 }
 
 // A callbackKind is how Holds speak of a callback.

@@ -18,6 +18,8 @@ type observation struct {
 
 	list       *listing  // the Delegate's latest good one; nil before the first
 	reading    uint64    // the number of its latest reading
+	readAt     time.Time // when that came
+	ailing     bool      // the leader may have to give way soon
 	merges     uint64    // counts the changes of the list and of raft's members
 	stoodStill bool      // this process did so since the last pass
 	deadline   time.Time // when the first answering server turns silent unless it replies
@@ -29,6 +31,11 @@ func (o *observation) workFor(id raft.ServerID) *serverWork {
 		return o.work[i]
 	}
 	return nil
+}
+
+// readLately reports whether the Delegate's word is new enough to take a step on.
+func (o *observation) readLately() bool {
+	return o.state.Time.Sub(o.readAt) < o.state.Config.LastContactThreshold
 }
 
 // readyToPublish reports whether the State can be shown. Until the Delegate and the members have had
@@ -50,7 +57,10 @@ type observer struct {
 	classifier     classifier
 	memory         *memory
 	requests       *requestQueue
+	proof          *proof
+	self           selfWatch
 	joinHook       bool // whether there is one
+	neverGivesWay  bool
 	joinsOnRequest bool
 	log            hclog.Logger
 
@@ -61,23 +71,28 @@ type observer struct {
 }
 
 // firstObservation is where a new leader starts from.
-func firstObservation(leader raftops.Leader, lastLeader raft.ServerID) observation {
+func firstObservation(leader raftops.Leader, lastLeader raft.ServerID, config Config) observation {
 	now := time.Now()
 	return observation{state: State{
-		Time: now, Elected: now, Term: leader.Term, Leader: leader.ID, LastLeader: lastLeader, Config: DefaultConfig(),
+		Time: now, Elected: now, Term: leader.Term, Leader: leader.ID, LastLeader: lastLeader, Config: config,
 		Problem: "waiting for the FSM to catch up and for the Delegate's first answer",
 	}}
 }
 
 // accept takes in a reading of the Delegate. What failed stays as it last was.
 func (o *observer) accept(r reading) {
-	o.reading, o.state.Problem = r.number, r.problem
+	o.reading, o.readAt, o.state.Problem = r.number, time.Now(), r.problem
 	if r.config != nil {
-		o.state.Config = *r.config
+		o.acceptConfig(r.config)
 	}
 	if r.list != nil {
 		o.list = r.list
 	}
+}
+
+func (o *observer) acceptConfig(c *Config) {
+	o.state.Config = *c
+	o.memory.noteConfig(c)
 }
 
 // observe brings the observation up to date. It is good until the next call.
@@ -88,6 +103,8 @@ func (o *observer) observe() *observation {
 		o.merge(members)
 	}
 	o.readReplies(lastIndex)
+	o.readSelf(lastIndex)
+	o.readProof()
 	o.readWork()
 	deriveHealth(&o.state)
 	o.countFlaps()
@@ -95,24 +112,27 @@ func (o *observer) observe() *observation {
 	return &o.observation
 }
 
-// advanceTo discounts time in which this process did not run. Raft sent nothing then either, so
-// every server looks silent through no fault of its own.
+// advanceTo discounts time in which this process did not run, or kept silent. Raft sent nothing then,
+// so every server looks silent through no fault of its own.
 func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
 	gap := now.Sub(s.Time)
 	// The last pass set its timer by the Config that it had.
-	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; !o.stoodStill {
+	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; o.stoodStill {
+		o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
+	} else if o.self.link.Silent() == nil {
 		return
 	}
-	o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
 	for i, w := range o.work {
 		srv := &s.Servers[i]
 		w.silentFrom = later(w.silentFrom, srv.LastContact).Add(gap)
 		if srv.member() {
 			srv.WatchedSince = now
 		}
-		if srv.Stale {
-			srv.StaleSince = srv.StaleSince.Add(gap)
+		for _, since := range []*time.Time{&srv.StaleSince, &srv.UnresponsiveSince, &srv.BackloggedSince} {
+			if !since.IsZero() {
+				*since = since.Add(gap)
+			}
 		}
 	}
 }

@@ -26,6 +26,7 @@ type delegateReader struct {
 
 	asked atomic.Uint64
 	wake  chan struct{}
+	alone atomic.Bool // the Config is being read without the list
 }
 
 func newDelegateReader(d Delegate, interval time.Duration, runner *call.Runner) *delegateReader {
@@ -85,8 +86,30 @@ func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 		r.problem = fmt.Sprintf("cannot use the Delegate's list of servers: %v", err)
 	}
 
+	if r.config, err = d.readConfig(ctx); err != nil {
+		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", err)
+	}
+	return r
+}
+
+// readConfigAlone has the loop accept a Config that waits neither for the FSM nor for the list, unless
+// one was read within the last pause.
+func (d *delegateReader) readConfigAlone(pause time.Duration, accept func(*Config)) {
+	if d.alone.Swap(true) {
+		return
+	}
+	d.runner.Go(func(ctx context.Context) {
+		defer d.alone.Store(false)
+		if config, err := d.readConfig(ctx); err == nil {
+			d.runner.Post(func() { accept(config) })
+		}
+		signal.Sleep(ctx, pause)
+	})
+}
+
+func (d *delegateReader) readConfig(ctx context.Context) (*Config, error) {
 	var config Config
-	err = d.runner.Bounded(ctx, func(ctx context.Context) error {
+	err := d.runner.Bounded(ctx, func(ctx context.Context) error {
 		c, err := d.delegate.Config(ctx)
 		if err != nil {
 			return err
@@ -94,10 +117,8 @@ func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 		config = c.clone()
 		return config.Validate()
 	})
-	if err == nil {
-		r.config = &config
-	} else {
-		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", err)
+	if err != nil {
+		return nil, err
 	}
-	return r
+	return &config, nil
 }

@@ -19,16 +19,18 @@ func deriveHealth(s *State) {
 		votes     votes
 		zoned     bool
 	)
+	trackBacklogs(s)
 	s.Healthy = true
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		zoned = zoned || srv.Zone != "" // it may have a role to lose
 		readRecord(&s.Config, srv)
-		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging
-		srv.Healthy = srv.Responsive && srv.wanted()
+		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging && !srv.Stalled
+		srv.Healthy = srv.Responsive && srv.wanted() && !s.longBacklogged(srv)
 		srv.Failed = !srv.Stale && (!srv.Status.live() || srv.Status == StatusUnknown && srv.member() && !srv.Answering)
 		trackSince(&srv.HealthySince, srv.Healthy, s.Time)
 		trackSince(&srv.SilentSince, srv.member() && !srv.Answering, s.Time)
+		trackSince(&srv.UnresponsiveSince, srv.member() && !srv.Responsive, s.Time)
 		trackSince(&srv.StaleSince, srv.Stale, s.Time)
 		srv.Reason = whyUnhealthy(s, srv)
 		s.Healthy = s.Healthy && (srv.Healthy || !srv.member())
@@ -50,7 +52,7 @@ func deriveHealth(s *State) {
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
 		srv.Stable, srv.StableAt = false, time.Time{}
 		if srv.Healthy && !srv.ListConflict && !srv.AwaitsJoinHook && !srv.Leaving {
-			srv.StableAt = srv.HealthySince.Add(stabilization(s.Config, srv, belowMinQuorum))
+			srv.StableAt = srv.HealthySince.Add(stabilization(s, srv, belowMinQuorum))
 			if lastLeaderDown && readySinceElection(s, srv) {
 				srv.StableAt = srv.HealthySince
 			}
@@ -64,6 +66,24 @@ func deriveHealth(s *State) {
 	if zoned || s.Config.ZoneTag != "" {
 		nameZoneRoles(s)
 	}
+}
+
+// trackBacklogs keeps the clocks of the backlogs that count. With a hundred writers and a slow FSM
+// every server has one, and none is at fault.
+func trackBacklogs(s *State) {
+	var asked, count bool
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if srv.Backlogged && !asked {
+			asked, count = true, majorityOf(s, func(voter *ServerState) bool { return !voter.Backlogged })
+		}
+		trackSince(&srv.BackloggedSince, srv.Backlogged && count, s.Time)
+	}
+}
+
+// longBacklogged reports whether a backlog has counted against srv for StallThreshold.
+func (s *State) longBacklogged(srv *ServerState) bool {
+	return !srv.BackloggedSince.IsZero() && s.Time.Sub(srv.BackloggedSince) >= s.Config.stallThreshold()
 }
 
 // readRecord works out what a server's record means under a Config.
@@ -134,15 +154,16 @@ func trackSince(since *time.Time, holds bool, now time.Time) {
 const flapLimit = 10 * time.Minute
 
 // stabilization returns how long srv must be healthy to be stable. A cluster that is short of
-// voters cannot afford to hold a grudge, or to keep waiting a server that voted a moment ago.
-func stabilization(c Config, srv *ServerState, belowMinQuorum bool) time.Duration {
-	switch {
-	case !belowMinQuorum:
-		return call.Pace{First: c.ServerStabilizationTime, Limit: flapLimit}.Doubled(int(srv.Flaps))
-	case srv.Demoted:
+// voters cannot afford to hold a grudge, or to keep waiting a server that voted a moment ago. Nor can
+// one in which a zone has lent its vote.
+func stabilization(s *State, srv *ServerState, belowMinQuorum bool) time.Duration {
+	switch plain := s.Config.ServerStabilizationTime; {
+	case belowMinQuorum && srv.Demoted:
 		return 0
+	case belowMinQuorum, srv.Flaps == 0, !srv.voter() && zoneIsOwedVote(s, srv):
+		return plain
 	default:
-		return c.ServerStabilizationTime
+		return call.Pace{First: plain, Limit: flapLimit}.Doubled(int(srv.Flaps))
 	}
 }
 
@@ -185,14 +206,22 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it is listed as failed"
 	case !srv.member():
 		return "it is not in raft's configuration"
-	case srv.Responsive:
+	case srv.Responsive && srv.Stale:
 		return "it is not in the Delegate's list"
+	case srv.Responsive:
+		return "its FSM has had a backlog for StallThreshold: it is stuck, slow or replaying"
 	case !srv.Answering && srv.Usurper != "":
 		return "another server replies at its address"
 	case !srv.Answering && s.watchedTooBriefly(srv):
 		return "it has not replied yet"
 	case !srv.Answering:
 		return "it has not replied within LastContactThreshold"
+	case srv.DiskHung:
+		return "it is stalled: a write to its log store has hung for StallThreshold"
+	case srv.Stalled && srv.ID == s.Leader:
+		return "it is stalled: raft's loop has been blocked for StallThreshold, by its disk, its FSM or a restore"
+	case srv.Stalled:
+		return "it is stalled: it answers, but has stored nothing for StallThreshold; its disk may hang or be full"
 	case srv.Loading:
 		return "it is loading a snapshot"
 	case srv.Term == 0 && !srv.LastContact.IsZero():

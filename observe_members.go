@@ -86,7 +86,7 @@ func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, 
 		srv.Suffrage, address = NonVoter, member.Address
 	}
 	if address != srv.RaftAddress {
-		srv.RaftAddress, srv.HealthySince = address, time.Time{}
+		srv.RaftAddress, srv.HealthySince, srv.UnresponsiveSince = address, time.Time{}, time.Time{}
 		srv.WatchedSince, w.silentFrom = o.state.Time, o.state.Time
 	}
 

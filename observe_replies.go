@@ -19,7 +19,7 @@ func (r reporter) Report(id raft.ServerID, address raft.ServerAddress, reply Sta
 }
 
 func contactLimits(c Config) contact.Limits {
-	return contact.Limits{Silence: c.LastContactThreshold, Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
+	return contact.Limits{Silence: c.LastContactThreshold, Stall: c.stallThreshold(), Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
 }
 
 // readReplies turns the replies into the facts of each member.
@@ -39,6 +39,7 @@ func (o *observer) readReplies(lastIndex uint64) {
 			others = others[1:]
 			srv.Answering = f.Verdict != contact.Silent
 			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
+			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
 			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
 			if f.Interrupted {

@@ -67,6 +67,12 @@ func (o *observer) reviewWork() {
 			s.Blocked = append(s.Blocked, h)
 		}
 	}
+	if !o.ailing {
+		return
+	}
+	if h, barred := o.barredFromGivingWay(); barred {
+		s.Blocked = sortedHolds(append(s.Blocked, h))
+	}
 }
 
 // worthJoining reports whether srv is wanted, and not about to be removed.

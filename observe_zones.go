@@ -56,6 +56,21 @@ func countZones(s *State) int {
 	return max(n, min(len(established), countVotes(s).voters))
 }
 
+// zoneIsOwedVote reports whether another zone has two votes more than srv's, and so holds one of its.
+func zoneIsOwedVote(s *State, srv *ServerState) bool {
+	if s.Config.ZoneTag == "" {
+		return false
+	}
+	votes, most := map[zoneKey]int{}, 0
+	for i := range s.Servers {
+		if voter := &s.Servers[i]; voter.voter() {
+			votes[zoneOf(voter)]++
+			most = max(most, votes[zoneOf(voter)])
+		}
+	}
+	return most-votes[zoneOf(srv)] >= 2
+}
+
 // nameZoneRoles refines TypeVoter by what each server is to its zone. Of the voters beyond a zone's
 // even share, those that would be the first to give their votes back count as holding lent ones.
 func nameZoneRoles(s *State) {

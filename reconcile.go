@@ -13,6 +13,7 @@ import (
 type decision struct {
 	step      Step          // the next step; its Action is empty if there is none
 	successor raft.ServerID // for a swap, the server to promote straight after the step
+	givesWay  bool          // the step is that of a leader that cannot serve
 	holds     []Hold
 	deadline  time.Time // when the decision may change by time alone; zero if never
 }
@@ -39,6 +40,8 @@ type planner struct {
 // loop, Forecast and the command line share it, and there is no other copy of the rules.
 func reconcile(s *State, proposal Proposal) decision {
 	p := newPlanner(s, proposal)
+	p.keepVotes()
+	p.giveWay()
 	p.addAndReaddress()
 	p.moveVotes()
 	p.moveLeadership(proposal.Leader)
@@ -68,7 +71,7 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 			continue
 		}
 		p.proposed[i], next = true, i+1
-		usable = usable || servers[i].Responsive && servers[i].potentialVoter()
+		usable = usable || (servers[i].Responsive || id == p.state.Leader && servers[i].Stalled) && servers[i].potentialVoter()
 	}
 	if usable {
 		return
@@ -146,6 +149,9 @@ func (p *planner) firstHold(m move) (Hold, bool) {
 	if h, held := p.check(m); held {
 		return h, true
 	}
+	if m.parting {
+		return Hold{}, false // the back-off of a failed transfer may be minutes, and HandOver has its own
+	}
 	return p.blocked(m)
 }
 
@@ -191,23 +197,26 @@ func (p *planner) take(m move, reason string) {
 // finish withholds the step if nothing may change at all, and finds the next deadline.
 func (p *planner) finish() decision {
 	s := p.state
-	if !p.undecided() && (s.Problem != "" || s.Config.Paused) {
+	if blind := s.Problem != "" && !p.givesWay; !p.undecided() && (blind || s.Config.Paused) {
 		h := Hold{Action: p.step.Action, ID: p.step.ID, Rule: RuleDelegate, Reason: s.Problem}
-		if s.Problem == "" {
+		if !blind {
 			h.Rule, h.Reason = RulePaused, "the autopilot is paused; this is its next step, as "+p.step.Reason
 		}
 		p.note(h)
-		p.step, p.successor = Step{}, ""
+		p.step, p.successor, p.givesWay = Step{}, "", false
 	}
-	slices.SortStableFunc(p.holds, compareHolds)
-	p.holds = slices.CompactFunc(p.holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
+	p.holds = sortedHolds(p.holds)
 
 	for i := range p.holds {
 		p.deadline = sooner(p.deadline, p.holds[i].Until, s.Time)
 	}
 	// A Promoter may change its mind at these times, with nothing held until then.
 	for i := range s.Servers {
-		switch srv := &s.Servers[i]; {
+		srv := &s.Servers[i]
+		if !srv.BackloggedSince.IsZero() {
+			p.deadline = sooner(p.deadline, srv.BackloggedSince.Add(s.Config.stallThreshold()), s.Time)
+		}
+		switch {
 		case srv.Stale:
 			p.deadline = sooner(p.deadline, srv.StaleSince.Add(s.Config.StaleGrace), s.Time)
 		case srv.Healthy && !srv.Stable:

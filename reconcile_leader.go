@@ -11,7 +11,7 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 	reason, waiting := p.leaderMustGo()
 	var target *ServerState
 	if named != "" && named != p.state.Leader {
-		if h, unfit := p.unfitToLead(named); unfit {
+		if h, unfit := p.unfitToLead(named, (*ServerState).fitToLead); unfit {
 			p.note(h)
 		} else if target = p.state.find(named); reason == "" {
 			reason = p.whyPreferred(target)
@@ -21,7 +21,8 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 		return
 	}
 	if target == nil {
-		target = p.nextLeader()
+		// A backlog that most voters have is no reason to keep a leader that must go.
+		target = p.nextLeader(func(srv *ServerState) bool { return p.stays(srv) && srv.Healthy && srv.BackloggedSince.IsZero() })
 	}
 	if m := (move{action: ActionTransfer, server: target}); target != nil && p.passes(m) {
 		p.take(m, reason)
@@ -66,13 +67,20 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	return reason, waiting
 }
 
-// nextLeader returns the voter that is best placed to take over from the leader, or nil. It is the
-// one least likely to have to hand over again.
-func (p *planner) nextLeader() (best *ServerState) {
-	lasting := func(srv *ServerState) rank { return prefer(!p.upgrade.outgoing(srv.ID), srv.Stable) }
+// stays reports whether srv is to keep its vote.
+func (p *planner) stays(srv *ServerState) bool {
+	return p.proposed[p.state.index(srv.ID)] && !srv.Draining
+}
+
+// nextLeader returns the best placed of the voters that may take over from the leader, or nil. It is
+// the one most likely to serve at once, and then the one least likely to have to hand over again.
+func (p *planner) nextLeader(may func(*ServerState) bool) (best *ServerState) {
+	lasting := func(srv *ServerState) rank {
+		return prefer(srv.Healthy, !srv.Backlogged, !srv.Unproven, p.stays(srv), !p.upgrade.outgoing(srv.ID), srv.Stable)
+	}
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
-		if srv.ID == p.state.Leader || !p.proposed[i] || !srv.voter() || !srv.Healthy || srv.Draining || srv.ListConflict {
+		if srv.ID == p.state.Leader || !srv.voter() || srv.ListConflict || !may(srv) {
 			continue
 		}
 		if best == nil || cmp.Or(cmp.Compare(lasting(srv), lasting(best)), cmp.Compare(best.LeaderPriority, srv.LeaderPriority)) < 0 {
@@ -83,8 +91,9 @@ func (p *planner) nextLeader() (best *ServerState) {
 }
 
 // unfitToLead checks a server that somebody else has named as the next leader. A transfer to a
-// non-voter causes an election, and one to a dead or lagging server blocks writes for seconds.
-func (p *planner) unfitToLead(id raft.ServerID) (Hold, bool) {
+// non-voter causes an election, one to a dead or lagging server blocks writes for seconds, and one to a
+// server with a backlog blocks them for as long as that lasts.
+func (p *planner) unfitToLead(id raft.ServerID, fit func(*ServerState) bool) (Hold, bool) {
 	h := Hold{Action: ActionTransfer, ID: id, Rule: RuleBadProposal}
 	switch i := p.state.index(id); {
 	case i < 0:
@@ -93,6 +102,8 @@ func (p *planner) unfitToLead(id raft.ServerID) (Hold, bool) {
 		h.Reason = "it is named as leader, but has no vote"
 	case !p.state.Servers[i].Healthy:
 		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
+	case !fit(&p.state.Servers[i]):
+		h.Rule, h.Reason = RuleNotStable, "its FSM has a backlog, so it would serve no writes yet"
 	case p.state.Servers[i].Draining:
 		h.Reason = "it is named as leader, but is draining"
 	case !p.proposed[i]:

@@ -7,14 +7,18 @@ import (
 )
 
 // planByHand puts a requested step before the guard. With no step and no error, there is nothing to do.
-func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (decision, error) {
-	p := newPlanner(s, proposal)
-	m := move{action: action, server: s.find(id), byHand: true}
+func planByHand(s *State, proposal Proposal, w wish) (decision, error) {
+	p, action, id := newPlanner(s, proposal), w.action, w.id
+	m := move{action: action, server: s.find(id), byHand: true, parting: w.parting}
 	switch {
 	case action == ActionAdd:
 		return p.addByHand(id)
 	case action == ActionTransfer && id == "":
-		if m.server = p.nextLeader(); m.server == nil {
+		// For a leader that is about to stop, any backlog is better than an election.
+		may := func(srv *ServerState) bool {
+			return p.stays(srv) && (p.noWorseThanLeader(srv) || w.parting && srv.Responsive && srv.wanted())
+		}
+		if m.server = p.nextLeader(may); m.server == nil {
 			return decision{}, Hold{Action: action, ID: s.Leader, Rule: RuleLeader, Reason: "no healthy voter that stays can take over"}
 		}
 	case m.server == nil || !m.server.member():
@@ -22,13 +26,18 @@ func planByHand(s *State, proposal Proposal, action Action, id raft.ServerID) (d
 	case action == ActionTransfer && id == s.Leader:
 		return decision{}, nil
 	case action == ActionTransfer:
-		if h, unfit := p.unfitToLead(id); unfit {
+		if h, unfit := p.unfitToLead(id, p.noWorseThanLeader); unfit {
 			return decision{}, m.hold(RuleLeader, h.Reason)
 		}
 	case s.Problem != "":
 		return decision{}, m.hold(RuleDelegate, s.Problem)
 	}
 	return p.takeOrRefuse(m, askedByHand)
+}
+
+// noWorseThanLeader reports whether srv is fit to lead, or would be if the whole cluster were not busy.
+func (p *planner) noWorseThanLeader(srv *ServerState) bool {
+	return srv.fitToLead() || srv.Healthy && srv.BackloggedSince.IsZero() && p.state.find(p.state.Leader).Backlogged
 }
 
 const askedByHand = "it was asked for by hand"

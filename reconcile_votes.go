@@ -111,14 +111,19 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 	}
 	m := move{action: ActionDemote, server: outgoing, successor: promotion.server}
 	if h, held := p.firstHold(m); held {
-		h.Action, h.ID = ActionPromote, promotion.server.ID
-		h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", outgoing.ID, h.Reason)
-		p.note(h)
+		p.note(onSuccessor(h, m))
 		return
 	}
 	if p.undecided() {
 		p.take(m, fmt.Sprintf("%s, and %s is ready to replace it", outgoing.Reason, m.successor.ID))
 	}
+}
+
+// onSuccessor turns the Hold on the first half of a swap into that on the second.
+func onSuccessor(h Hold, swap move) Hold {
+	h.Action, h.ID = ActionPromote, swap.successor.ID
+	h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", swap.server.ID, h.Reason)
+	return h
 }
 
 // demote demotes the voters that the proposal does not want, the unresponsive first. The leader is

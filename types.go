@@ -124,6 +124,7 @@ const (
 	ActionDemote    Action = "demote"
 	ActionTransfer  Action = "transfer" // leadership, to the server named
 	ActionRemove    Action = "remove"
+	ActionResign    Action = "resign" // the leader, whose disk hangs, goes silent so that another is elected
 )
 
 // Step is one change to the cluster.
@@ -135,6 +136,13 @@ type Step struct {
 	ID      raft.ServerID      `json:"id"`
 	Address raft.ServerAddress `json:"address,omitempty"` // for add and readdress
 	Reason  string             `json:"reason"`
+}
+
+// A wish is a step that is asked for by hand.
+type wish struct {
+	action  Action
+	id      raft.ServerID
+	parting bool // a transfer by a leader that is about to stop
 }
 
 // Hold is a step that is due and may not be taken. It is also the error for a refused request.
@@ -160,6 +168,11 @@ func compareHolds(a, b Hold) int {
 	return cmp.Or(cmp.Compare(a.Action, b.Action), cmp.Compare(a.Rule, b.Rule))
 }
 
+func sortedHolds(holds []Hold) []Hold {
+	slices.SortStableFunc(holds, compareHolds)
+	return slices.CompactFunc(holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
+}
+
 // Rule names what holds a step.
 type Rule string
 
@@ -167,13 +180,13 @@ type Rule string
 const (
 	RuleCleanupOff      Rule = "cleanup-off"      // CleanupDeadServers is false
 	RuleStillAnswering  Rule = "still-answering"  // listed as failed, but raft reaches it
-	RuleGrace           Rule = "grace"            // not stale, silent or watched for long enough
+	RuleGrace           Rule = "grace"            // not stale, unresponsive or watched for long enough
 	RuleListDoubt       Rule = "list-doubt"       // the list is more likely wrong than the cluster
 	RuleAddressConflict Rule = "address-conflict" // the address is taken, or the old one is in use
-	RuleLiveQuorum      Rule = "live-quorum"      // no responsive majority before or after
+	RuleLiveQuorum      Rule = "live-quorum"      // no responsive majority before or after, or no proof of one
 	RuleMinQuorum       Rule = "min-quorum"       // fewer than MinQuorum would remain
 	RuleLastSpare       Rule = "last-spare"       // the last failure to spare would be given up
-	RuleLeader          Rule = "leader"           // the leader cannot hand over
+	RuleLeader          Rule = "leader"           // the leader cannot hand over or give way
 )
 
 // The other things a step can wait for.

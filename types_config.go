@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -29,6 +30,9 @@ type Config struct {
 	StaleGrace time.Duration
 	// DeadServerThreshold is how long a failed server must be silent before it is pruned.
 	DeadServerThreshold time.Duration
+	// StallThreshold is how long a server may store nothing that it is sent before it is stalled, and
+	// how long it may be backlogged and stay healthy. Zero means DefaultStallThreshold.
+	StallThreshold time.Duration
 
 	// TargetVoters is how many servers vote; the others stand by. With 0 it is the number of zones,
 	// and without zones every server votes.
@@ -46,6 +50,10 @@ type Config struct {
 	// Paused makes the autopilot observe and plan, and change nothing unless asked by hand.
 	Paused bool
 }
+
+// DefaultStallThreshold is what a StallThreshold of zero stands for. DefaultConfig leaves it at zero,
+// which stays out of the JSON, as a server of an earlier release refuses a key that it does not know.
+const DefaultStallThreshold = 5 * time.Second
 
 // DefaultConfig returns settings that suit raft's default timing.
 func DefaultConfig() Config {
@@ -73,6 +81,8 @@ func (c Config) Validate() error {
 		return fmt.Errorf("StaleGrace must be 0s or more, not %s", c.StaleGrace)
 	case c.DeadServerThreshold < 0:
 		return fmt.Errorf("DeadServerThreshold must be 0s or more, not %s", c.DeadServerThreshold)
+	case c.StallThreshold < 0:
+		return fmt.Errorf("StallThreshold must be 0s or more, not %s", c.StallThreshold)
 	case c.TargetVoters != 0 && c.TargetVoters < c.MinQuorum:
 		return fmt.Errorf("TargetVoters must be 0 or at least MinQuorum (%d), not %d", c.MinQuorum, c.TargetVoters)
 	case slices.Contains(c.Drained, ""):
@@ -96,13 +106,17 @@ func (c Config) equal(o Config) bool {
 		c.LastContactThreshold == o.LastContactThreshold && c.MaxTrailingLogs == o.MaxTrailingLogs &&
 		c.ServerStabilizationTime == o.ServerStabilizationTime && c.StaleGrace == o.StaleGrace &&
 		c.DeadServerThreshold == o.DeadServerThreshold && c.TargetVoters == o.TargetVoters && c.ZoneTag == o.ZoneTag &&
-		c.UpgradeMigration == o.UpgradeMigration && c.VersionTag == o.VersionTag &&
+		c.StallThreshold == o.StallThreshold && c.UpgradeMigration == o.UpgradeMigration && c.VersionTag == o.VersionTag &&
 		slices.Equal(c.Drained, o.Drained) && c.Paused == o.Paused
 }
 
 // checkInterval is the longest that the leader goes without looking at the cluster.
 func (c Config) checkInterval() time.Duration {
 	return max(c.LastContactThreshold/4, 5*time.Millisecond)
+}
+
+func (c Config) stallThreshold() time.Duration {
+	return cmp.Or(c.StallThreshold, DefaultStallThreshold)
 }
 
 // MarshalJSON writes the keys of a cluster file's config, with durations such as "1m30s".
@@ -121,6 +135,7 @@ type wireConfig struct {
 	ServerStabilizationTime *duration        `json:"server_stabilization_time"`
 	StaleGrace              *duration        `json:"stale_grace"`
 	DeadServerThreshold     *duration        `json:"dead_server_threshold"`
+	StallThreshold          *duration        `json:"stall_threshold,omitzero"`
 	TargetVoters            *int             `json:"target_voters"`
 	ZoneTag                 *string          `json:"zone_tag"`
 	UpgradeMigration        *bool            `json:"upgrade_migration"`
@@ -133,11 +148,13 @@ func (c *Config) wire() *wireConfig {
 	return &wireConfig{
 		&c.CleanupDeadServers, &c.MinQuorum, (*duration)(&c.LastContactThreshold), &c.MaxTrailingLogs,
 		(*duration)(&c.ServerStabilizationTime), (*duration)(&c.StaleGrace), (*duration)(&c.DeadServerThreshold),
-		&c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained, &c.Paused,
+		(*duration)(&c.StallThreshold), &c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained, &c.Paused,
 	}
 }
 
 type duration time.Duration
+
+func (d duration) IsZero() bool { return d == 0 }
 
 func (d duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
 

@@ -13,7 +13,7 @@ import (
 
 var unusual = Config{
 	MinQuorum: 5, LastContactThreshold: time.Second, MaxTrailingLogs: 7, ServerStabilizationTime: 90 * time.Second,
-	StaleGrace: 0, DeadServerThreshold: time.Hour, TargetVoters: 7, ZoneTag: "zone", UpgradeMigration: true,
+	StaleGrace: 0, DeadServerThreshold: time.Hour, StallThreshold: time.Minute, TargetVoters: 7, ZoneTag: "zone", UpgradeMigration: true,
 	VersionTag: "image", Drained: []raft.ServerID{"a"}, Paused: true,
 }
 
@@ -38,6 +38,13 @@ func TestConfigFromJSONKeepsWhatIsNotNamed(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(`{"stale_grace": "1m30s", "min_quorum": null, "from_a_later_release": 1}`), &c))
 	assert.Equal(t, want, c)
 	assert.ErrorContains(t, json.Unmarshal([]byte(`{"stale_grace": 30}`), &c), "stale_grace")
+}
+
+func TestStallThresholdStaysOutOfTheJSONUntilItIsSet(t *testing.T) {
+	data, err := json.Marshal(DefaultConfig())
+	require.NoError(t, err)
+	assert.NotContains(t, string(data), "stall")
+	assert.Equal(t, 5*time.Second, DefaultConfig().stallThreshold())
 }
 
 func TestConfigsAreEqualInAnyOrderOfDrained(t *testing.T) {

@@ -7,7 +7,8 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// Raft is the part of *raft.Raft that the autopilot uses. Tests wrap it to inject faults.
+// Raft is the part of *raft.Raft that the autopilot needs. Tests wrap it to inject faults. A wrapper
+// should embed the *raft.Raft: without its Stats, AppliedIndex and CommitIndex no backlog is seen.
 type Raft interface {
 	State() raft.RaftState
 	CurrentTerm() uint64
@@ -86,6 +87,10 @@ type Stats struct {
 	LastIndex uint64
 	// Loading is true while it installs a snapshot.
 	Loading bool
+	// StalledFor is how long it has stored nothing while it was sent entries, or 0 if that is not known.
+	StalledFor time.Duration
+	// Backlogged is true while committed entries have waited for its FSM for more than half a second.
+	Backlogged bool
 	// Age is how old the figures are, if they come from a cache. The server is heard from as of then,
 	// so that old figures do not pass for the fresh reply that a change of votes waits for.
 	Age time.Duration

@@ -70,6 +70,18 @@ type ServerState struct {
 	Lagging bool `json:"lagging"`
 	// Loading means it is installing a snapshot.
 	Loading bool `json:"loading,omitempty"`
+	// Stalled means it answers, but has stored nothing for StallThreshold while it was sent entries.
+	// The leader is stalled when raft's loop has been blocked for that long.
+	Stalled bool `json:"stalled,omitempty"`
+	// Backlogged means committed entries have waited for its FSM for more than half a second.
+	Backlogged bool `json:"backlogged,omitempty"`
+	// Unproven means it answers, but has yet to store the leader's latest proof, which a majority has.
+	Unproven bool `json:"unproven,omitempty"`
+	// DiskHung means it leads, and a write to its log store has hung for StallThreshold. Only the
+	// monitor's WatchDisk tells.
+	DiskHung bool `json:"disk_hung,omitempty"`
+	// DiskWorks means it has just made a durable write, which only a leader whose disk hangs asks for.
+	DiskWorks bool `json:"disk_works,omitempty"`
 	// ListConflict means listed twice, with live records that disagree.
 	ListConflict bool `json:"list_conflict,omitempty"`
 
@@ -92,9 +104,10 @@ type ServerState struct {
 
 	// What follows from them. The flags stand together, as every pass reads them many times.
 
-	// Responsive means answering and not lagging.
+	// Responsive means answering, and neither lagging nor stalled.
 	Responsive bool `json:"responsive"`
-	// Healthy means responsive, and listed as alive or unknown.
+	// Healthy means responsive, listed as alive or unknown, and with no backlog that has counted against
+	// it for StallThreshold.
 	Healthy bool `json:"healthy"`
 	// Stable means healthy for the whole stabilization time.
 	Stable bool `json:"stable"`
@@ -129,6 +142,11 @@ type ServerState struct {
 	HealthySince time.Time `json:"healthy_since,omitzero"`
 	SilentSince  time.Time `json:"silent_since,omitzero"`
 	StaleSince   time.Time `json:"stale_since,omitzero"`
+	// UnresponsiveSince is when a member was first found silent, lagging or stalled.
+	UnresponsiveSince time.Time `json:"unresponsive_since,omitzero"`
+	// BackloggedSince is when a backlog began to count against it. One counts only while a majority of
+	// the voters has none, as the cluster is otherwise just busy.
+	BackloggedSince time.Time `json:"backlogged_since,omitzero"`
 	// WatchedSince is when the leader began or resumed watching a member at RaftAddress. Its silence
 	// counts for nothing until LastContactThreshold after that.
 	WatchedSince time.Time `json:"watched_since,omitzero"`
@@ -185,6 +203,12 @@ func (s *ServerState) member() bool { return s.Suffrage != NonMember }
 
 // wanted reports whether the application wants s in the cluster.
 func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
+
+// fitToLead reports whether s would serve writes at once if it led.
+func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }
+
+// catchingUp reports whether s is behind, and not for want of a disk that works.
+func (s *ServerState) catchingUp() bool { return s.Answering && s.Lagging && !s.Stalled }
 
 // claimsAddress reports whether s is listed at an address that raft does not have for it, and is to
 // get it.

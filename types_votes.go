@@ -33,6 +33,19 @@ func (v votes) plus(srv *ServerState, n int) votes {
 	return v
 }
 
+// majorityOf reports whether a condition holds for a majority of the voters.
+func majorityOf(s *State, holds func(*ServerState) bool) bool {
+	voters, n := 0, 0
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.voter() {
+			if voters++; holds(srv) {
+				n++
+			}
+		}
+	}
+	return n >= quorum.Majority(voters)
+}
+
 func (v votes) majority() int { return quorum.Majority(v.voters) }
 
 // tolerance is negative without a responsive majority.

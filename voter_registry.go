@@ -14,6 +14,7 @@ type move struct {
 	address   raft.ServerAddress // for add and readdress
 	successor *ServerState       // makes a demotion a swap: the successor gets the vote straight after
 	byHand    bool
+	parting   bool // a transfer by a leader that is about to stop
 }
 
 // prunes reports whether m is a removal that the autopilot itself decided on.
@@ -36,6 +37,8 @@ type voterRegistry struct {
 	stale     int // members
 	unhealthy int // servers
 
+	leaderStalled bool
+
 	holders map[raft.ServerAddress]*ServerState // built on first use
 }
 
@@ -57,6 +60,7 @@ func newVoterRegistry(s *State) voterRegistry {
 		}
 		if !srv.Healthy {
 			r.unhealthy++
+			r.leaderStalled = r.leaderStalled || srv.Stalled && srv.ID == s.Leader
 		}
 	}
 	return r
@@ -137,8 +141,8 @@ func (r *voterRegistry) stillAnswering(m move) string {
 	return ""
 }
 
-// grace keeps a reboot or a short gap in the list from costing a member, and a leader that has
-// only just begun or resumed watching from taking its own ignorance for a server's silence.
+// grace keeps a reboot or a short gap in the list from costing a member, a blip from costing a vote, and
+// a leader that has only just begun or resumed watching from taking its own ignorance for silence.
 func (r *voterRegistry) grace(m move) string {
 	if end, reason := r.graceEnd(m); r.state.Time.Before(end) {
 		return reason
@@ -152,7 +156,9 @@ func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
 		return end, reason
 	}
 	switch {
-	case !m.prunes() || srv.Superseded:
+	case m.action == ActionDemote:
+		end, reason = r.state.voteKept(m)
+	case srv.Superseded:
 	case srv.Stale:
 		end, reason = srv.StaleSince.Add(c.StaleGrace), "it has been missing from the list for less than StaleGrace"
 	case srv.Status != StatusLeft:
@@ -162,6 +168,22 @@ func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
 		return r.state.watchedEnoughAt(srv), "this leader has watched it for less than LastContactThreshold"
 	}
 	return end, reason
+}
+
+// voteKept returns until when an unresponsive voter keeps the vote that a demotion would take, and why.
+// The wait is what giving it back would cost. There is none for a voter that is to go in any case.
+func (s *State) voteKept(m move) (until time.Time, reason string) {
+	switch srv := m.server; {
+	case srv.Responsive || srv.Draining || !srv.Eligible || s.departing(srv):
+		return until, ""
+	case srv.catchingUp():
+		reason = "it is catching up, and keeps its vote for ServerStabilizationTime"
+	case m.successor != nil && m.successor.Zone != srv.Zone:
+		reason = "its vote is lent to another zone only once it has been unresponsive for ServerStabilizationTime"
+	default:
+		return until, ""
+	}
+	return m.server.UnresponsiveSince.Add(s.Config.ServerStabilizationTime), reason
 }
 
 // listDoubt keeps a list that has not converged, as after a restart of discovery, from evicting
@@ -224,6 +246,9 @@ func (s *State) moveUnconfirmed(srv *ServerState) bool {
 // liveQuorum keeps out any change that could not commit. Raft goes by a configuration as soon as
 // it is written, so such a change would leave the cluster without a leader, and cannot be undone.
 func (r *voterRegistry) liveQuorum(m move) string {
+	if r.leaderStalled {
+		return "the leader is stalled, so nothing can commit; see to its disk or its FSM, or restart it"
+	}
 	if m.action == ActionReaddress {
 		return r.risksTheMajority(m)
 	}

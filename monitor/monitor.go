@@ -1,8 +1,9 @@
 // Package monitor tells an autopilot how the other servers are doing.
 //
 // [Wrap] learns that from the replies to raft's own heartbeats and appends, and sends nothing
-// itself. It also keeps raft from counting a stranger at a member's address as that member. [Poll] is
-// for applications that would rather ask each server through an RPC of their own.
+// itself. It also keeps raft from counting a stranger at a member's address as that member, and with
+// [Monitor.WatchDisk] it lets a leader whose disk hangs give way. [Poll] is for applications that would
+// rather ask each server through an RPC of their own.
 package monitor
 
 import (
@@ -15,13 +16,16 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // Monitor listens to a raft transport. It is an autopilot.Monitor.
 type Monitor struct {
+	linkEnd
 	inner  raft.Transport
 	local  raft.ServerAddress
 	ballot ballot
+	disk   atomic.Pointer[disk] // nil until WatchDisk
 
 	watchers atomic.Pointer[[]*watcher] // replaced, never changed
 
@@ -30,6 +34,9 @@ type Monitor struct {
 	peers   map[raft.ServerID]*peer
 	sweepAt int // the number of peers at which those that have left are dropped
 }
+
+// linkEnd is how the autopilot that is given a Monitor finds its link.
+type linkEnd = link.End
 
 type watcher struct{ autopilot.Reporter }
 

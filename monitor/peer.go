@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // backsOffAfter is the number of failed appends in a row after which raft waits more than half a
@@ -29,8 +31,9 @@ type peer struct {
 	usurper       raft.ServerID   // who sent the last reply, if not this server
 	answered      bool            // the last call was answered by this server
 	failures      int             // of appends, in a row
-	install       *install        // the snapshot under way
-	installFailed bool            // an install counted as contact and failed, and nothing has replied since
+	stall         stall
+	install       *install // the snapshot under way
+	installFailed bool     // an install counted as contact and failed, and nothing has replied since
 }
 
 // A mark is what was known of a peer when a call to it began.
@@ -39,9 +42,13 @@ type mark struct {
 	install *install // if its data was flowing
 }
 
-func (p *peer) mark() mark {
+// send notes a heartbeat or an append that is about to go out.
+func (p *peer) send(req *raft.AppendEntriesRequest) mark {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if len(req.Entries) > 0 {
+		p.stall.send(req, time.Now())
+	}
 	return mark{p.stats.LastIndex, p.install}
 }
 
@@ -60,15 +67,15 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	heartbeat := isHeartbeat(req)
 	p.answered = false
 	if err != nil {
-		if !heartbeat {
-			if p.failures++; p.failures >= backsOffAfter {
-				p.stats.LastIndex = 0
-			}
+		if heartbeat {
+			p.stall.heartbeatFailed()
+		} else if p.failures++; p.failures >= backsOffAfter {
+			p.stats.LastIndex = 0
 		}
 		return
 	}
 	if !p.identify(&resp.RPCHeader) {
-		p.stats.LastIndex = 0
+		p.stats.LastIndex, p.stall = 0, stall{}
 		p.report(autopilot.Stats{ID: p.usurper})
 		return
 	}
@@ -78,15 +85,30 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	case !resp.Success, heartbeat && resp.LastLog < before.match:
 		p.stats.LastIndex = 0
 	case !heartbeat:
-		p.stats.LastIndex = max(p.stats.LastIndex, req.PrevLogEntry+uint64(len(req.Entries)))
+		p.stats.LastIndex = max(p.stats.LastIndex, lastIndexIn(req))
 	}
-	if !heartbeat {
+	now := time.Now()
+	if heartbeat {
+		p.stall.heartbeatAnswered(now)
+		p.readBit(req, resp.NoRetryBackoff)
+	} else {
+		p.stall.appendAnswered(req, resp, now)
 		p.failures = 0
 	}
+	p.stats.StalledFor = p.stall.duration(now)
 	if before.install != nil {
 		before.install.heartbeatAnswered = true
 	}
 	p.report(p.stats)
+}
+
+// readBit takes in the answer that the reply to a heartbeat carries.
+func (p *peer) readBit(req *raft.AppendEntriesRequest, set bool) {
+	if _, asked := askedForDiskCheck(req); !asked {
+		p.stats.Backlogged = set
+	} else if set && !p.retired.Load() {
+		link.Of(p.monitor).PassDiskCheck(p.id)
+	}
 }
 
 // identify reports whether a reply is this server's own. Raft itself never checks.

@@ -16,7 +16,8 @@ import (
 //
 // The function should ask at the member's Address, and return what the server there says of itself:
 // its ID, raft's CurrentTerm as Term, and raft's LastIndex. Its context ends after one
-// LastContactThreshold. Unlike Wrap, Poll cannot tell a divergent log from one that has caught up.
+// LastContactThreshold. Unlike Wrap, Poll cannot tell a divergent log from one that has caught up, and
+// sees a follower stalled or backlogged only if the function says so.
 type Poll func(ctx context.Context, member raft.Server) (autopilot.Stats, error)
 
 // Watch polls until ctx ends. The autopilot calls it.

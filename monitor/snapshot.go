@@ -18,6 +18,7 @@ type install struct {
 	peer *peer
 
 	// Under peer.mu.
+	unread            int64 // bytes
 	over              bool
 	timer             *time.Timer
 	heartbeatAnswered bool
@@ -31,7 +32,19 @@ func (in *install) Read(b []byte) (int, error) {
 		in.timer = time.AfterFunc(0, in.reportLoading)
 	}
 	p.mu.Unlock()
-	return in.Reader.Read(b)
+	n, err := in.Reader.Read(b)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// Data that flows is progress. Once it has all gone, the FSM may take any time to load it.
+	switch in.unread -= int64(n); {
+	case in.over:
+	case in.unread > 0:
+		p.stall.progress(time.Now())
+	default:
+		p.stall.clear()
+	}
+	return n, err
 }
 
 // reportLoading reports the server as answering, and does so again before that wears off.
@@ -42,6 +55,7 @@ func (in *install) reportLoading() {
 	if in.over || in.heartbeatAnswered || p.installFailed || p.usurper != "" {
 		return
 	}
+	p.stats.StalledFor = p.stall.duration(time.Now())
 	p.report(p.stats)
 	next := 50 * time.Millisecond // until somebody watches
 	for _, w := range *p.monitor.watchers.Load() {
@@ -62,6 +76,7 @@ func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSn
 	// The reply has no ID, so it is left to the next heartbeat to report.
 	if err == nil && resp.Success && p.usurper == "" {
 		p.stats.LastIndex, p.failures = req.LastLogIndex, 0
+		p.stall.clear()
 	} else {
 		p.stats.LastIndex = 0
 	}

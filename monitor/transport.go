@@ -5,6 +5,8 @@ import (
 	"sync"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // transport passes every call on, and shows the monitor the leader's calls and their replies.
@@ -43,8 +45,16 @@ func (t transport) Close() error {
 }
 
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	if err := t.monitor.awaitVoice(); err != nil {
+		return err
+	}
+	if isHeartbeat(req) && len(req.Addr) > 0 {
+		if limit := link.Of(t.monitor).DiskCheckLimit(); limit > 0 {
+			req = withDiskCheck(req, limit)
+		}
+	}
 	p := t.monitor.peer(id, target, req.Term)
-	before := p.mark()
+	before := p.send(req)
 	if t.monitor.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
 		p.recordAppend(req, resp, nil, before)
@@ -59,7 +69,10 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 }
 
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
-	in := &install{Reader: data, peer: t.monitor.peer(id, target, req.Term)}
+	if err := t.monitor.awaitVoice(); err != nil {
+		return err
+	}
+	in := &install{Reader: data, peer: t.monitor.peer(id, target, req.Term), unread: req.Size}
 	err := t.Transport.InstallSnapshot(id, target, req, resp, in)
 	in.finish(req, resp, err)
 	return err
@@ -95,6 +108,10 @@ func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.Appe
 	if p.peer.retired.Load() {
 		return nil, raft.ErrPipelineShutdown
 	}
+	if err := p.peer.monitor.awaitVoice(); err != nil {
+		return nil, err
+	}
+	p.peer.send(req)
 	return p.inner.AppendEntries(req, resp)
 }
 

@@ -1,6 +1,6 @@
 // Package contact keeps the books on what a leader hears from the other members. Replies go in, from
-// any goroutine. Out come a verdict on each member, which is silent, lagging or responsive, and the
-// time at which the first of them changes unless more is heard.
+// any goroutine. Out come a verdict on each member, which is silent, stalled, lagging or
+// responsive, and the time at which the first of them changes unless more is heard.
 package contact
 
 import (
@@ -17,17 +17,20 @@ type Endpoint struct {
 
 // A Reply is what one reply tells of a server. The root's Stats converts to it, and documents it.
 type Reply struct {
-	ID        raft.ServerID
-	Address   raft.ServerAddress
-	Term      uint64
-	LastIndex uint64
-	Loading   bool
-	Age       time.Duration
+	ID         raft.ServerID
+	Address    raft.ServerAddress
+	Term       uint64
+	LastIndex  uint64
+	Loading    bool
+	StalledFor time.Duration
+	Backlogged bool
+	Age        time.Duration
 }
 
 // Limits are what a member is judged by.
 type Limits struct {
 	Silence  time.Duration // for which it may be silent
+	Stall    time.Duration // for which it may store nothing that it is sent
 	Trailing uint64        // entries that it may be behind
 	Interval time.Duration // between Surveys, at most
 }
@@ -38,11 +41,12 @@ type Verdict uint8
 // The verdicts.
 const (
 	Silent  Verdict = iota
+	Stalled         // it answers, and stores nothing
 	Lagging         // it answers from another term, or has not caught up
 	Responsive
 )
 
-func (v Verdict) String() string { return [...]string{"silent", "lagging", "responsive"}[v] }
+func (v Verdict) String() string { return [...]string{"silent", "stalled", "lagging", "responsive"}[v] }
 
 // Heard is a member's last reply under its own ID. It is zero before the first.
 type Heard struct {
@@ -54,7 +58,7 @@ type Heard struct {
 type Facts struct {
 	Heard
 	Verdict Verdict
-	// Interrupted means silent or lagging since the last Survey, if only for a moment.
+	// Interrupted means not responsive since the last Survey, if only for a moment.
 	Interrupted bool
 	// Usurper is another server that replies at its address.
 	Usurper raft.ServerID

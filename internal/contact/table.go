@@ -164,6 +164,8 @@ func (t *Table) verdict(e *entry, now time.Time) Verdict {
 	switch {
 	case e.At.IsZero() || now.Sub(e.At) >= t.limits.Silence:
 		return Silent
+	case e.StalledFor > 0 && e.StalledFor >= t.limits.Stall:
+		return Stalled
 	case e.Term != t.term || e.LastIndex < max(t.floor, 1) || e.Loading:
 		return Lagging
 	default:

@@ -58,7 +58,7 @@ func latestIndex(err error) uint64 {
 // A Change is one change to the configuration.
 type Change struct {
 	// Command is raft.AddNonvoter, AddVoter, DemoteVoter or RemoveServer. On a member, voter or not,
-	// AddNonvoter changes only the address.
+	// AddNonvoter changes only the address. RemoveServer of no member commits an entry that changes nothing.
 	Command raft.ConfigurationChangeCommand
 	ID      raft.ServerID
 	Address raft.ServerAddress
@@ -119,6 +119,7 @@ func (c Change) submit(r Configurer, prevIndex uint64) raft.IndexFuture {
 func (c Change) appliedTo(members []raft.Server) []raft.Server {
 	members = slices.Clone(members)
 	switch i := slices.IndexFunc(members, func(m raft.Server) bool { return m.ID == c.ID }); {
+	case i < 0 && c.Command == raft.RemoveServer:
 	case i < 0:
 		return append(members, raft.Server{Suffrage: raft.Nonvoter, ID: c.ID, Address: c.Address})
 	case c.Command == raft.RemoveServer:

@@ -3,6 +3,7 @@ package raftops
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/hashicorp/raft"
 )
@@ -74,6 +75,17 @@ func watch(n Node) (changes <-chan raft.Observation, stop func()) {
 	})
 	n.RegisterObserver(observer)
 	return events, func() { n.DeregisterObserver(observer) }
+}
+
+// TimeToElect returns how long followers may need to replace a leader that has fallen silent. They
+// notice within three heartbeat timeouts, and a split vote costs up to two election timeouts.
+func TimeToElect(n Node) time.Duration {
+	c := raft.DefaultConfig()
+	heartbeat, election := c.HeartbeatTimeout, c.ElectionTimeout
+	if r, ok := n.(interface{ ReloadableConfig() raft.ReloadableConfig }); ok {
+		heartbeat, election = r.ReloadableConfig().HeartbeatTimeout, r.ReloadableConfig().ElectionTimeout
+	}
+	return 3*heartbeat + 4*election
 }
 
 // Transferrer is the part of *raft.Raft that Transfer needs.

@@ -29,6 +29,12 @@ func Await(ctx context.Context, submit func() raft.Future) error {
 // leads. It does not wait.
 func TriggerHeartbeats(verifyLeader func() raft.Future) { go verifyLeader() }
 
+// LacksBarriers reports whether r says that a barrier of its would not be written, or not be seen.
+func LacksBarriers(r Configurer) bool {
+	limited, ok := r.(interface{ LacksBarriers() bool })
+	return ok && limited.LacksBarriers()
+}
+
 // AwaitFSM waits until the leader's FSM has applied what earlier leaders committed, which writes
 // one entry. It reports false if ctx ends first.
 func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Future) bool {

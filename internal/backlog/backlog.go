@@ -1,0 +1,117 @@
+// Package backlog tells whether committed entries wait for this server's FSM, from the little that
+// raft shows of it. AppliedIndex is what was queued for the FSM, and "fsm_pending" in Stats counts the
+// batches in that queue, each of one entry or many, without the one in progress.
+package backlog
+
+import (
+	"context"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/autopilot/autopilot/internal/signal"
+)
+
+// Raft is the part of *raft.Raft that a Gauge reads.
+type Raft interface {
+	Stats() map[string]string
+	AppliedIndex() uint64
+	CommitIndex() uint64
+}
+
+const (
+	// Limit is how long an entry may wait.
+	Limit = 500 * time.Millisecond
+	// rest spaces out the looks at a queue that was empty, as Stats formats the whole configuration.
+	rest = 100 * time.Millisecond
+	// From longQueue batches on, a Gauge counts those that arrive, by looking at each tick. Raft's queue
+	// holds 128, so a Limit must have more ticks than that.
+	longQueue = 16
+	tick      = 2 * time.Millisecond
+)
+
+// A Gauge watches one FSM's queue. It does nothing unless it is asked and entries have been committed.
+// A nil Gauge sees no backlog.
+type Gauge struct {
+	raft Raft
+
+	mu         sync.Mutex
+	backlogged bool
+	watching   bool
+	drained    uint64 // the commit index at which the queue was last seen empty
+	restsUntil time.Time
+}
+
+// NewGauge returns a Gauge for r.
+func NewGauge(r Raft) *Gauge { return &Gauge{raft: r} }
+
+// Backlogged reports whether entries have waited for longer than Limit. It does not wait: it starts
+// to watch, for as long as there is a queue and ctx lasts, and tells what it has seen so far.
+func (g *Gauge) Backlogged(ctx context.Context) bool {
+	if g == nil {
+		return false
+	}
+	committed := g.raft.CommitIndex()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if !g.watching && committed != g.drained && ctx.Err() == nil && !time.Now().Before(g.restsUntil) {
+		g.watching = true
+		go g.watch(ctx)
+	}
+	return g.backlogged
+}
+
+func (g *Gauge) watch(ctx context.Context) {
+	q := g.look()
+	for q.batches > 0 {
+		seen := g.countArrivals(ctx, q)
+		if ctx.Err() != nil {
+			break
+		}
+		earlier := q
+		q = g.look()
+		g.mu.Lock()
+		g.backlogged = q.outlasts(earlier, seen)
+		g.mu.Unlock()
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.watching, g.restsUntil = false, time.Now().Add(rest)
+	if q.batches == 0 {
+		g.backlogged = false
+		g.drained = min(q.committed, q.queued)
+	}
+}
+
+// A queue is one look at what waits for the FSM.
+type queue struct {
+	committed, queued uint64 // indexes
+	batches           uint64
+}
+
+func (g *Gauge) look() queue {
+	q := queue{committed: g.raft.CommitIndex(), queued: g.raft.AppliedIndex()}
+	q.batches, _ = strconv.ParseUint(g.raft.Stats()["fsm_pending"], 10, 64) // raft has written it
+	return q
+}
+
+// outlasts reports whether a batch of an earlier queue still waits: more wait than have arrived since.
+// No more batches arrive than entries, but under load that misses a wait of seconds. So a long queue
+// goes by the arrivals that were seen, which a short one cannot afford to be wrong about.
+func (q queue) outlasts(earlier queue, seen uint64) bool {
+	return q.batches > q.queued-earlier.queued || min(q.batches, earlier.batches) >= longQueue && q.batches > seen
+}
+
+// countArrivals waits for Limit. If the queue is long, it returns how often it saw batches arrive.
+func (g *Gauge) countArrivals(ctx context.Context, q queue) (seen uint64) {
+	if q.batches < longQueue {
+		signal.Sleep(ctx, Limit)
+		return 0
+	}
+	for ticks, last := time.Duration(0), q.queued; ticks < Limit/tick && signal.Sleep(ctx, tick); ticks++ {
+		if queued := g.raft.AppliedIndex(); queued != last {
+			last, seen = queued, seen+1
+		}
+	}
+	return seen
+}

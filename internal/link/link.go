@@ -1,0 +1,115 @@
+// Package link joins an autopilot to the monitor.Monitor of the same server, for what the Monitor
+// interface cannot carry: the autopilot knows the FSM's backlog and decides when to go silent, and the
+// monitor sees the disk and has the wire.
+package link
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// An End gives the type that embeds it a Link, and adds nothing to its API.
+type End struct{ shared Link }
+
+func (e *End) link() *Link { return &e.shared }
+
+// A Holder embeds an End.
+type Holder interface{ link() *Link }
+
+// Of returns the Link of a Holder.
+func Of(h Holder) *Link { return h.link() }
+
+// A Link is safe for concurrent use. Its zero value tells of no trouble.
+type Link struct {
+	backlogged atomic.Pointer[func() bool]
+	silence    atomic.Pointer[<-chan struct{}]
+
+	mu           sync.Mutex
+	writingSince time.Time
+	limit        time.Duration // of the disk checks that are asked for; 0 if none are
+	passed       map[raft.ServerID]time.Time
+}
+
+// SetGauge has Backlogged ask f, or nothing if f is nil.
+func (l *Link) SetGauge(f func() bool) { l.backlogged.Store(&f) }
+
+// Backlogged reports whether this server's FSM has a backlog.
+func (l *Link) Backlogged() bool {
+	f := l.backlogged.Load()
+	return f != nil && *f != nil && (*f)()
+}
+
+// SetWriting notes that a write to the log store has begun, or ended. Raft makes one at a time.
+func (l *Link) SetWriting(writing bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.writingSince = (time.Time{}); writing {
+		l.writingSince = time.Now()
+	}
+}
+
+// WritingSince returns when the write that is under way began, or zero.
+func (l *Link) WritingSince() time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.writingSince
+}
+
+// AskForDiskChecks has each heartbeat ask for a durable write within limit. A limit of 0 ends that.
+func (l *Link) AskForDiskChecks(limit time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.limit = limit; limit == 0 {
+		l.passed = nil
+	} else if l.passed == nil {
+		l.passed = map[raft.ServerID]time.Time{}
+	}
+}
+
+// DiskCheckLimit returns the limit that was last given to AskForDiskChecks.
+func (l *Link) DiskCheckLimit() time.Duration {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.limit
+}
+
+// PassDiskCheck notes that a server says it has just made such a write.
+func (l *Link) PassDiskCheck(id raft.ServerID) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.passed != nil {
+		l.passed[id] = time.Now()
+	}
+}
+
+// DiskWorks reports whether a server has said so within the limit.
+func (l *Link) DiskWorks(id raft.ServerID, now time.Time) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	at, found := l.passed[id]
+	return found && now.Sub(at) < l.limit
+}
+
+// Silence has the leader send nothing until ctx ends.
+func (l *Link) Silence(ctx context.Context) {
+	done := ctx.Done()
+	l.silence.Store(&done)
+}
+
+// Silent returns a channel that is closed when the silence ends, or nil if there is none.
+func (l *Link) Silent() <-chan struct{} {
+	done := l.silence.Load()
+	if done == nil {
+		return nil
+	}
+	select {
+	case <-*done:
+		return nil
+	default:
+		return *done
+	}
+}

@@ -1,0 +1,93 @@
+package monitor
+
+import (
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/link"
+)
+
+// WatchDisk lets a leader whose disk hangs give way. Give raft the LogStore that it returns in place
+// of logs, on every server.
+//
+// Such a leader cannot hand over, and its heartbeats keep the others from electing one of themselves.
+// Once a write to logs has hung for StallThreshold, it asks them each to write one key to their
+// stable stores. If a majority does so at once, it goes silent.
+func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.LogStore, error) {
+	if logs == nil || stable == nil {
+		return nil, errors.New("monitor: WatchDisk needs both the LogStore and the StableStore")
+	}
+	d := &disk{LogStore: logs, stable: stable, link: link.Of(m)}
+	if !m.disk.CompareAndSwap(nil, d) {
+		return nil, errors.New("monitor: WatchDisk has been called already; wrap a new transport for each raft")
+	}
+	return d, nil
+}
+
+// checkKey is the one key that a disk check writes. Its value means nothing.
+const checkKey = "autopilot-disk-check"
+
+// A disk times the writes that block raft's loop. DeleteRange is not among them: compaction runs
+// beside the loop, and a raft.Restore must be left to finish.
+type disk struct {
+	raft.LogStore
+	stable  raft.StableStore
+	link    *link.Link
+	failing atomic.Bool // the last write to the log did
+
+	mu       sync.Mutex
+	checking bool
+	passed   time.Time // when the last check that succeeded began
+}
+
+func (d *disk) StoreLog(log *raft.Log) error {
+	return d.timed(func() error { return d.LogStore.StoreLog(log) })
+}
+
+func (d *disk) StoreLogs(logs []*raft.Log) error {
+	return d.timed(func() error { return d.LogStore.StoreLogs(logs) })
+}
+
+func (d *disk) timed(write func() error) error {
+	d.link.SetWriting(true)
+	defer d.link.SetWriting(false)
+	err := write()
+	d.failing.Store(err != nil)
+	return err
+}
+
+// IsMonotonic passes on raft.MonotonicLogStore, by which raft knows not to leave a gap in the log.
+func (d *disk) IsMonotonic() bool {
+	m, ok := d.LogStore.(raft.MonotonicLogStore)
+	return ok && m.IsMonotonic()
+}
+
+// check reports whether a durable write has begun and ended within the last limit, and starts the
+// next. It does not wait, as a heartbeat must not.
+func (d *disk) check(limit time.Duration) bool {
+	now := time.Now()
+	// The log may be on another device than the stable store.
+	if since := d.link.WritingSince(); d.failing.Load() || !since.IsZero() && now.Sub(since) > limit {
+		return false
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.checking && now.Sub(d.passed) > limit/4 {
+		d.checking = true
+		go d.write(now)
+	}
+	return now.Sub(d.passed) <= limit
+}
+
+func (d *disk) write(began time.Time) {
+	err := d.stable.Set([]byte(checkKey), []byte(began.Format(time.RFC3339Nano)))
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.checking = false; err == nil {
+		d.passed = began
+	}
+}

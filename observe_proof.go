@@ -1,0 +1,30 @@
+package autopilot
+
+// readProof notes who has stored the latest proof, and forgets it once it can serve no more.
+func (o *observer) readProof() {
+	s, p := &o.state, o.proof
+	if p.index == 0 {
+		return
+	}
+	if o.stoodStill {
+		p.expires = s.Time // there is no telling when they stored it
+	}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if srv.member() && srv.LastIndex >= p.index && !p.storedBy(srv) {
+			if p.stored[srv.ID] = s.Time; p.expires.IsZero() && srv.ID != s.Leader {
+				p.expires = s.Time.Add(s.Config.proofWindow())
+			}
+		}
+	}
+	trackSince(&p.committed, !p.pending() || majorityOf(s, p.storedBy), s.Time)
+	if !p.pending() && p.expired(s.Time) {
+		*p = proof{}
+	}
+
+	overdue := !p.committed.IsZero() && s.Time.Sub(p.committed) >= s.Config.checkInterval()
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		srv.Unproven = overdue && srv.Answering && !p.storedBy(srv)
+	}
+}

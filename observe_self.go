@@ -1,0 +1,86 @@
+package autopilot
+
+import (
+	"context"
+	"time"
+
+	"github.com/autopilot/autopilot/internal/backlog"
+	"github.com/autopilot/autopilot/internal/link"
+	"github.com/autopilot/autopilot/internal/raftops"
+)
+
+// A selfWatch is what a leader knows of its own disk, loop and FSM.
+type selfWatch struct {
+	ctx   context.Context // of the term
+	gauge *backlog.Gauge
+	link  *link.Link
+	pulse *raftops.Pulse
+
+	lastIndex uint64
+	excused   time.Time // until then, raft's loop had another reason to leave the Pulse waiting
+	resumed   time.Time // when this process last stood still
+}
+
+// readSelf sets the leader's own facts, and those of the others that only it can ask for.
+func (o *observer) readSelf(lastIndex uint64) {
+	s, w := &o.state, &o.self
+	leader := s.find(s.Leader)
+	if leader == nil {
+		return
+	}
+	if o.stoodStill {
+		w.resumed = s.Time
+	}
+	asked := w.pulse.WaitingSince()
+	hasAll := func(srv *ServerState) bool { return srv.LastIndex >= lastIndex }
+	if lastIndex != w.lastIndex || !asked.IsZero() && !majorityOf(s, hasAll) {
+		w.lastIndex, w.excused = lastIndex, s.Time
+	}
+	blocked := waited(asked, later(w.excused, w.resumed), s.Time)
+	writing := waited(w.link.WritingSince(), w.resumed, s.Time)
+
+	leader.DiskHung = writing >= s.Config.stallThreshold()
+	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
+	leader.Backlogged = w.gauge.Backlogged(w.ctx)
+	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
+	o.checkDisks(leader)
+}
+
+// checkDisks asks the others for a durable write, for as long as the leader might go silent.
+func (o *observer) checkDisks(leader *ServerState) {
+	s, w := &o.state, &o.self
+	if _, barred := o.barredFromGivingWay(); leader.DiskHung && !barred {
+		w.link.AskForDiskChecks(s.Config.LastContactThreshold)
+	} else if w.link.DiskCheckLimit() > 0 {
+		w.link.AskForDiskChecks(0)
+	} else {
+		return
+	}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		srv.DiskWorks = srv.Answering && w.link.DiskWorks(srv.ID, s.Time)
+	}
+}
+
+// giveWayInterval keeps leadership from going round and round where whoever leads is slow.
+const giveWayInterval = 10 * time.Minute
+
+// barredFromGivingWay returns the Hold that would keep this leader from giving way.
+func (o *observer) barredFromGivingWay() (Hold, bool) {
+	h := Hold{Action: ActionResign, ID: o.state.Leader, Rule: RuleLeader}
+	switch until := o.memory.lastGaveWay().Add(giveWayInterval); {
+	case o.neverGivesWay:
+		h.Reason = "the application has turned giving way off; transfer leadership by hand, or restart the leader"
+	case o.state.Time.Before(until):
+		h.Reason, h.Until = "it has given way within the last ten minutes, and does so no more often; if it still leads, restart it", until
+	}
+	return h, h.Reason != ""
+}
+
+// waited returns the time since a wait began, if one has, leaving out what came before from.
+func waited(since, from, now time.Time) time.Duration {
+	if since.IsZero() {
+		return 0
+	}
+	return now.Sub(later(since, from))
+}
