@@ -2,8 +2,14 @@
 // to test a Delegate or a Promoter.
 //
 // By default the nodes talk over raft's in-memory transport. Inside synctest.Test they then run in
-// virtual time, so the default timeouts cost nothing. With Options.TCP they use loopback sockets
-// and real time.
+// virtual time, so the default timeouts cost nothing. Options.Pipes runs there too, and has raft's
+// network transport, whose heartbeats bypass the disk as they do in production. With Options.TCP the
+// nodes use loopback sockets and real time.
+//
+// The methods that break and mend disks and state machines take any number of IDs. None means every
+// node that there is, all at once. Such a fault replaces the earlier one of that disk or state
+// machine, and stays with the ID until it is mended, through Restart, Move and Wipe. It does not
+// keep a node from starting.
 package cluster
 
 import (
@@ -37,6 +43,9 @@ type Options struct {
 	Config func(*autopilot.Config)
 	// TCP has the nodes talk over loopback sockets, which needs real time.
 	TCP bool
+	// Pipes has the nodes talk through raft's NetworkTransport over connections in memory, which
+	// also works in virtual time.
+	Pipes bool
 	// Raft changes raft's default configuration.
 	Raft func(*raft.Config)
 	// FSM makes the state machine of a node that starts. The default is a *raft.MockFSM.
@@ -65,6 +74,8 @@ type Cluster struct {
 	net     *network
 	started time.Time
 
+	disks, machines brakes
+
 	mu      sync.Mutex
 	nodes   map[raft.ServerID]*Node
 	changes []Change
@@ -82,6 +93,9 @@ func Servers(ids ...raft.ServerID) []autopilot.Server {
 // Start bootstraps a cluster and waits until it has a leader. It is shut down when the test ends.
 func Start(t TB, o Options) *Cluster {
 	t.Helper()
+	if o.TCP && o.Pipes {
+		t.Fatalf("cluster: choose one of TCP and Pipes")
+	}
 	config := autopilot.DefaultConfig()
 	if o.Config != nil {
 		o.Config(&config)
@@ -93,7 +107,7 @@ func Start(t TB, o Options) *Cluster {
 		o.Logger = hclog.NewNullLogger()
 	}
 	c := &Cluster{
-		List: NewList(config), t: t, options: o, net: newNetwork(o.TCP),
+		List: NewList(config), t: t, options: o, net: newNetwork(o.TCP, o.Pipes),
 		started: time.Now(), nodes: map[raft.ServerID]*Node{},
 	}
 	t.Cleanup(c.close)

@@ -57,6 +57,9 @@ func TestFaults(t *testing.T) {
 	t.Run("in memory", func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) { faults(t, cluster.Start(t, cluster.Options{})) })
 	})
+	t.Run("pipes", func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) { faults(t, cluster.Start(t, cluster.Options{Pipes: true})) })
+	})
 	t.Run("TCP", func(t *testing.T) { faults(t, cluster.Start(t, cluster.Options{TCP: true})) })
 }
 
@@ -69,6 +72,8 @@ func TestMisuseFailsTheTest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := cluster.Start(strict{t}, cluster.Options{})
 		assert.PanicsWithValue(t, `cluster: there is no node "x"`, func() { c.Kill("x") })
+		assert.PanicsWithValue(t, `cluster: there is no node "x"`, func() { c.HangDisk("a", "x") })
+		assert.PanicsWithValue(t, `cluster: choose one of TCP and Pipes`, func() { cluster.Start(strict{t}, cluster.Options{TCP: true, Pipes: true}) })
 		assert.PanicsWithValue(t, `cluster: there already is a node "a"`, func() { c.Add(autopilot.Server{ID: "a"}) })
 		assert.PanicsWithValue(t, `cluster: "a" is still up at "a:8300"`, func() { c.Add(autopilot.Server{ID: "x", Address: "a:8300"}) })
 		assert.PanicsWithValue(t, `cluster: no node has had the address "x:1"; leave it empty for a new one`, func() { c.Move("a", "x:1") })

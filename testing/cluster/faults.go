@@ -51,3 +51,66 @@ func (c *Cluster) Freeze(id raft.ServerID, d time.Duration) {
 	time.Sleep(d)
 	c.net.change(func() { l.frozen = false })
 }
+
+// HangDisk has every write to the nodes' log, stable and snapshot stores wait. Reads go on. The writes
+// that wait are made when the disk is mended, and lost if the node is killed first.
+//
+// Use it with Options.Pipes or TCP: on raft's in-memory transport heartbeats wait for the disk too.
+func (c *Cluster) HangDisk(ids ...raft.ServerID) {
+	c.t.Helper()
+	c.disks.set(brake{hung: true}, c.orAll(ids))
+}
+
+// FillDisk has every write to the nodes' log and snapshot stores fail. The stable store still works,
+// as its few values need no new room. (Raft panics if it cannot write its term.)
+func (c *Cluster) FillDisk(ids ...raft.ServerID) {
+	c.t.Helper()
+	c.disks.set(brake{full: true}, c.orAll(ids))
+}
+
+// SlowDisk has every write to the nodes' log, stable and snapshot stores take a while, one after
+// another. A batch of entries is one write, and so is a snapshot.
+func (c *Cluster) SlowDisk(perWrite time.Duration, ids ...raft.ServerID) {
+	c.t.Helper()
+	c.disks.set(brake{delay: perWrite}, c.orAll(ids))
+}
+
+// MendDisk undoes HangDisk, FillDisk and SlowDisk.
+func (c *Cluster) MendDisk(ids ...raft.ServerID) {
+	c.t.Helper()
+	c.disks.set(brake{}, c.orAll(ids))
+}
+
+// StickFSM has the nodes' state machines wait at the next entry or snapshot that raft gives them.
+// Raft gives them no barrier, so a barrier waits only behind something else.
+func (c *Cluster) StickFSM(ids ...raft.ServerID) {
+	c.t.Helper()
+	c.machines.set(brake{hung: true}, c.orAll(ids))
+}
+
+// SlowFSM has the nodes' state machines take a while for each entry, in a batch too, and as long to
+// restore a snapshot.
+func (c *Cluster) SlowFSM(perEntry time.Duration, ids ...raft.ServerID) {
+	c.t.Helper()
+	c.machines.set(brake{delay: perEntry}, c.orAll(ids))
+}
+
+// MendFSM undoes StickFSM and SlowFSM.
+func (c *Cluster) MendFSM(ids ...raft.ServerID) {
+	c.t.Helper()
+	c.machines.set(brake{}, c.orAll(ids))
+}
+
+// orAll returns ids, which must be those of nodes, or every node's if there are none.
+func (c *Cluster) orAll(ids []raft.ServerID) (all []raft.ServerID) {
+	c.t.Helper()
+	for _, id := range ids {
+		all = append(all, c.Node(id).ID)
+	}
+	if len(ids) == 0 {
+		for _, n := range c.Nodes() {
+			all = append(all, n.ID)
+		}
+	}
+	return all
+}

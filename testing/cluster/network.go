@@ -24,8 +24,8 @@ var (
 
 // A network has the addresses of one cluster, who is at each, and the faults between them.
 type network struct {
-	tcp   bool
-	calls sync.WaitGroup // raft's Shutdown does not wait for those of a transfer
+	tcp, pipes bool
+	calls      sync.WaitGroup // raft's Shutdown does not wait for those of a transfer
 
 	mu         sync.Mutex
 	changed    signal.Signal
@@ -36,9 +36,9 @@ type network struct {
 	delays     map[raft.ServerID]time.Duration
 }
 
-func newNetwork(tcp bool) *network {
+func newNetwork(tcp, pipes bool) *network {
 	return &network{
-		tcp:   tcp,
+		tcp: tcp, pipes: pipes,
 		ports: map[raft.ServerAddress]*port{}, links: map[raft.ServerAddress]*link{},
 		cuts: map[[2]raft.ServerID]bool{}, delays: map[raft.ServerID]time.Duration{},
 	}
@@ -80,6 +80,10 @@ func (n *network) attach(id raft.ServerID, address raft.ServerAddress) (l *link,
 	l = &link{net: n, id: id}
 	if n.tcp {
 		l.socket = p.open()
+	} else if n.pipes {
+		l.socket = n.openPipes(address)
+	}
+	if l.socket != nil {
 		l.transport = raft.NewNetworkTransportWithLogger(l.socket, 3, timeout, hclog.NewNullLogger())
 	} else {
 		_, l.inmem = raft.NewInmemTransportWithTimeout(address, timeout)

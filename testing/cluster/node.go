@@ -2,9 +2,9 @@ package cluster
 
 import (
 	"context"
-	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -25,6 +25,8 @@ type Node struct {
 
 	disk    *disk
 	link    *link
+	started atomic.Bool     // raft.NewRaft has returned
+	life    context.Context // ends when it is killed
 	kill    func()
 	stopped chan struct{} // raft and the autopilot have finished
 }
@@ -38,6 +40,8 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	link, err := c.net.attach(id, address)
 	c.check(err)
 	n := &Node{ID: id, Address: link.LocalAddr(), FSM: new(raft.MockFSM), disk: d, link: link, stopped: make(chan struct{})}
+	ctx, cancel := context.WithCancel(context.Background())
+	n.life = ctx
 	if o.FSM != nil {
 		n.FSM = o.FSM(id)
 	}
@@ -48,13 +52,15 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 		o.Raft(conf)
 	}
 	n.Monitor = monitor.Wrap(link)
-	if n.Raft, err = raft.NewRaft(conf, n.FSM, d.logs, d.logs, d, n.Monitor.Transport()); err != nil {
+	store := newStore(n, &c.disks)
+	if n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), store, store, store, n.Monitor.Transport()); err != nil {
+		cancel()
 		link.detach()
 		_ = link.Close() // the error from raft says more
 		c.check(err)
 	}
+	n.started.Store(true)
 
-	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	n.kill = sync.OnceFunc(func() {
 		link.detach()
@@ -94,46 +100,4 @@ func (c *Cluster) newAutopilot(n *Node) (*autopilot.Autopilot, error) {
 	}
 	options := append([]autopilot.Option{autopilot.WithLogger(o.Logger.Named(string(n.ID)))}, o.Autopilot...)
 	return autopilot.New(recorder{n.Raft, c, n}, delegate, mon, options...)
-}
-
-// A disk is what outlasts a restart. It is also the snapshot store: raft's own in-memory one shows
-// a snapshot before it is complete, which a kill would leave behind.
-type disk struct {
-	logs *raft.InmemStore
-
-	mu       sync.Mutex
-	snapshot *raft.InmemSnapshotStore
-}
-
-func newDisk() *disk {
-	return &disk{logs: raft.NewInmemStore(), snapshot: raft.NewInmemSnapshotStore()}
-}
-
-func (d *disk) latest() *raft.InmemSnapshotStore {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.snapshot
-}
-
-func (d *disk) List() ([]*raft.SnapshotMeta, error) { return d.latest().List() }
-
-func (d *disk) Open(id string) (*raft.SnapshotMeta, io.ReadCloser, error) { return d.latest().Open(id) }
-
-func (d *disk) Create(v raft.SnapshotVersion, index, term uint64, c raft.Configuration, cIndex uint64, t raft.Transport) (raft.SnapshotSink, error) {
-	store := raft.NewInmemSnapshotStore()
-	inner, err := store.Create(v, index, term, c, cIndex, t)
-	return &sink{SnapshotSink: inner, disk: d, store: store}, err
-}
-
-type sink struct {
-	raft.SnapshotSink
-	disk  *disk
-	store *raft.InmemSnapshotStore
-}
-
-func (s *sink) Close() error {
-	s.disk.mu.Lock()
-	defer s.disk.mu.Unlock()
-	s.disk.snapshot = s.store
-	return nil
 }

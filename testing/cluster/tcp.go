@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -37,11 +36,7 @@ func (p *port) accept() {
 		if err != nil {
 			return
 		}
-		s := p.owner.Load()
-		select {
-		case s.accepted <- s.own(conn):
-		case <-s.life.Done():
-		}
+		p.owner.Load().offer(conn)
 	}
 }
 
@@ -52,56 +47,9 @@ func (p *port) close() {
 
 // open gives the port to a new process.
 func (p *port) open() *socket {
-	s := &socket{port: p, accepted: make(chan net.Conn)}
-	s.life, s.sever = context.WithCancel(context.Background())
+	s := newSocket(p.listener.Addr(), func(life context.Context, to raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
+		return (&net.Dialer{Timeout: timeout}).DialContext(life, "tcp", string(to))
+	})
 	p.owner.Store(s)
 	return s
-}
-
-// A socket is one node's raft.StreamLayer. Its connections end with the node, as a process's would.
-type socket struct {
-	port     *port
-	accepted chan net.Conn
-	life     context.Context
-	sever    context.CancelFunc
-}
-
-func (s *socket) own(conn net.Conn) net.Conn {
-	closeOnce := sync.OnceValue(conn.Close)
-	return owned{conn, closeOnce, context.AfterFunc(s.life, func() { _ = closeOnce() })}
-}
-
-type owned struct {
-	net.Conn
-	close  func() error
-	disown func() bool
-}
-
-func (c owned) Close() error {
-	c.disown()
-	return c.close()
-}
-
-func (s *socket) Accept() (net.Conn, error) {
-	select {
-	case conn := <-s.accepted:
-		return conn, nil
-	case <-s.life.Done():
-		return nil, net.ErrClosed
-	}
-}
-
-func (s *socket) Dial(address raft.ServerAddress, timeout time.Duration) (net.Conn, error) {
-	conn, err := (&net.Dialer{Timeout: timeout}).DialContext(s.life, "tcp", string(address))
-	if err != nil {
-		return nil, err
-	}
-	return s.own(conn), nil
-}
-
-func (s *socket) Addr() net.Addr { return s.port.listener.Addr() }
-
-func (s *socket) Close() error {
-	s.sever()
-	return nil
 }
