@@ -46,6 +46,8 @@ type Options struct {
 	// Pipes has the nodes talk through raft's NetworkTransport over connections in memory, which
 	// also works in virtual time.
 	Pipes bool
+	// UnwatchedDisks leaves out the call of Monitor.WatchDisk.
+	UnwatchedDisks bool
 	// Raft changes raft's default configuration.
 	Raft func(*raft.Config)
 	// FSM makes the state machine of a node that starts. The default is a *raft.MockFSM.

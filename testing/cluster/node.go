@@ -53,7 +53,14 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	}
 	n.Monitor = monitor.Wrap(link)
 	store := newStore(n, &c.disks)
-	if n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), store, store, store, n.Monitor.Transport()); err != nil {
+	logs := raft.LogStore(store)
+	if !o.UnwatchedDisks {
+		logs, err = n.Monitor.WatchDisk(store, store)
+	}
+	if err == nil {
+		n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), logs, store, store, n.Monitor.Transport())
+	}
+	if err != nil {
 		cancel()
 		link.detach()
 		_ = link.Close() // the error from raft says more
