@@ -103,9 +103,9 @@ func (c *Cluster) readBlocked(v doc.Value) error {
 	var h autopilot.Hold
 	err := v.Fields(
 		doc.Key("action", doc.OneOf(&h.Action, autopilot.ActionAdd, autopilot.ActionReaddress, autopilot.ActionPromote,
-			autopilot.ActionDemote, autopilot.ActionTransfer, autopilot.ActionRemove)),
+			autopilot.ActionDemote, autopilot.ActionTransfer, autopilot.ActionRemove, autopilot.ActionResign)),
 		doc.Key("id", doc.Text(&h.ID)),
-		doc.Key("rule", doc.OneOf(&h.Rule, autopilot.RuleDelegate, autopilot.RuleHook, autopilot.RuleRetry)),
+		doc.Key("rule", doc.OneOf(&h.Rule, autopilot.RuleDelegate, autopilot.RuleHook, autopilot.RuleRetry, autopilot.RuleLeader)),
 		doc.Key("reason", doc.Verbatim(&h.Reason)),
 		doc.Key("ends_in", moment(&h.Until, now.Add)),
 	)
@@ -116,6 +116,8 @@ func (c *Cluster) readBlocked(v doc.Value) error {
 		return v.Errorf(`it needs an "action", a "rule" and a "reason"`)
 	case h.ID != "" && !found:
 		return v.Errorf("%q is not among the servers", h.ID)
+	case (h.Action == autopilot.ActionResign) != (h.Rule == autopilot.RuleLeader):
+		return v.Errorf(`the action "resign" and the rule "leader" go only with each other`)
 	}
 	c.State.Blocked = append(c.State.Blocked, h)
 	return nil
@@ -142,6 +144,7 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		doc.Key("server_stabilization_time", doc.Duration(&c.ServerStabilizationTime)),
 		doc.Key("stale_grace", doc.Duration(&c.StaleGrace)),
 		doc.Key("dead_server_threshold", doc.Duration(&c.DeadServerThreshold)),
+		doc.Key("stall_threshold", doc.Duration(&c.StallThreshold)),
 		doc.Key("target_voters", doc.Integer(&c.TargetVoters)),
 		doc.Key("zone_tag", doc.Optional(&c.ZoneTag)),
 		doc.Key("upgrade_migration", doc.Boolean(&c.UpgradeMigration)),

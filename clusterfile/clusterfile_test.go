@@ -112,7 +112,16 @@ func TestErrorsNameThePlace(t *testing.T) {
 		head + "  - {id: b, answering_at_raft_address: true}":           `line 4: servers[1]: "b" has no raft_address other than its address`,
 		head + "led_for: 5":                                             "line 4: led_for: the duration 5 has no unit",
 		head + "blocked: [{action: add, rule: hook}]":                   `line 4: blocked[0]: it needs an "action", a "rule" and a "reason"`,
-		head + "blocked: [{action: add, rule: grace}]":                  `line 4: blocked[0].rule: "grace" is none of [delegate hook retry]`,
+		head + "blocked: [{action: add, rule: grace}]":                  `line 4: blocked[0].rule: "grace" is none of [delegate hook retry leader]`,
+		head + "blocked: [{action: add, rule: leader, reason: x}]":      `line 4: blocked[0]: the action "resign" and the rule "leader" go only`,
+		head + "config: {stall_threshold: 5}":                           "line 4: config.stall_threshold: the duration 5 has no unit",
+		head + "  - {id: b, disk_hung: true}":                           `line 4: servers[1]: "b" does not lead, and only a leader knows`,
+		head + "    disk_hung: true\n    stalled: false":                `line 3: servers[0]: "a" has disk_hung, so it is stalled`,
+		head + "    disk_hung: true\n    disk_works: true":              `line 3: servers[0]: "a" has disk_hung, so it is stalled`,
+		head + "  - {id: b, status: failed, stalled: true}":             `line 4: servers[1]: "b" is no member that answers`,
+		head + "  - {id: b, suffrage: none, backlogged: true}":          `line 4: servers[1]: "b" is no member that answers`,
+		head + "  - {id: b, backlogged_for: 3s}":                        `line 4: servers[1]: "b" has a backlogged_for but no backlog`,
+		head + "  - {id: b, unresponsive_for: 3s}":                      `line 4: servers[1]: "b" is no member that is silent, lagging or stalled`,
 		head + "blocked: [{action: add, id: b, rule: hook, reason: x}]": `line 4: blocked[0]: "b" is not among the servers`,
 		head + "---\n" + head:                                           "line 4: a second document",
 
@@ -123,6 +132,37 @@ func TestErrorsNameThePlace(t *testing.T) {
 		if assert.ErrorContains(t, err, want, text) {
 			assert.NotContains(t, err.Error(), "\n")
 		}
+	}
+}
+
+func TestPlansForDisksAndFSMsInTrouble(t *testing.T) {
+	const standby = ", {id: d, suffrage: non-voter}]\nconfig: {target_voters: 3}"
+	const barred = "\nblocked: [{action: resign, id: a, rule: leader, reason: too soon, ends_in: 1m}]"
+	for servers, want := range map[string][]string{
+		"[{id: a}, {id: b, stalled: true}, {id: c}" + standby:                                              {"0s demote b", "0s promote d"},
+		"[{id: a}, {id: b, lag: 999}, {id: c}" + standby:                                                   {"0s demote b", "0s promote d"},
+		"[{id: a}, {id: b, lag: 999, for: 4s}, {id: c}" + standby:                                          {"6s demote b", "6s promote d"},
+		"[{id: a}, {id: b, lag: 999, unresponsive_for: 3s}, {id: c}" + standby:                             {"7s demote b", "7s promote d"},
+		"[{id: a, disk_hung: true}, {id: b}, {id: c}]":                                                     {"0s resign a"},
+		"[{id: a, disk_hung: true}, {id: b}, {id: c}]" + barred:                                            {"1m0s resign a"},
+		"[{id: a, disk_hung: true}, {id: b, disk_works: false}, {id: c}]":                                  {"resign a: live-quorum"},
+		"[{id: a, stalled: true}, {id: b}, {id: c}]":                                                       {"resign a: leader"},
+		"[{id: a, backlogged: true}, {id: b}, {id: c}]":                                                    {"0s transfer b"},
+		"[{id: a, backlogged: true, backlogged_for: 1s}, {id: b}, {id: c}]\nconfig: {stall_threshold: 3s}": {"2s transfer b"},
+		"[{id: a, backlogged: true}, {id: b, backlogged: true}, {id: c}]":                                  nil,
+	} {
+		outlook, err := read(t, "leader: a\nservers: "+servers).Forecast(nil)
+		require.NoError(t, err)
+		var got []string
+		for _, step := range outlook.Steps {
+			got = append(got, fmt.Sprintf("%s %s %s", step.Time.Sub(outlook.Start), step.Action, step.ID))
+		}
+		for _, h := range outlook.End.Holds {
+			if h.Action == autopilot.ActionResign {
+				got = append(got, fmt.Sprintf("%s %s: %s", h.Action, h.ID, h.Rule))
+			}
+		}
+		assert.Equal(t, want, got, servers)
 	}
 }
 

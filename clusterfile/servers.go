@@ -32,6 +32,11 @@ func (c *Cluster) readServers(list doc.Value) error {
 	})
 	slices.SortFunc(c.State.Servers, func(a, b autopilot.ServerState) int { return cmp.Compare(a.ID, b.ID) })
 	slices.Sort(c.Down)
+	if !leaderDiskHangs(&c.State) {
+		for i := range c.State.Servers {
+			c.State.Servers[i].DiskWorks = false
+		}
+	}
 	return err
 }
 
@@ -41,6 +46,7 @@ type entry struct {
 	status                            string
 	since                             time.Time
 	answering, answeringAtRaftAddress *bool
+	stalled, diskWorks                *bool
 	ownAddress                        *raft.ServerAddress
 }
 
@@ -55,7 +61,7 @@ func given[T any](to **T, read func(*T) func(doc.Value) error) func(doc.Value) e
 func orElse[T any](given *T, otherwise T) T { return *cmp.Or(given, &otherwise) }
 
 func (e *entry) read(v doc.Value) error {
-	return v.Fields(
+	return v.Fields(append([]doc.Field{
 		doc.Key("id", doc.Text(&e.ID)),
 		doc.Key("suffrage", doc.OneOf(&e.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)),
 		doc.Key("status", doc.OneOf(&e.status, "alive", "unknown", "failed", "left", "stale")),
@@ -92,7 +98,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("awaits_join_hook", doc.Boolean(&e.AwaitsJoinHook)),
 		doc.Key("leaving", doc.Boolean(&e.Leaving)),
 		doc.Key("had_vote", doc.Boolean(&e.HadVote)),
-	)
+	}, e.troubleKeys()...)...)
 }
 
 func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
@@ -126,6 +132,9 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 		return s, v.Errorf("%q has no raft_address other than its address; use answering, not answering_at_raft_address", s.ID)
 	case member && s.AwaitsRequest:
 		return s, v.Errorf("%q is in raft already, so it awaits no request; set suffrage: none", s.ID)
+	}
+	if err := e.settleTrouble(&s, leads); err != nil {
+		return s, v.Errorf("%q %v", s.ID, err)
 	}
 
 	s.OwnAddress = orElse(e.ownAddress, defaultOwnAddress(&c.State, &s))

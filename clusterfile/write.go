@@ -76,12 +76,14 @@ type server struct {
 	AwaitsJoinHook         bool                `json:"awaits_join_hook,omitempty"`
 	Leaving                bool                `json:"leaving,omitempty"`
 	HadVote                bool                `json:"had_vote,omitempty"`
+	trouble
 }
 
 func export(s *autopilot.State, srv *autopilot.ServerState) server {
+	since := cmp.Or(srv.StaleSince, srv.SilentSince, srv.HealthySince, srv.UnresponsiveSince, srv.BackloggedSince, s.Time)
 	e := server{
 		Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering,
-		For:     age(s, cmp.Or(srv.StaleSince, srv.SilentSince, srv.HealthySince, s.Time)),
+		For: age(s, since), trouble: exportTrouble(s, srv, since),
 		Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
 		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
 		Leaving: srv.Leaving, HadVote: srv.HadVote,

@@ -80,6 +80,7 @@ func verdicts(o autopilot.Outlook) string {
 	for _, s := range end.Servers {
 		fmt.Fprintf(&b, "%s at %s: %s, %s, healthy %t, stable %t, failed %t, superseded %t, draining %t, %q, %q\n",
 			s.ID, s.RaftAddress, s.Suffrage, s.NodeType, s.Healthy, s.Stable, s.Failed, s.Superseded, s.Draining, s.Reason, s.Warning)
+		fmt.Fprintf(&b, "  stalled %t, backlogged %t, unproven %t, disk hung %t\n", s.Stalled, s.Backlogged, s.Unproven, s.DiskHung)
 	}
 	return b.String()
 }

@@ -70,8 +70,18 @@ func drawLiveState(t *rapid.T) autopilot.State {
 	if rarely(t, "transfer failed") {
 		block("", autopilot.ActionTransfer)
 	}
+	s.Config.StallThreshold = mostly(t, "stall threshold", 0, time.Second, time.Minute)
+	if rarely(t, "gave way") {
+		s.Blocked = append(s.Blocked, autopilot.Hold{
+			ID: s.Leader, Action: autopilot.ActionResign, Rule: autopilot.RuleLeader, Reason: "it may not give way",
+			Until: mostly(t, "until", s.Time.Add(time.Minute), time.Time{}),
+		})
+	}
+	hung := rarely(t, "disk hung")
 	for i := range s.Servers {
 		srv := &s.Servers[i]
+		srv.Stalled, srv.Backlogged, srv.Unproven, srv.DiskHung, srv.DiskWorks = false, false, false, false, false
+		srv.UnresponsiveSince, srv.BackloggedSince = time.Time{}, time.Time{}
 		member := srv.Suffrage != autopilot.NonMember
 		srv.HealthySince, srv.SilentSince, srv.StaleSince = time.Time{}, time.Time{}, time.Time{}
 		srv.ListConflict, srv.AwaitsJoinHook = !srv.Stale && mostly(t, "conflict", false, false, false, true), srv.Suffrage != autopilot.Voter && rarely(t, "join hook")
@@ -96,13 +106,25 @@ func drawLiveState(t *rapid.T) autopilot.State {
 				srv.Usurper = anybody("usurper")
 			}
 		}
+		if leads := srv.ID == s.Leader; srv.Answering {
+			srv.DiskHung, srv.DiskWorks = hung && leads, hung && !leads && mostly(t, "disk works", true, false)
+			srv.Stalled = srv.DiskHung || mostly(t, "stalled", false, false, false, false, true)
+			srv.Lagging = srv.Lagging || srv.Stalled && !leads && mostly(t, "lags too", true, false)
+			srv.Backlogged, srv.Unproven = rarely(t, "backlogged"), !leads && rarely(t, "unproven")
+		}
 		// A leader keeps a clock only while its condition holds.
 		if srv.Stale {
 			srv.StaleSince = ago("stale")
 		}
+		if srv.Backlogged && mostly(t, "backlog counts", true, false) {
+			srv.BackloggedSince = ago("backlogged")
+		}
+		if !srv.Answering || srv.Lagging || srv.Stalled {
+			srv.UnresponsiveSince = ago("unresponsive")
+		}
 		if !srv.Answering {
 			srv.SilentSince = ago("silent")
-		} else if !srv.Lagging && !srv.Stale && srv.Status <= autopilot.StatusAlive {
+		} else if !srv.Lagging && !srv.Stalled && !srv.Stale && srv.Status <= autopilot.StatusAlive {
 			srv.HealthySince = ago("healthy")
 		}
 	}
