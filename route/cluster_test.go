@@ -76,7 +76,7 @@ func withRouted(t *testing.T, test func(*testing.T, *routed)) {
 		}
 		servers[3].ReadReplica = true
 		c.Cluster = cluster.Start(t, cluster.Options{
-			Servers:  servers[:3],
+			Servers: servers[:3], Pipes: true,
 			Delegate: func(_ *cluster.Node, l *cluster.List) autopilot.Delegate { return breakable{l, &c.broken} },
 		})
 		c.Add(servers[3])

@@ -42,9 +42,13 @@ type FeedOptions struct {
 // named "autopilot", whose status is the first that applies:
 //
 //	Maintenance  it is draining, and does not lead
-//	Passing      a healthy voter; a non-voter that is stable, or has been healthy since the election
+//	Critical     it is Unfit, and does not lead
+//	Passing      a healthy voter; a non-voter that is stable, or has been healthy since the election;
+//	             one whose stall or backlog does not make it Unfit
 //	Warning      any other that is answering
 //	Critical     the rest
+//
+// A leader that is Unfit is warning with a weight of 0, and so left to the clients that need the leader.
 type Feed struct {
 	mirror  Mirror
 	options FeedOptions
@@ -112,7 +116,7 @@ func (f *Feed) Run(ctx context.Context) {
 func (f *Feed) look() {
 	now, status, r := time.Now(), f.mirror.Status(), *f.latest.Load()
 	if s := status.State; s != nil {
-		if r.table == nil || s.Term != r.state.Term || s.Revision != r.state.Revision {
+		if r.table == nil || (s.Term != r.state.Term || s.Revision != r.state.Revision) && !resigning(s) {
 			r.state = recall(*s, r.state)
 			f.tabulate(&r)
 		}
@@ -152,6 +156,9 @@ func (f *Feed) tabulate(r *reading) {
 				failed = append(failed, fmt.Errorf("the instance of %q on node %q: %w", f.options.Service, srv.ID, err))
 				continue
 			}
+		}
+		if unfit, _ := Unfit(r.state, srv.ID); unfit && srv.ID == r.state.Leader {
+			in.Weights = Weights{Passing: f.options.Defaults.of(in).Passing}
 		}
 		instances = append(instances, in)
 	}

@@ -31,14 +31,21 @@ func instanceOf(service string, s *autopilot.State, srv autopilot.ServerState) I
 	return in
 }
 
+// healthySinceElection allows for a new leader's clocks, which start at zero. Without it, each election
+// would take every read replica out of service for a whole stabilization time.
+func healthySinceElection(s *autopilot.State, srv *autopilot.ServerState) bool {
+	return srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
+}
+
 func statusOf(s *autopilot.State, srv autopilot.ServerState) (status Status, reason string) {
-	// A new leader's clocks start at zero. Without this, each election would take every read replica
-	// out of service for a whole stabilization time.
-	sinceElection := srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
-	switch {
+	switch unfit, _ := Unfit(*s, srv.ID); {
 	case srv.Draining && srv.ID != s.Leader: // until it has handed over, writes have nowhere else to go
 		return Maintenance, "it is draining"
-	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || sinceElection):
+	case unfit && srv.ID != s.Leader:
+		return Critical, srv.Reason
+	case !unfit && ailing(&srv) && !srv.Stale && srv.Status <= autopilot.StatusAlive: // or only passing would leave nobody
+		return Passing, ""
+	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || healthySinceElection(s, &srv)):
 		return Passing, ""
 	case srv.Healthy:
 		return Warning, "it is not stable yet"
