@@ -34,7 +34,7 @@ func checkFormat(what string, version int) error {
 type data struct {
 	dir       string
 	id        raft.ServerID
-	bolt      *raftboltdb.BoltStore
+	bolt      boltStore
 	cache     *raft.LogCache
 	snapshots *raft.FileSnapshotStore
 }
@@ -44,13 +44,22 @@ type nodeFile struct {
 	ID     raft.ServerID `json:"id"`
 }
 
+type boltStore interface {
+	raft.LogStore
+	raft.StableStore
+	Close() error
+}
+
+// openBolt is a variable so that tests can have a disk fail.
+var openBolt = func(o raftboltdb.Options) (boltStore, error) { return raftboltdb.New(o) }
+
 // openData opens the folder for the server id or, if that is empty, for whichever it belongs to.
 func openData(dir string, id raft.ServerID, log hclog.Logger) (*data, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
 	// bbolt's lock is the folder's.
-	bolt, err := raftboltdb.New(raftboltdb.Options{Path: filepath.Join(dir, "raft.db"), BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	bolt, err := openBolt(raftboltdb.Options{Path: filepath.Join(dir, "raft.db"), BoltOptions: &bbolt.Options{Timeout: time.Second}})
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		return nil, fmt.Errorf("%s is in use by another process", dir)
 	} else if err != nil {

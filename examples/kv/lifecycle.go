@@ -3,8 +3,12 @@ package main
 import (
 	"context"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/route"
 )
 
 // serveReady speaks for this node alone, so that one server's trouble does not take all out of service.
@@ -18,7 +22,13 @@ func (s *server) serveReady(w http.ResponseWriter, _ *http.Request) {
 
 func (s *server) notReady() string {
 	const backlog = 1000 // entries
-	switch _, leader := s.raft.LeaderWithID(); {
+	_, leader := s.raft.LeaderWithID()
+	// A server that stores nothing cannot tell that it is behind. The leader can, and knows whether all are.
+	var view autopilot.State
+	if mirrored := s.operator.Status(); mirrored.State != nil && mirrored.State.Leader == leader && mirrored.Age < 10 {
+		view = *mirrored.State
+	}
+	switch unfit, reason := route.Unfit(view, s.id); {
 	case s.stopping.Load():
 		return "it is shutting down"
 	case len(s.members()) == 0:
@@ -31,10 +41,27 @@ func (s *server) notReady() string {
 		return "it is not in raft's configuration: it has been removed, or has not been added yet"
 	case leader == "":
 		return "no leader is in touch with it: there is none, or this server is cut off or has been removed"
-	case s.raft.AppliedIndex()+backlog < s.raft.CommitIndex():
+	case unfit:
+		return reason
+	case s.raft.AppliedIndex()+backlog < s.raft.CommitIndex(), s.raft.LastIndex()+backlog < storedByMajority(view):
 		return "it is catching up"
 	}
 	return ""
+}
+
+// storedByMajority returns the last index that a majority of the voters has.
+func storedByMajority(s autopilot.State) uint64 {
+	var indexes []uint64
+	for _, srv := range s.Servers {
+		if srv.Suffrage == autopilot.Voter {
+			indexes = append(indexes, srv.LastIndex)
+		}
+	}
+	if len(indexes) == 0 {
+		return 0
+	}
+	slices.Sort(indexes)
+	return indexes[(len(indexes)-1)/2]
 }
 
 // shunLeadership hands over whenever this server is elected after it has left. Without gossip it

@@ -126,7 +126,11 @@ func (s *server) startRaft(peers *listener) (err error) {
 	if err := s.data.recoverCluster(conf, mon.Transport()); err != nil {
 		return err
 	}
-	if s.raft, err = raft.NewRaft(conf, s.fsm, s.data.cache, s.data.bolt, s.data.snapshots, mon.Transport()); err != nil {
+	logs, err := mon.WatchDisk(s.data.cache, s.data.bolt)
+	if err != nil {
+		return err
+	}
+	if s.raft, err = raft.NewRaft(conf, s.fsm, logs, s.data.bolt, s.data.snapshots, mon.Transport()); err != nil {
 		return fmt.Errorf("starting raft: %w", err)
 	}
 	s.pilot, err = autopilot.New(s.raft, s.gossip, mon, autopilot.WithLogger(s.log.Named("autopilot")))

@@ -44,7 +44,7 @@ func TestRollingUpgrade(t *testing.T) {
 	phase("start the released kv")
 	u := &upgrade{fleet: &fleet{t: t, nodes: old.trio(t)}}
 	u.all = slices.Clone(u.nodes)
-	u.storeConfig()
+	u.storeConfig(upgradeSettings)
 	u.history = record(u.fleet)
 	u.checkLedBy(1)
 
@@ -56,6 +56,10 @@ func TestRollingUpgrade(t *testing.T) {
 		u.awaitWrites()
 		u.set(i, u.node(i).again(u.joining(i)...))
 		u.checkLedBy(i)
+		if i == 0 { // a setting that the other two do not know
+			u.storeConfig(`{"stall_threshold": "20s"}`)
+			delete(u.stored.Config, "stall_threshold")
+		}
 		if i < 2 {
 			u.checkLedBy(i + 1) // which is still old
 		}
@@ -67,6 +71,7 @@ func TestRollingUpgrade(t *testing.T) {
 		require.EventuallyWithT(t, func(c *assert.CollectT) { u.lead(c, i) }, time.Minute, 50*time.Millisecond)
 		u.history.check(t, u.node(i))
 	}
+	u.node(0).expect(http.StatusOK, `"stall_threshold":"20s"`, "GET", "/v1/autopilot/config", "")
 	assert.Zero(t, u.steps("(remove|demote)"))
 	for _, p := range u.all {
 		assert.Empty(t, p.lines("raft: updating configuration"), "raft's members have changed")
@@ -74,11 +79,11 @@ func TestRollingUpgrade(t *testing.T) {
 	phase("done")
 }
 
-func (u *upgrade) storeConfig() {
+func (u *upgrade) storeConfig(settings string) {
 	var want map[string]any
-	require.NoError(u.t, json.Unmarshal([]byte(upgradeSettings), &want))
+	require.NoError(u.t, json.Unmarshal([]byte(settings), &want))
 	require.EventuallyWithT(u.t, func(c *assert.CollectT) {
-		status, reply := u.node(0).do("PATCH", "/v1/autopilot/config", upgradeSettings)
+		status, reply := u.node(0).do("PATCH", "/v1/autopilot/config", settings)
 		require.Equal(c, http.StatusNoContent, status, reply)
 		u.stored = get[rawConfig](c, u.node(0), "config")
 		require.Subset(c, u.stored.Config, want)
