@@ -16,8 +16,6 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-const stabilization = 10 * time.Second
-
 func TestJoinerIsPromotedWhenStable(t *testing.T) {
 	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
 		c.State()

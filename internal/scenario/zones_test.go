@@ -16,7 +16,12 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-const threshold = 500 * time.Millisecond
+// The defaults of LastContactThreshold, ServerStabilizationTime and StallThreshold.
+const (
+	threshold     = 500 * time.Millisecond
+	stabilization = 10 * time.Second
+	stall         = autopilot.DefaultStallThreshold
+)
 
 // zoned returns servers whose zone is the first letter of their ID.
 func zoned(version string, ids ...raft.ServerID) []autopilot.Server {
@@ -63,6 +68,8 @@ func TestZoneLosesItsVoterThenItsStandbyAndComesBack(t *testing.T) {
 
 				c.Wait(time.Minute, is("b2", stable))
 				c.Kill(standby)
+				time.Sleep(stabilization)
+				assert.Len(t, changes(), 2, "the vote is not lent for a blip")
 				s = c.Wait(time.Second, func(s autopilot.State) bool { return !is(standby, voting)(s) && s.FailureTolerance == 1 })
 				borrower := s.Steps[len(s.Steps)-1].ID
 				assert.Equal(t, autopilot.TypeZoneExtraVoter, server(s, borrower).NodeType)
@@ -94,7 +101,7 @@ func TestZoneThatDiesDuringTheSwapCostsNoLeader(t *testing.T) {
 	survives := func(t *testing.T, c *cluster.Cluster, kill func()) {
 		term := c.State().Term
 		kill()
-		s := c.WaitForVoters(3*time.Second, "a1", "a2", "b1")
+		s := c.WaitForVoters(stabilization+3*time.Second, "a1", "a2", "b1")
 		assert.Equal(t, term, s.Term)
 		assert.NoError(t, c.Apply([]byte("x")))
 	}
@@ -146,15 +153,51 @@ func flapping(c *cluster.Cluster) {
 	}
 }
 
-func TestFlappingVoterCausesFewChanges(t *testing.T) {
+func TestFlappingVoterThatIsAloneInItsZoneKeepsItsVote(t *testing.T) {
 	t.Parallel()
-	// It is alone in its zone, so it is wanted back every time.
 	threeZones(t, cluster.Options{}, []raft.ServerID{"a2"}, func(t *testing.T, c *cluster.Cluster) {
 		changes := since(c)
 		flapping(c)
-		t.Log(changes())
-		assert.NotEmpty(t, changes())
-		assert.LessOrEqual(t, len(changes()), 12)
+		assert.Empty(t, changes())
+	})
+}
+
+func TestZoneKeepsItsVoteThroughBlipsOfItsLink(t *testing.T) {
+	t.Parallel()
+	threeZones(t, cluster.Options{Pipes: true}, oneStandbyEach, func(t *testing.T, c *cluster.Cluster) {
+		changes := since(c)
+		for range 6 {
+			c.Partition("b1", "b2")
+			time.Sleep(700 * time.Millisecond)
+			s := c.State()
+			assert.Equal(t, server(s, "b1").UnresponsiveSince.Add(stabilization), holdOf(s, "b1", autopilot.RuleGrace).Until)
+			assert.Equal(t, holdOf(s, "b1", autopilot.RuleGrace).Until, holdOf(s, "a2", autopilot.RuleGrace).Until, "the promotion is held too")
+			c.Heal()
+			time.Sleep(100 * time.Second)
+		}
+		assert.Empty(t, changes())
+
+		c.Kill("a1", "a2")
+		c.Leader()
+		assert.NoError(t, c.Apply([]byte("x")), "the cluster outlives a zone")
+	})
+}
+
+func TestLentVoteGoesBackAfterThePlainWaitHoweverOftenItWasLent(t *testing.T) {
+	t.Parallel()
+	threeZones(t, cluster.Options{}, []raft.ServerID{"a2"}, func(t *testing.T, c *cluster.Cluster) {
+		for range 4 {
+			c.Kill("c1")
+			lost := c.Wait(time.Second, is("c1", silent)).Time
+			c.Wait(stabilization+time.Second, is("a2", voting))
+			assert.WithinDuration(t, lost.Add(stabilization), when(t, c, "demote c1"), 50*time.Millisecond)
+
+			c.Restart("c1")
+			back := c.Wait(time.Minute, is("c1", healthy)).Time
+			c.WaitForVoters(stabilization+time.Second, "a1", "b1", "c1")
+			assert.WithinDuration(t, back.Add(stabilization), when(t, c, "promote c1"), 50*time.Millisecond)
+			c.Wait(time.Minute, is("a2", stable))
+		}
 	})
 }
 
