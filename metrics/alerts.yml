@@ -12,6 +12,21 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations: {summary: The next voter that fails stops the cluster.}
+      - alert: RaftLeaderCannotGiveWay
+        expr: max(autopilot_leader_should_give_way) == 1
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "The leader is stalled or backlogged, and still leads. Run: autopilot status"}
+      - alert: RaftServerStalled
+        expr: max by (node_id) (autopilot_node_stalled) == 1
+        for: 1m
+        labels: {severity: ticket}
+        annotations: {summary: "{{ $labels.node_id }} answers but stores nothing. Look at its disk and its FSM."}
+      - alert: RaftServerBacklogged
+        expr: max by (node_id) (autopilot_node_backlog_seconds) > 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations: {summary: "The FSM of {{ $labels.node_id }} is stuck, slow or replaying, while a majority keeps up."}
       - alert: RaftServerUnhealthy
         expr: min by (node_id) (autopilot_node_healthy) == 0
         for: 10m

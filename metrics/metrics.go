@@ -2,7 +2,9 @@
 package metrics
 
 import (
+	"cmp"
 	"strconv"
+	"time"
 	"unicode/utf8"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,6 +18,8 @@ type collector struct {
 	leader, steps, passes                           *prometheus.Desc
 	healthy, tolerance, optimistic, paused, problem *prometheus.Desc
 	holds, nodeHealthy, nodeLag, nodeContact        *prometheus.Desc
+	giveWay, diskHung                               *prometheus.Desc
+	nodeStalled, nodeBacklogged, nodeBacklog        *prometheus.Desc
 	all                                             []*prometheus.Desc
 }
 
@@ -38,6 +42,11 @@ func NewCollector(pilot *autopilot.Autopilot, prefix string) prometheus.Collecto
 	c.problem = desc("delegate_failing", "1 if nothing is changed because the Delegate's answer cannot be used.")
 	c.holds = desc("holds", "Steps that are due and held.", "rule")
 	c.nodeHealthy = desc("node_healthy", "1 if the member is healthy.", "node_id")
+	c.giveWay = desc("leader_should_give_way", "1 if the leader is stalled, or its backlog has counted for StallThreshold.")
+	c.diskHung = desc("leader_disk_hung", "1 if a write to the leader's log store has hung for StallThreshold.")
+	c.nodeStalled = desc("node_stalled", "1 if the member answers, but has stored nothing for StallThreshold.", "node_id")
+	c.nodeBacklogged = desc("node_backlogged", "1 if committed entries wait for the member's FSM.", "node_id")
+	c.nodeBacklog = desc("node_backlog_seconds", "Time for which the member has had a backlog while a majority of the voters had none.", "node_id")
 	c.nodeLag = desc("node_lag_entries", "Entries that the member is behind the leader.", "node_id")
 	c.nodeContact = desc("node_last_contact_seconds", "Time since the member last replied, or since this leader began to wait for it.", "node_id")
 	return c
@@ -56,6 +65,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	counters := c.pilot.Counters()
 	for _, action := range []autopilot.Action{
 		autopilot.ActionAdd, autopilot.ActionReaddress, autopilot.ActionPromote, autopilot.ActionDemote, autopilot.ActionTransfer, autopilot.ActionRemove,
+		autopilot.ActionResign,
 	} {
 		out <- prometheus.MustNewConstMetric(c.steps, prometheus.CounterValue, float64(counters.Steps[action]), string(action))
 	}
@@ -70,6 +80,10 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	gauge(c.optimistic, float64(s.OptimisticFailureTolerance))
 	gauge(c.paused, bit(s.Config.Paused))
 	gauge(c.problem, bit(s.Problem != ""))
+	leader, _ := s.Server(s.Leader)
+	backlog := func(srv autopilot.ServerState) time.Duration { return s.Time.Sub(cmp.Or(srv.BackloggedSince, s.Time)) }
+	gauge(c.giveWay, bit(leader.Stalled || backlog(leader) >= cmp.Or(s.Config.StallThreshold, autopilot.DefaultStallThreshold)))
+	gauge(c.diskHung, bit(leader.DiskHung))
 	holds := map[autopilot.Rule]float64{}
 	for _, h := range s.Holds {
 		holds[h.Rule]++
@@ -89,6 +103,9 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 			heard = srv.SilentSince
 		}
 		gauge(c.nodeHealthy, bit(srv.Healthy), id)
+		gauge(c.nodeStalled, bit(srv.Stalled), id)
+		gauge(c.nodeBacklogged, bit(srv.Backlogged), id)
+		gauge(c.nodeBacklog, backlog(srv).Seconds(), id)
 		gauge(c.nodeLag, float64(srv.Lag), id)
 		gauge(c.nodeContact, s.Time.Sub(heard).Seconds(), id)
 	}

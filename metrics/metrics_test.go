@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/hashicorp/raft"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -70,5 +71,44 @@ func TestCollector(t *testing.T) {
 		values = scrape(t, c.Node(c.Followers()[0]), "")
 		assert.Contains(t, values, "autopilot_leader")
 		assert.NotRegexp(t, "healthy|tolerance", fmt.Sprint(values))
+	})
+}
+
+func TestStallsAndBacklogs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := cluster.Start(t, cluster.Options{Servers: cluster.Servers("a", "b", "c", "d", "e"), Pipes: true})
+		leader, followers := c.Leader(), c.Followers()
+		// after returns what the first leader reports after ten seconds of writes.
+		after := func() map[string]float64 {
+			for range 20 {
+				leader.Raft.Apply(nil, time.Millisecond)
+				time.Sleep(500 * time.Millisecond)
+			}
+			return scrape(t, leader, "")
+		}
+		of := func(name string, id raft.ServerID) string { return "autopilot_node_" + name + " " + string(id) }
+		const shouldGiveWay, diskHung, resigned = "autopilot_leader_should_give_way", "autopilot_leader_disk_hung", "autopilot_steps_total resign"
+
+		c.StickFSM() // a busy cluster sets off no alert
+		assert.Subset(t, after(), map[string]float64{
+			of("backlogged", leader.ID): 1, of("backlog_seconds", leader.ID): 0, of("backlog_seconds", followers[0]): 0, shouldGiveWay: 0,
+		})
+		c.MendFSM()
+
+		c.List.Configure(func(config *autopilot.Config) { config.Paused = true })
+		c.HangDisk(followers[0])
+		after()
+		c.StickFSM(leader.ID)
+		values := after()
+		assert.Subset(t, values, map[string]float64{
+			of("stalled", followers[0]): 1, of("stalled", leader.ID): 0, of("backlogged", followers[1]): 0, shouldGiveWay: 1, diskHung: 0,
+		})
+		assert.InDelta(t, 8.5, values[of("backlog_seconds", leader.ID)], 1)
+		c.MendFSM()
+
+		c.HangDisk(leader.ID)
+		assert.Subset(t, after(), map[string]float64{of("stalled", leader.ID): 1, shouldGiveWay: 1, diskHung: 1, resigned: 0})
+		c.List.Configure(func(config *autopilot.Config) { config.Paused = false })
+		assert.Subset(t, after(), map[string]float64{"autopilot_leader": 0, resigned: 1})
 	})
 }

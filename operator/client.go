@@ -65,7 +65,7 @@ func (c Client) Config(ctx context.Context) (StoredConfig, error) {
 
 // SetConfig stores a Config if the index is still the one it was read with, and else returns ErrConfigChanged.
 func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
-	settings, err := everySetting(s.Config)
+	settings, err := c.everySetting(ctx, s.Config)
 	if err == nil {
 		_, err = c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, settings)
 	}
@@ -73,9 +73,17 @@ func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
 }
 
 // everySetting returns JSON that replaces the whole Config, although the server merges.
-func everySetting(c autopilot.Config) (string, error) {
-	c.Drained = append([]raft.ServerID{}, c.Drained...) // null would leave it as it is
-	settings, err := json.Marshal(c)
+func (c Client) everySetting(ctx context.Context, config autopilot.Config) (string, error) {
+	config.Drained = append([]raft.ServerID{}, config.Drained...) // null would leave it as it is
+	settings, err := json.Marshal(config)
+	if err != nil || config.StallThreshold != 0 {
+		return string(settings), err
+	}
+	// The JSON has left that zero out, for a server that would refuse the key. One that has it set does not.
+	stored, err := c.Config(ctx)
+	if stored.Config.StallThreshold != 0 {
+		return `{"stall_threshold":"0s",` + string(settings[1:]), nil
+	}
 	return string(settings), err
 }
 
@@ -83,7 +91,7 @@ func everySetting(c autopilot.Config) (string, error) {
 func (c Client) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Outlook, error) {
 	query := stopQuery(w.Stop)
 	if w.Config != nil {
-		settings, err := everySetting(*w.Config)
+		settings, err := c.everySetting(ctx, *w.Config)
 		if err != nil {
 			return autopilot.Outlook{}, err
 		}

@@ -33,7 +33,7 @@ type live struct {
 func start(t *testing.T, o operator.Options, servers ...autopilot.Server) live {
 	t.Helper()
 	t.Parallel()
-	c := cluster.Start(t, cluster.Options{Servers: servers, Config: func(c *autopilot.Config) { c.ServerStabilizationTime = 0 }})
+	c := cluster.Start(t, cluster.Options{Servers: servers, Pipes: true, Config: func(c *autopilot.Config) { c.ServerStabilizationTime = 0 }})
 	first := c.Nodes()[0].ID
 	c.Wait(time.Minute, func(s autopilot.State) bool { return s.Healthy })
 	require.NoError(t, c.Leader().Autopilot.Transfer(t.Context(), first))

@@ -184,6 +184,24 @@ func TestVendorsNumbersAndOmissions(t *testing.T) {
 	assert.Equal(t, want, l.State().Config)
 }
 
+func TestStallThresholdIsKeptUntilItIsReset(t *testing.T) {
+	l := start(t, guarded, cluster.Servers("a")...)
+	url, client := l.Of("a").URL, l.client("a")
+	require.Equal(t, "204 ", ask(t, url, "PATCH /v1/autopilot/config", `{"stall_threshold": "9s"}`))
+	require.Equal(t, "204 ", ask(t, url, "POST /v1/sys/storage/raft/autopilot/configuration", `{"min_quorum": 4}`))
+	require.Equal(t, "200 true", ask(t, url, "PUT /v1/operator/autopilot/configuration", `{}`))
+	stored, err := client.Config(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, 9*time.Second, stored.Config.StallThreshold)
+
+	stored.Config.StallThreshold = 0
+	outlook, err := client.Forecast(t.Context(), autopilot.WhatIf{Config: &stored.Config})
+	require.NoError(t, err)
+	assert.Zero(t, outlook.End.Config.StallThreshold)
+	require.NoError(t, client.SetConfig(t.Context(), stored))
+	assert.NotContains(t, ask(t, url, "GET /v1/autopilot/config", ""), "stall_threshold")
+}
+
 func TestWithoutAnAuthorizerEveryChangeIsRefused(t *testing.T) {
 	l := start(t, operator.Options{})
 	for _, request := range []string{

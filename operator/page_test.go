@@ -8,12 +8,31 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 var screenshots = flag.String("screenshots", "", "a folder for pictures of the status page")
+
+func TestPageShowsStallsAndBacklogs(t *testing.T) {
+	program := findBrowser(t)
+	l := start(t, guarded, cluster.Servers("a", "b", "c", "d", "e")...)
+	l.List.Configure(func(c *autopilot.Config) { c.StallThreshold, c.Paused = time.Second, true })
+	b := openBrowser(t, program, l.Of("b").URL+"/ui")
+	b.resize(1000)
+	l.StickFSM("b")
+	l.FillDisk("c")
+	for range 3 {
+		require.NoError(t, l.Apply(nil))
+	}
+	b.shows("backlogged for", "its FSM has had a backlog", "it is stalled: it answers", "unresponsive for")
+	l.HangDisk("a")
+	l.Node("a").Raft.Apply(nil, 0)
+	b.shows("The leader is stalled", "disk hung", "resign a")
+	b.photograph(*screenshots, "stalled")
+}
 
 func TestPageFollowsTheCluster(t *testing.T) {
 	program := findBrowser(t)

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
 	"github.com/autopilot/autopilot/operator"
 )
@@ -37,6 +38,9 @@ func (c configGet) Run(e *env, client operator.Client) error {
 			settings[key] = []byte("[]")
 		}
 		err = errors.Join(err, e.say("%s: %s", key, settings[key]))
+	}
+	if stored.Config.StallThreshold == 0 { // as a comment, since a server of an earlier release refuses the key
+		err = errors.Join(err, e.say("# stall_threshold is not set, which means %s", autopilot.DefaultStallThreshold))
 	}
 	return err
 }

@@ -120,6 +120,8 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 	rows := timeline(o)
 	if o.NoQuorum {
 		w.WriteString("The responsive voters are no majority, so the cluster has no quorum.\n\n")
+	} else if leader, _ := o.End.Server(o.End.Leader); leader.Stalled {
+		w.WriteString("The leader stays stalled, so no write succeeds.\n\n")
 	}
 	if len(rows) == 0 {
 		w.WriteString("Nothing will change.\n\n")
@@ -174,6 +176,14 @@ func describe(s autopilot.State, ids []raft.ServerID) string {
 		}
 		if srv.Draining {
 			names[i] += " (draining)"
+		}
+		switch {
+		case srv.DiskHung:
+			names[i] += " (disk hung)"
+		case srv.Stalled:
+			names[i] += " (stalled)"
+		case srv.Backlogged:
+			names[i] += " (backlogged)"
 		}
 	}
 	return cmp.Or(strings.Join(names, ", "), "none")

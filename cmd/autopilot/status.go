@@ -85,6 +85,9 @@ func obstacles(s autopilot.State) (rows [][]string) {
 	if s.Problem != "" {
 		rows = append(rows, []string{"✕ problem", s.Problem})
 	}
+	if leader, _ := s.Server(s.Leader); leader.Stalled {
+		rows = append(rows, []string{"✕ stalled", "no write succeeds while the leader is stalled"})
+	}
 	if s.Config.Paused {
 		rows = append(rows, []string{"paused", "it observes, and changes nothing until it is resumed"})
 	}
@@ -128,6 +131,12 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 		text += ": " + srv.Reason
 	case !srv.Stable && !srv.StableAt.IsZero():
 		text += ", stable in " + brief(srv.StableAt.Sub(s.Time))
+	}
+	switch {
+	case !srv.BackloggedSince.IsZero():
+		text += "; backlogged for " + brief(s.Time.Sub(srv.BackloggedSince))
+	case srv.Backlogged:
+		text += "; backlogged, like half or more of the voters, so it does not count"
 	}
 	if srv.Warning != "" {
 		text += "; " + srv.Warning
@@ -199,6 +208,15 @@ func (c whyCommand) Run(e *env, client operator.Client) error {
 		listed += "; a server that is listed as alive is never pruned"
 	}
 	facts := [][]string{{"health", condition(s, srv)}, {"vote", x.Vote}, {"listed", listed}, {"last heard", heard(s, srv)}, {"lag", fmt.Sprint(srv.Lag)}}
+	if !srv.UnresponsiveSince.IsZero() {
+		facts = append(facts, []string{"unresponsive for", brief(s.Time.Sub(srv.UnresponsiveSince))})
+	}
+	if srv.Unproven {
+		facts = append(facts, []string{"proof", "it has yet to store the leader's latest, which a majority has"})
+	}
+	if srv.DiskWorks {
+		facts = append(facts, []string{"disk", "it has just made a durable write for the leader, whose own disk hangs"})
+	}
 	if srv.Usurper != "" {
 		facts = append(facts, []string{"at its address", string(srv.Usurper)})
 	}

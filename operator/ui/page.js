@@ -43,10 +43,13 @@ function server(s, x) {
   else if (!x.stable) health = el("p", "warn", `… healthy, ${x.stable_at ? `stable in ${span(between(s.time, x.stable_at))}` : "not yet stable"}`);
   const facts = [x.raft_address ?? x.address, x.tags?.[s.config.version_tag] ?? x.version];
   if (x.silent_since) facts.push(`silent for ${span(between(x.silent_since, s.time))}`);
+  else if (x.unresponsive_since) facts.push(`unresponsive for ${span(between(x.unresponsive_since, s.time))}`);
   if (!leads && x.suffrage !== "none") facts.push(`lag ${x.lag}`);
+  const backlog = x.backlogged_since ? `for ${span(between(x.backlogged_since, s.time))}` : "like half or more of the voters, so it does not count";
+  const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.draining && "draining"].filter(Boolean);
   return el("div", `card server ${x.suffrage} ${x.healthy ? "" : "unhealthy"}`,
-    el("div", "line", el("h3", "", x.id), el("span", "", x.draining && [el("span", "tag", "draining"), " "], el("span", `tag ${leads ? "leader" : ""}`, role))),
-    health, x.warning && el("p", "warn", `! ${x.warning}`), el("p", "soft", facts.filter(Boolean).join(" · ")));
+    el("div", "line", el("h3", "", x.id), el("span", "", tags.map(tag => [el("span", "tag", tag), " "]), el("span", `tag ${leads ? "leader" : ""}`, role))),
+    health, x.backlogged && el("p", "warn", `… backlogged ${backlog}`), x.warning && el("p", "warn", `! ${x.warning}`), el("p", "soft", facts.filter(Boolean).join(" · ")));
 }
 
 function servers(s) {
@@ -101,6 +104,7 @@ function draw(status, lost, heard) {
     !lost && status.notice && section("This server's raft configuration",
       rows((status.members ?? []).map(m => [el("span", "tag", m.suffrage), el("b", "", m.id), el("span", "", m.address)]), "It has none.")),
     !lost && status.notice && s && el("h2", "", "The last state it saw"),
+    !outdated && s.servers.some(x => x.id === s.leader && x.stalled) && notice(true, "The leader is stalled", "No write succeeds until it recovers or another server leads."),
     !outdated && s.problem && notice(true, "The autopilot is changing nothing", s.problem),
     !outdated && s.config.paused && notice(false, "Paused", "The autopilot observes, and changes nothing until it is resumed."),
   ]);
