@@ -224,7 +224,7 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it is stalled: it answers, but has stored nothing for StallThreshold; its disk may hang or be full"
 	case srv.Loading:
 		return "it is loading a snapshot"
-	case srv.Term == 0 && !srv.LastContact.IsZero():
+	case srv.lacksStats():
 		return "its latest statistics are missing or out of date"
 	case srv.Term != s.Term:
 		return "it is not in the leader's term"

@@ -208,7 +208,12 @@ func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
 func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }
 
 // catchingUp reports whether s is behind, and not for want of a disk that works.
-func (s *ServerState) catchingUp() bool { return s.Answering && s.Lagging && !s.Stalled }
+func (s *ServerState) catchingUp() bool {
+	return s.Answering && s.Lagging && !s.Stalled && !s.lacksStats()
+}
+
+// lacksStats reports whether the Monitor's latest report of s had no figures in it.
+func (s *ServerState) lacksStats() bool { return s.Term == 0 && !s.Loading && !s.LastContact.IsZero() }
 
 // claimsAddress reports whether s is listed at an address that raft does not have for it, and is to
 // get it.

@@ -21,6 +21,7 @@ const (
 // makes States anywhere, and changes only while this server leads. It is safe for concurrent use.
 type Autopilot struct {
 	raft              core.Raft
+	gauges            gauges
 	app               ApplicationIntegration
 	promoter          Promoter
 	monitor           core.Monitor // nil unless WithMonitor gave one
@@ -28,6 +29,7 @@ type Autopilot struct {
 	clock             TimeProvider
 	updateInterval    time.Duration
 	reconcileInterval time.Duration
+	givesWay          bool
 
 	core      *core.Autopilot
 	polled    bool // raft takes no Observer
@@ -114,6 +116,10 @@ func WithTimeProvider(provider TimeProvider) Option {
 // FetchServerStats is then called only for the States of a follower, and may return nil.
 func WithMonitor(m core.Monitor) Option { return func(a *Autopilot) { a.monitor = m } }
 
+// WithGivingWay lets a leader hand over when its FSM has a backlog, or go silent when its disk hangs.
+// The first needs WithMonitor to see the others' FSMs, and the second that monitor's WatchDisk too.
+func WithGivingWay() Option { return func(a *Autopilot) { a.givesWay = true } }
+
 // New returns an Autopilot for raft, which is normally a *raft.Raft. It calls nothing yet.
 func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopilot {
 	a := &Autopilot{
@@ -126,15 +132,20 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	}
 	a.log = a.log.Named("autopilot")
 	a.raft, a.polled = widen(raft)
+	a.gauges = gaugesOf(raft)
 	monitor := a.monitor
 	if monitor == nil {
 		monitor = &a.surveyor
 	}
-	var err error
-	if a.core, err = core.New(promptingRaft{a.raft, &a.surveyor}, delegateAdapter{a}, monitor,
+	coreOptions := []core.Option{
 		core.WithJoinsOnRequest(), core.WithPromoter(promoterAdapter{a: a}), core.WithLogger(a.log),
 		core.WithPollInterval(min(a.updateInterval, a.reconcileInterval)),
-	); err != nil {
+	}
+	if !a.givesWay {
+		coreOptions = append(coreOptions, core.WithoutGivingWay())
+	}
+	var err error
+	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, delegateAdapter{a}, monitor, coreOptions...); err != nil {
 		panic(err) // none of the arguments can be nil or zero
 	}
 	return a

@@ -7,6 +7,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/backlog"
 )
 
 // Raft is the least that New needs of a *raft.Raft. A wrapper should embed the *raft.Raft: with
@@ -33,6 +34,19 @@ func widen(r Raft) (wide core.Raft, polled bool) {
 	return polledRaft{r}, true
 }
 
+// gauges is what the core reads of a raft that has it, beyond core.Raft.
+type gauges interface {
+	backlog.Raft
+	ReloadableConfig() raft.ReloadableConfig
+}
+
+func gaugesOf(r Raft) gauges {
+	if g, ok := r.(gauges); ok {
+		return g
+	}
+	return polledRaft{r}
+}
+
 // raftPoll is how often a polledRaft is looked at.
 const raftPoll = 50 * time.Millisecond
 
@@ -57,6 +71,15 @@ func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
 	return address, ""
 }
 
+func (r polledRaft) AppliedIndex() uint64 { return figure(r.Stats(), "applied_index") }
+func (r polledRaft) CommitIndex() uint64  { return figure(r.Stats(), "commit_index") }
+
+// ReloadableConfig has raft's default timeouts, as Stats does not tell them.
+func (polledRaft) ReloadableConfig() raft.ReloadableConfig {
+	c := raft.DefaultConfig()
+	return raft.ReloadableConfig{HeartbeatTimeout: c.HeartbeatTimeout, ElectionTimeout: c.ElectionTimeout}
+}
+
 // Barrier waits until the FSM has taken every entry that the log has now.
 func (r polledRaft) Barrier(timeout time.Duration) raft.Future {
 	last := r.LastIndex()
@@ -77,14 +100,24 @@ type answered struct{ err error }
 
 func (f answered) Error() error { return f.err }
 
-// A promptingRaft passes on the core's call for fresh replies, which it makes with VerifyLeader
-// before a step that relies on them. The step would otherwise wait for the next update.
-type promptingRaft struct {
+// A surveyedRaft is the raft that the core gets.
+type surveyedRaft struct {
 	core.Raft
+	gauges
 	surveyor *surveyor
+	polled   bool
 }
 
-func (r promptingRaft) VerifyLeader() raft.Future {
+// LacksBarriers has the core prove a step by committing the configuration once more. A polledRaft can
+// write no barrier, and statistics that count what an FSM has applied never show one.
+func (r surveyedRaft) LacksBarriers() bool {
+	s := r.surveyor.sample.Load()
+	return r.polled || s != nil && s.trails
+}
+
+// VerifyLeader passes on the core's call for fresh replies, which it makes before a step that relies
+// on them. The step would otherwise wait for the next update.
+func (r surveyedRaft) VerifyLeader() raft.Future {
 	// The statistics must show contact since then. That comes with the heartbeats that this sends or,
 	// from a polledRaft, with the next ones.
 	time.AfterFunc(10*time.Millisecond, r.surveyor.prompt)

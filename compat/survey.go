@@ -26,6 +26,7 @@ type surveyor struct {
 type sample struct {
 	at      time.Time
 	replies map[raft.ServerID]reply
+	trails  bool // no follower's figures show what raft had committed before they were asked for
 }
 
 type reply struct {
@@ -176,12 +177,13 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *
 	// The leader's figures are read first, so that writes during the fetch count against nobody.
 	leader, leads := a.leader(c), a.raft.State() == raft.Leader
 	standard := &ServerStats{LastTerm: a.raft.CurrentTerm(), LastIndex: a.raft.LastIndex()}
+	committed := a.gauges.CommitIndex()
 
 	ctx, cancel := context.WithTimeout(ctx, a.updateInterval/2)
 	defer cancel()
 	fetched := a.app.FetchServerStats(ctx, servers)
 
-	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}}
+	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}, trails: leads}
 	if leads {
 		s.replies[leader] = reply{ServerStats: *standard, inTouch: true, caughtUp: true}
 	} else {
@@ -191,6 +193,7 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *
 		if stats == nil || leads && id == leader {
 			continue
 		}
+		s.trails = s.trails && stats.LastIndex < committed
 		s.replies[id] = reply{
 			ServerStats: *stats, address: c.whereabouts(id),
 			inTouch: stats.LastContact >= 0 && stats.LastContact <= config.LastContactThreshold,
