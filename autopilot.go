@@ -117,7 +117,9 @@ func (a *Autopilot) Run(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	calls := new(call.Group)
-	a.link.SetGauge(func() bool { return a.gauge.Backlogged(ctx) })
+	if a.gauge != nil {
+		a.link.SetGauge(func() bool { return a.gauge.Level(ctx) != backlog.None })
+	}
 	defer func() {
 		cancel()
 		a.link.SetGauge(nil)

@@ -102,8 +102,8 @@ func (o *observer) observe() *observation {
 	if o.list != o.merged || !sameMembers(members, o.members) {
 		o.merge(members)
 	}
-	o.readReplies(lastIndex)
-	o.readSelf(lastIndex)
+	othersKeepUp := o.readReplies(lastIndex)
+	o.readSelf(lastIndex, othersKeepUp)
 	o.readProof()
 	o.readWork()
 	deriveHealth(&o.state)

@@ -75,7 +75,7 @@ func trackBacklogs(s *State) {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		if srv.Backlogged && !asked {
-			asked, count = true, majorityOf(s, func(voter *ServerState) bool { return !voter.Backlogged })
+			asked, count = true, !s.Busy && majorityOf(s, func(voter *ServerState) bool { return !voter.Backlogged })
 		}
 		trackSince(&srv.BackloggedSince, srv.Backlogged && count, s.Time)
 	}

@@ -22,14 +22,19 @@ func contactLimits(c Config) contact.Limits {
 	return contact.Limits{Silence: c.LastContactThreshold, Stall: c.stallThreshold(), Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
 }
 
-// readReplies turns the replies into the facts of each member.
-func (o *observer) readReplies(lastIndex uint64) {
-	s := &o.state
+// readReplies turns the replies into the facts of each member. It reports whether a majority of the
+// voters, without the leader, is known to have no backlog.
+func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
+	s, keeping := &o.state, votes{}
 	survey := o.contacts.Survey(s.Time, lastIndex, contactLimits(s.Config))
 	s.RepliesIdentified, o.deadline = survey.Identified, survey.Deadline
 	others := survey.Members // in the order of s.Servers
 	for i, w := range o.work {
-		switch srv := &s.Servers[i]; {
+		srv := &s.Servers[i]
+		if srv.voter() {
+			keeping.voters++
+		}
+		switch {
 		case !srv.member():
 		case srv.ID == s.Leader:
 			srv.Answering, srv.OwnAddress = true, o.address
@@ -42,6 +47,9 @@ func (o *observer) readReplies(lastIndex uint64) {
 			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
 			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
+			if srv.voter() && !srv.Backlogged && (f.BacklogKnown || !srv.Answering) {
+				keeping.responsive++
+			}
 			if f.Interrupted {
 				srv.HealthySince = time.Time{}
 			}
@@ -50,6 +58,7 @@ func (o *observer) readReplies(lastIndex uint64) {
 			}
 		}
 	}
+	return keeping.tolerance() >= 0
 }
 
 // refreshFigures brings the clock and the figures of a copy of the State up to date, between passes.

@@ -22,7 +22,7 @@ type selfWatch struct {
 }
 
 // readSelf sets the leader's own facts, and those of the others that only it can ask for.
-func (o *observer) readSelf(lastIndex uint64) {
+func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	s, w := &o.state, &o.self
 	leader := s.find(s.Leader)
 	if leader == nil {
@@ -41,7 +41,8 @@ func (o *observer) readSelf(lastIndex uint64) {
 
 	leader.DiskHung = writing >= s.Config.stallThreshold()
 	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
-	leader.Backlogged = w.gauge.Backlogged(w.ctx)
+	level := w.gauge.Level(w.ctx)
+	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
 	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
 	o.checkDisks(leader)
 }

@@ -91,6 +91,9 @@ type Stats struct {
 	StalledFor time.Duration
 	// Backlogged is true while committed entries have waited for its FSM for more than half a second.
 	Backlogged bool
+	// BacklogKnown is true if Backlogged would tell of one. Unless it is for most voters, a leader takes
+	// its own backlog for the sign of a busy cluster, and gives way only if its FSM is stuck.
+	BacklogKnown bool
 	// Age is how old the figures are, if they come from a cache. The server is heard from as of then,
 	// so that old figures do not pass for the fresh reply that a change of votes waits for.
 	Age time.Duration

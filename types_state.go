@@ -21,6 +21,9 @@ type State struct {
 	Elected time.Time `json:"elected,omitzero"`
 	// LastLeader is the leader before this one, if this server knew it.
 	LastLeader raft.ServerID `json:"last_leader,omitempty"`
+	// Busy means that the leader's FSM works through a backlog, and no majority of the voters is known to
+	// have none. No backlog counts against a server then.
+	Busy bool `json:"busy,omitempty"`
 	// RepliesIdentified means that the Monitor's replies tell who sent them.
 	RepliesIdentified bool   `json:"replies_identified,omitempty"`
 	Config            Config `json:"config"`

@@ -55,6 +55,7 @@ func Read(r io.Reader) (Cluster, error) {
 		doc.Key("term", doc.Natural(&c.State.Term)),
 		doc.Key("led_for", ago(&c.State.Elected)),
 		doc.Key("last_leader", doc.Text(&c.State.LastLeader)),
+		doc.Key("busy", doc.Boolean(&c.State.Busy)),
 		doc.Key("replies_identified", doc.Boolean(&c.State.RepliesIdentified)),
 		doc.Key("problem", doc.Verbatim(&c.State.Problem)),
 		doc.Key("blocked", func(v doc.Value) error { blocked = v; return nil }),

@@ -15,7 +15,7 @@ import (
 func Marshal(s autopilot.State) ([]byte, error) {
 	f := file{
 		Config: s.Config, Leader: s.Leader, Term: s.Term, LedFor: age(&s, s.Elected),
-		LastLeader: s.LastLeader, RepliesIdentified: s.RepliesIdentified, Problem: s.Problem,
+		LastLeader: s.LastLeader, RepliesIdentified: s.RepliesIdentified, Busy: s.Busy, Problem: s.Problem,
 	}
 	for i := range s.Servers {
 		f.Servers = append(f.Servers, export(&s, &s.Servers[i]))
@@ -38,6 +38,7 @@ type file struct {
 	LedFor            string           `json:"led_for,omitempty"`
 	LastLeader        raft.ServerID    `json:"last_leader,omitempty"`
 	RepliesIdentified bool             `json:"replies_identified,omitempty"`
+	Busy              bool             `json:"busy,omitempty"`
 	Problem           string           `json:"problem,omitempty"`
 	Servers           []server         `json:"servers"`
 	Blocked           []blockedStep    `json:"blocked,omitempty"`

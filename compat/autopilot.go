@@ -116,8 +116,8 @@ func WithTimeProvider(provider TimeProvider) Option {
 // FetchServerStats is then called only for the States of a follower, and may return nil.
 func WithMonitor(m core.Monitor) Option { return func(a *Autopilot) { a.monitor = m } }
 
-// WithGivingWay lets a leader hand over when its FSM has a backlog, or go silent when its disk hangs.
-// The first needs WithMonitor to see the others' FSMs, and the second that monitor's WatchDisk too.
+// WithGivingWay lets a leader hand over when its FSM is stuck. With a monitor.Wrap given to WithMonitor
+// on every server, it does so also when its FSM is slow, and with WatchDisk goes silent when its disk hangs.
 func WithGivingWay() Option { return func(a *Autopilot) { a.givesWay = true } }
 
 // New returns an Autopilot for raft, which is normally a *raft.Raft. It calls nothing yet.

@@ -14,23 +14,58 @@ import (
 // deprecated Leader, which it ignores when Addr is set, and the reply's NoRetryBackoff. With no question
 // the bit says that the FSM has a backlog. A server that knows nothing of this never sets it.
 //
-// diskCheck begins the one question there is. A duration follows, and the bit then says that a durable
-// write took no longer than that.
-const diskCheck = "autopilot:disk-check="
+// Only a leader that is in trouble itself asks a question.
+const (
+	// diskCheck is followed by a duration. The bit says that a durable write took no longer than that.
+	diskCheck = "autopilot:disk-check="
+	// backlogKnown has the bit say that the server would tell of a backlog.
+	backlogKnown = "autopilot:backlog-known"
+)
 
-// withDiskCheck returns a copy of a heartbeat, as raft uses its own again, that asks for a disk check.
-func withDiskCheck(req *raft.AppendEntriesRequest, limit time.Duration) *raft.AppendEntriesRequest {
+// withQuestion returns the heartbeat to send to p. Raft uses its own again, so that stays as it is.
+func (p *peer) withQuestion(req *raft.AppendEntriesRequest) *raft.AppendEntriesRequest {
+	var text string
+	if limit := link.Of(p.monitor).DiskCheckLimit(); limit > 0 {
+		text = diskCheck + limit.String()
+	} else if backlogged, _ := link.Of(p.monitor).Backlogged(); backlogged && !p.tellsOfBacklog() {
+		text = backlogKnown
+	} else {
+		return req
+	}
 	asking := *req
-	asking.Leader = []byte(diskCheck + limit.String()) //nolint:staticcheck // deprecated, and so free
+	asking.Leader = []byte(text) //nolint:staticcheck // deprecated, and so free
 	return &asking
 }
 
-func askedForDiskCheck(req *raft.AppendEntriesRequest) (limit time.Duration, asked bool) {
-	text, asked := bytes.CutPrefix(req.Leader, []byte(diskCheck)) //nolint:staticcheck // likewise
-	if asked {
+// question returns what a heartbeat asks, if anything, with the limit of a diskCheck.
+func question(req *raft.AppendEntriesRequest) (asked string, limit time.Duration) {
+	field := req.Leader //nolint:staticcheck // likewise
+	if text, found := bytes.CutPrefix(field, []byte(diskCheck)); found {
 		limit, _ = time.ParseDuration(string(text)) // no write passes a limit of 0
+		return diskCheck, limit
 	}
-	return limit, asked
+	if string(field) == backlogKnown {
+		return backlogKnown, 0
+	}
+	return "", 0
+}
+
+// readBit takes in the answer that the reply to a heartbeat carries.
+func (p *peer) readBit(req *raft.AppendEntriesRequest, set bool) {
+	switch asked, _ := question(req); {
+	case asked == "":
+		p.stats.Backlogged = set
+	case asked == backlogKnown:
+		p.stats.BacklogKnown = set
+	case set && !p.retired.Load():
+		link.Of(p.monitor).PassDiskCheck(p.id)
+	}
+}
+
+func (p *peer) tellsOfBacklog() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.stats.BacklogKnown || p.stats.Backlogged
 }
 
 // SetHeartbeatHandler has raft's replies to heartbeats carry the bit.
@@ -60,12 +95,13 @@ func (t transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 }
 
 func (m *Monitor) bit(req *raft.AppendEntriesRequest) bool {
-	limit, asked := askedForDiskCheck(req)
-	if !asked {
-		return link.Of(m).Backlogged()
+	asked, limit := question(req)
+	if asked == diskCheck {
+		d := m.disk.Load()
+		return d != nil && d.check(limit)
 	}
-	d := m.disk.Load()
-	return d != nil && d.check(limit)
+	backlogged, known := link.Of(m).Backlogged()
+	return backlogged || known && asked == backlogKnown
 }
 
 var errSilent = errors.New("this leader went silent, as its disk hangs")

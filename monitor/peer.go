@@ -9,7 +9,6 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 // backsOffAfter is the number of failed appends in a row after which raft waits more than half a
@@ -69,6 +68,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	if err != nil {
 		if heartbeat {
 			p.stall.heartbeatFailed()
+			p.stats.BacklogKnown = false // it may come back as another release
 		} else if p.failures++; p.failures >= backsOffAfter {
 			p.stats.LastIndex = 0
 		}
@@ -100,15 +100,6 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 		before.install.heartbeatAnswered = true
 	}
 	p.report(p.stats)
-}
-
-// readBit takes in the answer that the reply to a heartbeat carries.
-func (p *peer) readBit(req *raft.AppendEntriesRequest, set bool) {
-	if _, asked := askedForDiskCheck(req); !asked {
-		p.stats.Backlogged = set
-	} else if set && !p.retired.Load() {
-		link.Of(p.monitor).PassDiskCheck(p.id)
-	}
 }
 
 // identify reports whether a reply is this server's own. Raft itself never checks.

@@ -5,8 +5,6 @@ import (
 	"sync"
 
 	"github.com/hashicorp/raft"
-
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 // transport passes every call on, and shows the monitor the leader's calls and their replies.
@@ -48,12 +46,10 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 	if err := t.monitor.awaitVoice(); err != nil {
 		return err
 	}
-	if isHeartbeat(req) && len(req.Addr) > 0 {
-		if limit := link.Of(t.monitor).DiskCheckLimit(); limit > 0 {
-			req = withDiskCheck(req, limit)
-		}
-	}
 	p := t.monitor.peer(id, target, req.Term)
+	if isHeartbeat(req) && len(req.Addr) > 0 {
+		req = p.withQuestion(req)
+	}
 	before := p.send(req)
 	if t.monitor.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}

@@ -30,13 +30,23 @@ const (
 	tick      = 2 * time.Millisecond
 )
 
+// A Level is how an FSM keeps up.
+type Level uint8
+
+// The levels.
+const (
+	None   Level = iota
+	Moving       // entries have waited for longer than Limit
+	Stuck        // and it is certain that the FSM has finished none in that time
+)
+
 // A Gauge watches one FSM's queue. It does nothing unless it is asked and entries have been committed.
 // A nil Gauge sees no backlog.
 type Gauge struct {
 	raft Raft
 
 	mu         sync.Mutex
-	backlogged bool
+	level      Level
 	watching   bool
 	drained    uint64 // the commit index at which the queue was last seen empty
 	restsUntil time.Time
@@ -45,11 +55,11 @@ type Gauge struct {
 // NewGauge returns a Gauge for r.
 func NewGauge(r Raft) *Gauge { return &Gauge{raft: r} }
 
-// Backlogged reports whether entries have waited for longer than Limit. It does not wait: it starts
-// to watch, for as long as there is a queue and ctx lasts, and tells what it has seen so far.
-func (g *Gauge) Backlogged(ctx context.Context) bool {
+// Level does not wait: it starts to watch, for as long as there is a queue and ctx lasts, and tells
+// what it has seen so far.
+func (g *Gauge) Level(ctx context.Context) Level {
 	if g == nil {
-		return false
+		return None
 	}
 	committed := g.raft.CommitIndex()
 	g.mu.Lock()
@@ -58,7 +68,7 @@ func (g *Gauge) Backlogged(ctx context.Context) bool {
 		g.watching = true
 		go g.watch(ctx)
 	}
-	return g.backlogged
+	return g.level
 }
 
 func (g *Gauge) watch(ctx context.Context) {
@@ -71,14 +81,14 @@ func (g *Gauge) watch(ctx context.Context) {
 		earlier := q
 		q = g.look()
 		g.mu.Lock()
-		g.backlogged = q.outlasts(earlier, seen)
+		g.level = q.levelSince(earlier, seen)
 		g.mu.Unlock()
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.watching, g.restsUntil = false, time.Now().Add(rest)
 	if q.batches == 0 {
-		g.backlogged = false
+		g.level = None
 		g.drained = min(q.committed, q.queued)
 	}
 }
@@ -95,11 +105,18 @@ func (g *Gauge) look() queue {
 	return q
 }
 
-// outlasts reports whether a batch of an earlier queue still waits: more wait than have arrived since.
+// levelSince finds a backlog if a batch of an earlier queue still waits: more wait than have arrived since.
 // No more batches arrive than entries, but under load that misses a wait of seconds. So a long queue
 // goes by the arrivals that were seen, which a short one cannot afford to be wrong about.
-func (q queue) outlasts(earlier queue, seen uint64) bool {
-	return q.batches > q.queued-earlier.queued || min(q.batches, earlier.batches) >= longQueue && q.batches > seen
+func (q queue) levelSince(earlier queue, seen uint64) Level {
+	switch entries := q.queued - earlier.queued; {
+	case q.batches >= earlier.batches+entries:
+		return Stuck
+	case q.batches > entries, min(q.batches, earlier.batches) >= longQueue && q.batches > seen:
+		return Moving
+	default:
+		return None
+	}
 }
 
 // countArrivals waits for Limit. If the queue is long, it returns how often it saw batches arrive.

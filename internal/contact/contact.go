@@ -17,14 +17,15 @@ type Endpoint struct {
 
 // A Reply is what one reply tells of a server. The root's Stats converts to it, and documents it.
 type Reply struct {
-	ID         raft.ServerID
-	Address    raft.ServerAddress
-	Term       uint64
-	LastIndex  uint64
-	Loading    bool
-	StalledFor time.Duration
-	Backlogged bool
-	Age        time.Duration
+	ID           raft.ServerID
+	Address      raft.ServerAddress
+	Term         uint64
+	LastIndex    uint64
+	Loading      bool
+	StalledFor   time.Duration
+	Backlogged   bool
+	BacklogKnown bool
+	Age          time.Duration
 }
 
 // Limits are what a member is judged by.

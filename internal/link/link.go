@@ -37,10 +37,11 @@ type Link struct {
 // SetGauge has Backlogged ask f, or nothing if f is nil.
 func (l *Link) SetGauge(f func() bool) { l.backlogged.Store(&f) }
 
-// Backlogged reports whether this server's FSM has a backlog.
-func (l *Link) Backlogged() bool {
+// Backlogged reports whether this server's FSM has a backlog, and whether there is a gauge to tell.
+func (l *Link) Backlogged() (backlogged, known bool) {
 	f := l.backlogged.Load()
-	return f != nil && *f != nil && (*f)()
+	known = f != nil && *f != nil
+	return known && (*f)(), known
 }
 
 // SetWriting notes that a write to the log store has begun, or ended. Raft makes one at a time.

@@ -64,6 +64,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 	}
 
 	s.Term, s.Elected, s.LastLeader, s.RepliesIdentified = 5, ago("elected"), anybody("last leader"), rapid.Bool().Draw(t, "identified")
+	s.Busy = rapid.IntRange(0, 4).Draw(t, "busy") == 0
 	if mostly(t, "problem", false, false, false, true) {
 		s.Problem = "cannot use the Delegate's list of servers: it is empty"
 	}

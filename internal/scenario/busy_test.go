@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -60,6 +61,38 @@ func TestClusterThatIsSlowEverywhereIsLeftAloneAndCanBeOperated(t *testing.T) {
 				defer cancel()
 				assert.NoError(t, c.Node("a").Autopilot.HandOver(ctx))
 				assert.True(t, ledByAnother(c.State()))
+			})
+		})
+	}
+}
+
+// Raft's in-memory transport cannot carry a follower's backlog. Nor can an earlier release, or a Poll
+// that does not ask for it.
+func TestLeaderThatCannotSeeTheOthersFSMsGivesWayOnlyIfItsOwnIsStuck(t *testing.T) {
+	t.Parallel()
+	for name, o := range map[string]cluster.Options{
+		"in memory":                  {},
+		"the others do not tell yet": {Pipes: true, Unmanaged: []raft.ServerID{"b", "c"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, o, func(t *testing.T, c *cluster.Cluster) {
+				for c.Leader().ID != "a" {
+					_ = c.Leader().Raft.LeadershipTransferToServer("a", c.Node("a").Address).Error() // the loop sees to it
+					time.Sleep(time.Second)
+				}
+				changes := since(c)
+				c.SlowFSM(30 * time.Millisecond)
+				crowd(t, c, 40)
+				time.Sleep(20 * time.Second)
+				assert.True(t, c.State().Healthy)
+				assert.True(t, server(c.State(), "a").Backlogged)
+				assert.Empty(t, changes())
+
+				c.MendFSM()
+				c.SlowFSM(100*time.Millisecond, "b", "c")
+				c.StickFSM("a")
+				time.Sleep(stall + 2*time.Second)
+				assert.NotEqual(t, c.Node("a"), c.Leader())
 			})
 		})
 	}
