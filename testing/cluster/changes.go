@@ -60,6 +60,13 @@ func (r recorder) LastIndex() uint64 {
 	return r.Raft.LastIndex()
 }
 
+func (r recorder) Barrier(timeout time.Duration) raft.Future {
+	if before := r.cluster.options.BeforeBarrier; before != nil {
+		before(r.node)
+	}
+	return r.Raft.Barrier(timeout)
+}
+
 func (r recorder) AddVoter(id raft.ServerID, address raft.ServerAddress, prev uint64, timeout time.Duration) raft.IndexFuture {
 	return r.record(Change{Action: autopilot.ActionPromote, ID: id}, func() raft.Future { return r.Raft.AddVoter(id, address, prev, timeout) })
 }

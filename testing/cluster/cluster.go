@@ -62,6 +62,11 @@ type Options struct {
 	Unmanaged []raft.ServerID
 	// BeforeChange is called just before an autopilot's change reaches raft. It may inject a fault.
 	BeforeChange func(Change)
+	// BeforeBarrier is called just before an autopilot asks raft for a barrier, as it does to prove a step.
+	BeforeBarrier func(*Node)
+	// AfterStore is called when a node's disk has taken log entries or a snapshot, with the index and
+	// the term of the last entry in them. It must not wait.
+	AfterStore func(id raft.ServerID, index, term uint64)
 	// Logger gets the autopilots' logs.
 	Logger hclog.Logger
 }

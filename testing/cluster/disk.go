@@ -8,7 +8,10 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-var errFull = errors.New("no space left on device")
+var (
+	errFull        = errors.New("no space left on device")
+	errOldSnapshot = errors.New("the disk has a newer snapshot")
+)
 
 // A disk is what outlasts a restart.
 type disk struct {
@@ -16,6 +19,7 @@ type disk struct {
 
 	mu       sync.Mutex
 	snapshot *raft.InmemSnapshotStore
+	index    uint64 // of the snapshot
 }
 
 func newDisk() *disk {
@@ -34,11 +38,15 @@ type store struct {
 	*raft.InmemStore
 	node   *Node
 	brakes *brakes
+	stored func(id raft.ServerID, index, term uint64)
 	turn   chan struct{} // held for a write; a mutex would stop virtual time
 }
 
-func newStore(n *Node, b *brakes) *store {
-	return &store{InmemStore: n.disk.logs, node: n, brakes: b, turn: make(chan struct{}, 1)}
+func newStore(n *Node, b *brakes, stored func(raft.ServerID, uint64, uint64)) *store {
+	if stored == nil {
+		stored = func(raft.ServerID, uint64, uint64) {}
+	}
+	return &store{InmemStore: n.disk.logs, node: n, brakes: b, stored: stored, turn: make(chan struct{}, 1)}
 }
 
 // write does one write after another, as a bolt file does. Those of a killed node are lost.
@@ -57,7 +65,12 @@ func (s *store) write(needsRoom bool, do func() error) error {
 func (s *store) StoreLog(entry *raft.Log) error { return s.StoreLogs([]*raft.Log{entry}) }
 
 func (s *store) StoreLogs(entries []*raft.Log) error {
-	return s.write(true, func() error { return s.InmemStore.StoreLogs(entries) })
+	err := s.write(true, func() error { return s.InmemStore.StoreLogs(entries) })
+	if err == nil && len(entries) > 0 {
+		last := entries[len(entries)-1]
+		s.stored(s.node.ID, last.Index, last.Term)
+	}
+	return err
 }
 
 func (s *store) DeleteRange(first, last uint64) error {
@@ -86,17 +99,26 @@ func (s *store) Create(v raft.SnapshotVersion, index, term uint64, c raft.Config
 	snapshot := raft.NewInmemSnapshotStore()
 	inner, err := snapshot.Create(v, index, term, c, cIndex, t)
 	// Raft closes a sink that the FSM has closed already.
-	return sink{inner, sync.OnceValue(func() error { return s.keep(snapshot) })}, err
+	return sink{inner, sync.OnceValue(func() error { return s.keep(snapshot, index, term) })}, err
 }
 
-func (s *store) keep(snapshot *raft.InmemSnapshotStore) error {
-	return s.write(true, func() error {
+// keep refuses a snapshot that is older than the disk's own. Raft v1.7.3 may send one to a follower that
+// has compacted its log, which then panics, and would take every node of the process with it.
+func (s *store) keep(snapshot *raft.InmemSnapshotStore, index, term uint64) error {
+	err := s.write(true, func() error {
 		d := s.node.disk
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		d.snapshot = snapshot
+		if index < d.index {
+			return errOldSnapshot
+		}
+		d.snapshot, d.index = snapshot, index
 		return nil
 	})
+	if err == nil {
+		s.stored(s.node.ID, index, term)
+	}
+	return err
 }
 
 // A sink shows its snapshot only once it is closed. Raft's own in-memory store shows one before it is

@@ -123,3 +123,34 @@ func TestSlowDisk(t *testing.T) {
 		assert.Zero(t, timed(t, write(c)))
 	})
 }
+
+func TestAfterStoreTellsOnlyOfWritesThatWereMade(t *testing.T) {
+	var (
+		mu     sync.Mutex
+		stored = map[raft.ServerID][2]uint64{}
+	)
+	o := cluster.Options{AfterStore: func(id raft.ServerID, index, term uint64) {
+		mu.Lock()
+		defer mu.Unlock()
+		stored[id] = [2]uint64{index, term}
+	}}
+	onPipes(t, o, func(t *testing.T, c *cluster.Cluster, leader *cluster.Node) {
+		full, sound, last, term := c.Followers()[0], c.Followers()[1], leader.Raft.LastIndex(), leader.Raft.CurrentTerm()
+		c.FillDisk(full)
+		require.NoError(t, c.Apply([]byte("x")))
+		time.Sleep(time.Second)
+		mu.Lock()
+		defer mu.Unlock()
+		assert.Equal(t, map[raft.ServerID][2]uint64{leader.ID: {last + 1, term}, sound: {last + 1, term}, full: {last, term}}, stored)
+	})
+}
+
+func TestUncutOpensOneWay(t *testing.T) {
+	onPipes(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster, _ *cluster.Node) {
+		c.Cut("a", "b")
+		c.Cut("a", "c")
+		c.Uncut("a", "b")
+		assert.True(t, c.Connected("a", "b"))
+		assert.False(t, c.Connected("a", "c"))
+	})
+}

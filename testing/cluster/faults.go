@@ -18,6 +18,11 @@ func (c *Cluster) Cut(from, to raft.ServerID) {
 	c.net.change(func() { c.net.cuts[[2]raft.ServerID{from, to}] = true })
 }
 
+// Uncut undoes one Cut.
+func (c *Cluster) Uncut(from, to raft.ServerID) {
+	c.net.change(func() { delete(c.net.cuts, [2]raft.ServerID{from, to}) })
+}
+
 // Slow delays each message to or from a node.
 func (c *Cluster) Slow(id raft.ServerID, delay time.Duration) {
 	c.net.change(func() { c.net.delays[id] = delay })

@@ -52,7 +52,7 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 		o.Raft(conf)
 	}
 	n.Monitor = monitor.Wrap(link)
-	store := newStore(n, &c.disks)
+	store := newStore(n, &c.disks, o.AfterStore)
 	logs := raft.LogStore(store)
 	if !o.UnwatchedDisks {
 		logs, err = n.Monitor.WatchDisk(store, store)
