@@ -11,17 +11,21 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 // knowledge is all that one process could know, as recorded outside its autopilot.
 type knowledge struct {
-	mu      sync.Mutex
-	lists   []toldList
-	replies map[raft.ServerID][]reply // in this term, under the server's own ID
-	states  []autopilot.State         // that it planned on at the latest instant
-	heirs   []raft.ServerID           // that were fit for a vote at the last change
-	changes []cluster.Change          // in this term
+	mu       sync.Mutex
+	lists    []toldList
+	replies  map[raft.ServerID][]reply // in this term, under the server's own ID
+	states   []autopilot.State         // that it planned on at the latest instant
+	heirs    []raft.ServerID           // that were fit for a vote at the last change
+	changes  []cluster.Change          // in this term
+	requests []*request                // that have had no answer
+
+	resignations uint64 // that the test's goroutine has judged
 }
 
 type toldList struct {
@@ -54,8 +58,9 @@ func (k *knowledge) told(list []autopilot.Server) {
 	k.lists = append(k.lists, toldList{time.Now(), list})
 }
 
+// A tappedMonitor embeds the concrete type, through which the autopilot hears of its disk.
 type tappedMonitor struct {
-	autopilot.Monitor
+	*monitor.Monitor
 	knowledge *knowledge
 }
 
@@ -98,33 +103,49 @@ func (p tappedPromoter) Propose(s autopilot.State) autopilot.Proposal {
 	return p.DefaultPromoter.Propose(s)
 }
 
-// audit checks a change just before it reaches raft. It must be allowed in a State that the leader
-// planned on at this instant, and that State must be true to what the leader was told.
-func (s *simulation) audit(ch cluster.Change) {
-	s.log("%s: %s %s", ch.By, ch, ch.Address)
-	s.totals.add("change: "+string(ch.Action), 1)
-	s.mu.Lock()
-	c, k := s.c, s.knowledge[ch.By]
-	s.mu.Unlock()
-	if len(c.Changes()) > 150 { // changes take no virtual time, so a loop of them would never end
-		s.t.Error("the changes do not end")
-		c.List.Configure(func(c *autopilot.Config) { c.Paused = true })
-	}
-	members := c.Node(ch.By).Raft.GetConfiguration().Configuration().Servers
-
+// audit checks a step against what its leader was told. It must be allowed in a State that the leader
+// planned on at this instant, and that State must be true to the replies and the list.
+func (s *simulation) audit(st *step) {
+	k := s.knows(st.By)
 	k.mu.Lock()
-	allowed, objection := k.secondHalf(members, ch), "it planned on no State"
+	st.endsSwap, st.byHand = k.secondHalf(st.before, st.Change), k.requestFor(st.Change)
+	allowed, objection := st.endsSwap || st.byHand != nil, "it planned on no State"
 	k.heirs = nil
 	for _, state := range k.states {
-		objection = k.objection(state, members, ch)
+		objection = k.objection(state, st.before, st.Change)
 		allowed = allowed || objection == ""
 	}
-	k.changes = append(k.changes, ch)
+	k.changes = append(k.changes, st.Change)
 	k.mu.Unlock()
 	if !allowed {
-		s.t.Errorf("%s: %s was not allowed: %s\n%s", ch.By, ch, objection, c)
+		s.fail("%s: %s was not allowed: %s", st.By, st, objection)
 	}
-	s.watchChange(ch, members)
+}
+
+// A request is a step that was asked for by hand. The Oracle knows only the planner's own.
+type request struct {
+	action autopilot.Action
+	id     raft.ServerID // empty for HandOver
+}
+
+func (k *knowledge) asked(r request) (answered func()) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.requests = append(k.requests, &r)
+	return func() {
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.requests = slices.DeleteFunc(k.requests, func(open *request) bool { return open == &r })
+	}
+}
+
+func (k *knowledge) requestFor(ch cluster.Change) *request {
+	for _, r := range k.requests {
+		if r.action == ch.Action && (r.id == "" || r.id == ch.ID) {
+			return r
+		}
+	}
+	return nil
 }
 
 // secondHalf reports whether ch ends a swap, which was planned whole before its first half.
@@ -166,7 +187,10 @@ func (k *knowledge) untrue(s autopilot.State, members []raft.Server, ch cluster.
 		len(s.With(autopilot.Voter))+len(s.With(autopilot.NonVoter)) != len(members) {
 		return "it planned on another configuration, or at another time"
 	}
-	if !slices.ContainsFunc(k.listsAt(s.Time), func(list []autopilot.Server) bool { return agrees(s, list) }) {
+	// A leader that gives way does without the Delegate.
+	leader, _ := s.Server(s.Leader)
+	givesWay := ch.Action == autopilot.ActionTransfer && leader.Backlogged
+	if !givesWay && !slices.ContainsFunc(k.listsAt(s.Time), func(list []autopilot.Server) bool { return agrees(s, list) }) {
 		return "it planned on a list that it was not told"
 	}
 	for _, srv := range s.Servers {
@@ -221,14 +245,4 @@ func hasGap(replies []reply, since time.Time) bool {
 		}
 	}
 	return false
-}
-
-func voterIDs(members []raft.Server) (ids []raft.ServerID) {
-	for _, m := range members {
-		if m.Suffrage == raft.Voter {
-			ids = append(ids, m.ID)
-		}
-	}
-	slices.Sort(ids)
-	return ids
 }

@@ -2,9 +2,7 @@ package safety_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -15,227 +13,280 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-func (s *simulation) ids() []raft.ServerID { return slices.Sorted(maps.Keys(s.truth)) }
+const (
+	mostServers = 7
+	names       = "abcdefghijklmnopqrstuvwxyz"
+)
 
-func (s *simulation) newServer() autopilot.Server {
-	s.named++
-	return autopilot.Server{
-		ID: raft.ServerID(rune('a' + s.named - 1)), Status: pick(s, autopilot.StatusAlive, autopilot.StatusUnknown),
-		Tags: map[string]string{"zone": fmt.Sprint(s.named % 3)}, Version: pick(s, "1", "2"), LeaderPriority: pick(s, 0, 0, 0, 1),
+// An injection is an event that is taking place.
+type injection struct {
+	*simulation
+	event
+	dice
+	id, other raft.ServerID
+}
+
+// inject lets an event take place. A third of them aim at whoever leads.
+func (s *simulation) inject(e event) {
+	d := newDice(s.seed, e.source)
+	in := injection{s, e, d, pick(d, s.servers...).ID, pick(d, s.servers...).ID}
+	if leader := s.leader(); d.oneIn(3) && leader != nil {
+		in.id = leader.ID
+	}
+	if in.happen() {
+		s.count("event: "+e.kind, 1)
 	}
 }
 
-func (s *simulation) add(at raft.ServerAddress) raft.ServerID {
-	srv := s.newServer()
-	srv.Address = at
-	srv.Address = s.c.Add(srv).Address
-	s.truth[srv.ID] = srv
-	return srv.ID
-}
-
-func (s *simulation) relist(id raft.ServerID) { s.c.List.Set(s.truth[id]) }
-
-func (s *simulation) drawTopology(c *autopilot.Config) {
-	c.MinQuorum, c.TargetVoters = pick(s, 3, 3, 2, 1), pick(s, 0, 3, 3, 5)
-	c.ZoneTag, c.UpgradeMigration = pick(s, "", "zone"), pick(s, false, true)
-}
-
-// fault injects one fault, or mends some. A third of them aim at the leader.
-func (s *simulation) fault() {
-	id, other := pick(s, s.ids()...), pick(s, s.ids()...)
-	leader := s.leader()
-	if aim := s.random.IntN(3) == 0; aim && leader != nil {
-		id = leader.ID
-	}
-	kind := pick(s, "kill", "kill", "restart", "restart all", "restart all", "partition", "cut", "slow", "heal", "heal", "heal",
-		"join", "wipe", "move", "reuse", "exchange", "configure", "distort", "distort", "tell the truth", "tell the truth")
-	detail := string(id)
-	switch kind {
+func (in injection) happen() bool {
+	c, id := in.c, in.id
+	switch in.kind {
 	case "kill":
-		s.c.Kill(id)
-		if pick(s, true, false) {
-			s.c.List.SetStatus(autopilot.StatusFailed, id)
+		in.kill(id)
+	case "kill zone":
+		in.kill(in.zoneOf(id)...)
+	case "partition":
+		in.partition(slices.Compact([]raft.ServerID{id, pick(in.dice, id, in.other)}))
+	case "partition zone":
+		in.partition(in.zoneOf(id))
+	case "cut":
+		in.sever(fmt.Sprintf("cut %s to %s", id, in.other), func(from, to raft.ServerID) bool { return from == id && to == in.other && from != to })
+	case "slow link":
+		delay := pick(in.dice, 20*time.Millisecond, 100*time.Millisecond, 300*time.Millisecond)
+		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
+		c.Slow(id, delay)
+	case "hang disk":
+		in.brake(hungDisk, "", c.HangDisk)
+	case "fill disk":
+		in.brake(fullDisk, "", c.FillDisk)
+	case "slow disk":
+		delay := pick(in.dice, 50*time.Millisecond, 300*time.Millisecond, 700*time.Millisecond, 3*time.Second)
+		in.brake(slowDisk, " by "+delay.String(), func(ids ...raft.ServerID) { c.SlowDisk(delay, ids...) })
+	case "stick FSM":
+		in.brake(stuckFSM, "", c.StickFSM)
+	case "slow FSM":
+		delay := pick(in.dice, 100*time.Millisecond, 400*time.Millisecond, 2*time.Second)
+		in.brake(slowFSM, " by "+delay.String(), func(ids ...raft.ServerID) { c.SlowFSM(delay, ids...) })
+	case "join":
+		if len(in.servers) == mostServers {
+			return false
 		}
-	case "restart":
-		s.restart(id)
-	case "restart all":
-		detail = "that are down"
-		for _, id := range s.ids() {
-			if !s.c.Node(id).Up() {
-				s.restart(id)
+		in.servers = append(in.servers, in.add(in.newServer(in.dice, len(in.servers))))
+		in.log("join %s", in.servers[len(in.servers)-1].ID)
+	case "wipe", "move", "reuse", "exchange":
+		return in.displace()
+	case "distort":
+		name, d := in.drawDistortion(in.dice, id, in.other)
+		in.begin(fault{name: name, harm: distorted, undo: func() { in.distort(nil) }}, distorted)
+		in.distort(d)
+	case "transfer", "hand over", "remove":
+		return in.askByHand()
+	default:
+		in.configure()
+	}
+	return true
+}
+
+// begin notes a fault, and has it end in due time. It ends the server's faults that it replaces.
+func (in injection) begin(f fault, replaces harm) *fault {
+	in.truth.mu.Lock()
+	f.began = time.Now()
+	for _, old := range in.truth.faults {
+		if old.ended.IsZero() && old.on == f.on && old.harm&replaces != 0 {
+			old.ended = f.began
+		}
+	}
+	in.truth.faults = append(in.truth.faults, &f)
+	in.truth.mu.Unlock()
+	in.log("%s", f.name)
+	in.later(in.at+in.lasts, func() { in.end(&f) })
+	return &f
+}
+
+func (s *simulation) end(f *fault) {
+	if !f.ended.IsZero() || f.undo == nil { // only this goroutine sets them
+		return
+	}
+	if f.harm == down { // it is down until it has started
+		f.undo()
+	}
+	s.truth.mu.Lock()
+	f.ended = time.Now()
+	s.truth.mu.Unlock()
+	if s.log("end of: %s", f.name); f.harm != down {
+		f.undo()
+	}
+}
+
+func (s *simulation) zoneOf(id raft.ServerID) (ids []raft.ServerID) {
+	for _, srv := range s.servers {
+		if srv.Tags["zone"] == s.record(id).Tags["zone"] {
+			ids = append(ids, srv.ID)
+		}
+	}
+	return ids
+}
+
+func (in injection) kill(ids ...raft.ServerID) {
+	for _, id := range ids {
+		in.begin(fault{name: "kill " + string(id), harm: down, on: id, undo: func() { in.c.Restart(id); in.relist(id) }}, down)
+	}
+	if in.c.Kill(ids...); in.oneIn(2) {
+		in.c.List.SetStatus(autopilot.StatusFailed, ids...)
+	}
+}
+
+func (in injection) partition(side []raft.ServerID) {
+	in.sever(fmt.Sprint("partition ", side), func(from, to raft.ServerID) bool { return slices.Contains(side, from) != slices.Contains(side, to) })
+}
+
+// sever also cuts the links of servers that have yet to join.
+func (in injection) sever(name string, severs func(from, to raft.ServerID) bool) {
+	each := func(do func(from, to raft.ServerID)) {
+		for _, from := range names {
+			for _, to := range names {
+				if severs(raft.ServerID(from), raft.ServerID(to)) {
+					do(raft.ServerID(from), raft.ServerID(to))
+				}
 			}
 		}
-	case "partition":
-		side := slices.Compact([]raft.ServerID{id, pick(s, id, other)})
-		s.c.Partition(side...)
-		detail = fmt.Sprint(side)
-	case "cut":
-		s.c.Cut(id, other)
-		detail += " to " + string(other)
-	case "slow":
-		delay := pick(s, 20*time.Millisecond, 100*time.Millisecond, 300*time.Millisecond)
-		s.c.Slow(id, delay)
-		detail += " by " + delay.String()
-	case "heal":
-		s.c.Heal()
-		detail = ""
-	case "join":
-		if len(s.truth) >= 7 {
-			return
-		}
-		detail = string(s.add(""))
-	case "wipe", "move", "reuse", "exchange":
-		if detail = s.displace(kind, leader, id, other); detail == "" {
-			return
-		}
-	case "configure":
-		s.c.List.Configure(func(c *autopilot.Config) {
-			s.drawTopology(c)
-			c.Paused, c.CleanupDeadServers = pick(s, false, false, false, true), pick(s, true, true, true, false)
-			c.Drained = pick(s, nil, []raft.ServerID{id})
-			detail = fmt.Sprintf("%+v", *c)
-		})
-	case "distort":
-		detail = s.drawDistortion(id, other)
-	case "tell the truth":
-		s.distort(nil)
-		detail = ""
 	}
-	s.log("%s %s", kind, detail)
-	s.totals.add("fault: "+kind, 1)
-	s.watchQuorum()
+	in.begin(fault{name: name, harm: severed, severs: severs, undo: func() {
+		others := in.truth.inForce()
+		each(func(from, to raft.ServerID) {
+			if !slices.ContainsFunc(others, func(f fault) bool { return f.severs != nil && f.severs(from, to) }) {
+				in.c.Uncut(from, to)
+			}
+		})
+	}}, 0)
+	each(in.c.Cut)
 }
 
-func (s *simulation) restart(id raft.ServerID) {
-	s.c.Kill(id)
-	s.watchQuorum()
-	s.c.Restart(id)
-	s.relist(id)
+// brake gives a disk or an FSM a fault. One in eight hits every server at once.
+func (in injection) brake(h harm, detail string, apply func(...raft.ServerID)) {
+	ids, replaces, mend := []raft.ServerID{in.id}, badDisk, in.c.MendDisk
+	if in.oneIn(8) {
+		ids = in.ids()
+	}
+	if h&badFSM != 0 {
+		replaces, mend = badFSM, in.c.MendFSM
+	}
+	for _, id := range ids {
+		in.begin(fault{name: fmt.Sprint(in.kind, " of ", id, detail), harm: h, on: id, undo: func() { mend(id) }}, replaces)
+	}
+	apply(ids...)
+}
+
+// configure is for what an operator decides.
+func (in injection) configure() {
+	edit, id := in.c.List.Configure, in.id
+	switch in.kind {
+	case "drain":
+		drain := func() {
+			edit(func(c *autopilot.Config) {
+				c.Drained = slices.DeleteFunc(in.ids(), func(id raft.ServerID) bool { return !in.truth.inForce().harm(id, drained) })
+			})
+		}
+		in.begin(fault{name: "drain " + string(id), harm: drained, on: id, undo: drain}, drained)
+		drain()
+	case "pause":
+		in.begin(fault{name: "pause", harm: paused, undo: func() { edit(func(c *autopilot.Config) { c.Paused = in.twin }) }}, paused)
+		edit(func(c *autopilot.Config) { c.Paused = true })
+	case "prefer":
+		in.log("prefer %s", id)
+		in.record(id).LeaderPriority = int(in.at.Milliseconds()) + 1 // higher than any before
+		in.c.List.Edit(id, func(srv *autopilot.Server) { srv.LeaderPriority = in.record(id).LeaderPriority })
+	case "configure":
+		minimum, target := pick(in.dice, 3, 3, 2, 1), pick(in.dice, 0, 3, 3, 5)
+		zoneTag, migrates, cleans := pick(in.dice, "", "zone"), in.oneIn(2), !in.oneIn(4)
+		in.log("configure MinQuorum %d, TargetVoters %d, ZoneTag %q, UpgradeMigration %t, CleanupDeadServers %t", minimum, target, zoneTag, migrates, cleans)
+		edit(func(c *autopilot.Config) {
+			c.MinQuorum, c.TargetVoters, c.ZoneTag, c.UpgradeMigration, c.CleanupDeadServers = minimum, target, zoneTag, migrates, cleans
+		})
+	default:
+		in.t.Fatalf("there is no event %q", in.kind)
+	}
+}
+
+// askByHand asks the leader for a step, and gives it ten seconds. A refusal is as good an answer as any.
+func (in injection) askByHand() bool {
+	leader := in.leader()
+	if leader == nil {
+		return false
+	}
+	r := request{action: autopilot.ActionTransfer, id: in.other}
+	ask := leader.Autopilot.Transfer
+	switch in.kind {
+	case "hand over":
+		r.id, ask = "", func(ctx context.Context, _ raft.ServerID) error { return leader.Autopilot.HandOver(ctx) }
+	case "remove":
+		r.action, ask = autopilot.ActionRemove, leader.Autopilot.Remove
+	}
+	in.log("by hand: %s %s, of %s", in.kind, r.id, leader.ID)
+	answered := in.knows(leader.ID).asked(r)
+	go func() {
+		ctx, cancel := context.WithTimeout(in.t.Context(), 10*time.Second)
+		defer cancel()
+		err := ask(ctx, r.id)
+		answered()
+		in.log("by hand: %s %s has the answer %v", in.kind, r.id, err)
+	}()
+	return true
 }
 
 // displace takes a server's disk, address or ID for good. Raft cannot survive that for a majority,
-// nor a voter's wiped disk, so the fault is skipped where it would come to that.
-func (s *simulation) displace(kind string, leader *cluster.Node, id, other raft.ServerID) string {
-	if racy.Detector && (kind == "move" || kind == "exchange") {
-		return ""
-	}
-	if leader == nil || leader.Raft.Barrier(time.Second).Error() != nil || s.named >= 20 {
-		return ""
-	}
+// nor a voter's wiped disk, so the fault is skipped where an operator could see it come to that.
+func (in injection) displace() bool {
+	id, other, leader := in.id, in.other, in.leader()
 	victims := []raft.ServerID{id}
-	if kind == "exchange" {
+	if in.kind == "exchange" {
 		victims = append(victims, other)
 	}
-	voters, intact := 0, 0
-	for _, m := range leader.Raft.GetConfiguration().Configuration().Servers {
-		if m.Suffrage == raft.Voter {
-			voters++
-			if s.truth[m.ID].Address == m.Address && !slices.Contains(victims, m.ID) {
-				intact++
-			}
-		}
+	if racy.Detector && (in.kind == "move" || in.kind == "exchange") || in.kind == "exchange" && id == other ||
+		leader == nil || leader.Raft.CommitIndex() < leader.Raft.LastIndex() {
+		return false
 	}
-	// A server with an old configuration could still be elected by the vote of one that was wiped.
-	votes := slices.ContainsFunc(s.c.Nodes(), func(n *cluster.Node) bool {
-		return slices.Contains(voterIDs(n.Raft.GetConfiguration().Configuration().Servers), id)
+	intact := most(membersOf(leader), func(v raft.Server) bool {
+		return in.record(v.ID) != nil && in.record(v.ID).Address == v.Address && !slices.Contains(victims, v.ID)
 	})
-	if 2*intact <= voters || kind == "wipe" && votes || kind == "exchange" && id == other {
-		return ""
+	// A server with an old configuration could still be elected by the vote of one that was wiped.
+	votes := slices.ContainsFunc(in.c.Nodes(), func(n *cluster.Node) bool { return slices.Contains(voterIDs(membersOf(n)), id) })
+	if !intact || in.kind == "wipe" && votes {
+		return false
 	}
 
-	at := s.truth[id].Address
-	s.c.Kill(victims...)
-	s.watchQuorum()
-	switch kind {
-	case "wipe":
-		s.c.Wipe(id)
-		s.relist(id)
-	case "move":
-		s.moveTo(id, "")
-	case "exchange":
-		s.moveTo(id, s.truth[other].Address)
-		s.moveTo(other, at)
-	case "reuse":
-		delete(s.truth, id)
-		s.c.List.Drop(id)
-		return fmt.Sprintf("the address of %s for %s", id, s.add(at))
+	var gone []*fault
+	for _, v := range victims {
+		f := in.begin(fault{name: fmt.Sprint(in.kind, " ", victims), harm: down, on: v, undo: func() {}}, down)
+		gone, in.displaced[v] = append(gone, f), *f
 	}
-	return fmt.Sprint(victims)
+	at := in.record(id).Address
+	in.c.Kill(victims...)
+	switch in.kind {
+	case "wipe":
+		in.truth.noteWipe(id)
+		in.c.Wipe(id)
+		in.relist(id)
+	case "move":
+		in.moveTo(id, "")
+	case "exchange":
+		in.moveTo(id, in.record(other).Address)
+		in.moveTo(other, at)
+	case "reuse":
+		gone[0].undo, gone = nil, nil
+		in.c.List.Drop(id)
+		heir := in.newServer(in.dice, slices.Index(in.ids(), id))
+		heir.Address = at
+		*in.record(id) = in.add(heir)
+		in.log("%s has the address of %s", heir.ID, id)
+	}
+	for _, f := range gone {
+		in.end(f)
+	}
+	return true
 }
 
 func (s *simulation) moveTo(id raft.ServerID, at raft.ServerAddress) {
-	srv := s.truth[id]
-	srv.Address = s.c.Move(id, at).Address
-	s.truth[id] = srv
+	s.record(id).Address = s.c.Move(id, at).Address
 	s.relist(id)
-}
-
-// A distortion stands between the truth and the Delegate's answer.
-type distortion func(context.Context, []autopilot.Server) ([]autopilot.Server, error)
-
-func (s *simulation) distort(d distortion) {
-	s.mu.Lock()
-	s.distortion = d
-	s.mu.Unlock()
-	s.c.List.Drop() // signals a change
-}
-
-func (s *simulation) drawDistortion(id, other raft.ServerID) string {
-	editing := func(edit func(*autopilot.Server)) distortion {
-		return func(_ context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
-			for i := range list {
-				if list[i].ID == id || list[i].ID == other {
-					edit(&list[i])
-				}
-			}
-			return list, nil
-		}
-	}
-	keeping := func(keep bool) distortion {
-		return func(_ context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
-			return slices.DeleteFunc(list, func(srv autopilot.Server) bool { return (srv.ID == id || srv.ID == other) != keep }), nil
-		}
-	}
-	past, _ := s.c.List.KnownServers(context.Background())
-	distortions := map[string]distortion{
-		"stays as it is now": func(context.Context, []autopilot.Server) ([]autopilot.Server, error) { return past, nil },
-		"is slow": func(ctx context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
-			select {
-			case <-time.After(700 * time.Millisecond):
-			case <-ctx.Done():
-			}
-			return list, nil
-		},
-		"fails":            func(context.Context, []autopilot.Server) ([]autopilot.Server, error) { return nil, errors.New("down") },
-		"lacks":            keeping(false),
-		"has only":         keeping(true),
-		"says failed of":   editing(func(srv *autopilot.Server) { srv.Status = autopilot.StatusFailed }),
-		"says left of":     editing(func(srv *autopilot.Server) { srv.Status = autopilot.StatusLeft }),
-		"has misaddressed": editing(func(srv *autopilot.Server) { srv.Address += "-wrong" }),
-	}
-	if racy.Detector {
-		delete(distortions, "has misaddressed")
-	}
-	name := pick(s, slices.Sorted(maps.Keys(distortions))...)
-	s.distort(distortions[name])
-	return fmt.Sprintf("the list %s [%s %s]", name, id, other)
-}
-
-// unreliable is a Delegate that distorts the List, and notes what it told its autopilot.
-type unreliable struct {
-	*cluster.List
-	simulation *simulation
-	knowledge  *knowledge
-}
-
-func (u unreliable) KnownServers(ctx context.Context) ([]autopilot.Server, error) {
-	u.simulation.mu.Lock()
-	distort := u.simulation.distortion
-	u.simulation.mu.Unlock()
-	list, err := u.List.KnownServers(ctx)
-	if distort != nil {
-		list, err = distort(ctx, list)
-	}
-	u.knowledge.told(list)
-	return list, err
 }

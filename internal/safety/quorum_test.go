@@ -1,8 +1,10 @@
 package safety_test
 
 import (
-	"context"
+	"cmp"
+	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -11,129 +13,183 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-// A quorumWatch follows the truth that no leader knows: whether some voter of the latest
-// configuration is up and connected to a majority. It finds a cause for each time that ends.
-type quorumWatch struct {
-	members          []raft.Server
-	before           []raft.Server // the latest change of votes
-	held, heldBefore bool
-	swapping         bool // the latest change took a vote that MinQuorum needs
-	lastFault        time.Time
-}
+// patience is how long a sound majority may go without a write.
+const patience = 30 * time.Second
 
-func (s *simulation) leader() (leader *cluster.Node) {
-	for _, n := range s.c.Nodes() {
-		if n.Up() && n.Raft.State() == raft.Leader && (leader == nil || n.Raft.CurrentTerm() > leader.Raft.CurrentTerm()) {
-			leader = n
-		}
-	}
-	return leader
-}
-
-func (s *simulation) hasQuorum(members []raft.Server) bool {
-	voters := slices.DeleteFunc(slices.Clone(members), func(m raft.Server) bool { return m.Suffrage != raft.Voter })
-	return slices.ContainsFunc(voters, func(candidate raft.Server) bool {
-		votes := 0
-		for _, v := range voters {
-			if v == candidate && s.c.Node(v.ID).Up() || s.c.Connected(candidate.ID, v.ID) && s.c.Node(v.ID).Address == v.Address {
-				votes++
-			}
-		}
-		return 2*votes > len(voters)
-	})
-}
-
-// watchQuorum looks at the cluster after a fault.
-func (s *simulation) watchQuorum() {
-	s.mu.Lock()
-	q := &s.quorum
-	if leader := s.leader(); leader != nil {
-		q.members = leader.Raft.GetConfiguration().Configuration().Servers
-	}
-	held, heldBefore, cause := s.hasQuorum(q.members), s.hasQuorum(q.before), ""
-	switch {
-	case held && q.heldBefore && !heldBefore:
-		s.totals.add("quorum kept, where the voters before the last change would have lost it", 1)
-	case held || !q.held:
-	case heldBefore && q.swapping:
-		cause = "a fault came while a vote that MinQuorum needs was on its way to another server"
-	case heldBefore && len(voterIDs(q.members)) < 3:
-		cause = "a fault hit a cluster that a MinQuorum of 1 or 2 had allowed to shrink"
-	case heldBefore:
-		cause = "faults took a majority of the voters, and would have spared those before the last change"
-	default:
-		cause = "faults took a majority, with or without the last change"
-	}
-	q.held, q.heldBefore, q.lastFault = held, heldBefore, time.Now()
-	s.mu.Unlock()
-	s.lost(cause)
-}
-
-// watchChange looks at the cluster as a change will leave it.
-func (s *simulation) watchChange(ch cluster.Change, members []raft.Server) {
-	after := slices.Clone(members)
-	switch i := slices.IndexFunc(after, func(m raft.Server) bool { return m.ID == ch.ID }); {
-	case i < 0 || ch.Action == autopilot.ActionTransfer:
+// watchWrites fails the schedule if a majority of the voters has been sound for so long and no write has
+// succeeded, unless that is one of the stated limits.
+func (s *simulation) watchWrites() {
+	since := s.client.waitingSince()
+	if !lasted(since, patience) || since.Equal(s.excused) {
 		return
-	case ch.Action == autopilot.ActionPromote:
-		after[i].Suffrage = raft.Voter
-	case ch.Action == autopilot.ActionReaddress:
-		after[i].Address = ch.Address
-	default:
-		after[i].Suffrage = raft.Nonvoter
 	}
+	window := s.truth.history().since(time.Now().Add(-patience))
+	sound := s.soundMajority(window)
+	if sound == nil {
+		return
+	}
+	s.excused = since
+	if limit := s.limit(sound, window); limit != "" {
+		s.explain("no write for 30 s with a sound majority: "+limit, "%v are sound, under %q", idsOf(sound), window.names())
+	} else {
+		s.fail("no write has succeeded for %s, though %v are sound, under %q", patience, idsOf(sound), window.names())
+	}
+}
 
-	s.mu.Lock()
-	q := &s.quorum
-	held, cause, blameless := s.hasQuorum(after), "", true
+// soundMajority returns voters that none of the faults has touched or parted, and that are a majority by the
+// newest log among them.
+func (s *simulation) soundMajority(window faults) []*cluster.Node {
+	nodes := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return window.harm(n.ID, anyHarm) })
+	for subset := 1<<len(nodes) - 1; subset > 0; subset-- {
+		var group []*cluster.Node
+		for i, n := range nodes {
+			if subset>>i&1 == 1 && !slices.ContainsFunc(group, func(other *cluster.Node) bool { return window.part(n.ID, other.ID) }) {
+				group = append(group, n)
+			}
+		}
+		members := membersOf(slices.MaxFunc(group, compareLogs))
+		group = slices.DeleteFunc(group, func(n *cluster.Node) bool {
+			return !slices.Contains(members, raft.Server{ID: n.ID, Address: n.Address})
+		})
+		if 2*len(group) > len(votersOf(members)) {
+			return group
+		}
+	}
+	return nil
+}
+
+func idsOf(nodes []*cluster.Node) (ids []raft.ServerID) {
+	for _, n := range nodes {
+		ids = append(ids, n.ID)
+	}
+	return ids
+}
+
+// compareLogs orders servers as raft's elections do.
+func compareLogs(a, b *cluster.Node) int {
+	last := func(n *cluster.Node) []uint64 {
+		if stat(n, "last_log_index") < stat(n, "last_snapshot_index") {
+			return []uint64{stat(n, "last_snapshot_term"), stat(n, "last_snapshot_index")}
+		}
+		return []uint64{stat(n, "last_log_term"), stat(n, "last_log_index")}
+	}
+	return slices.Compare(last(a), last(b))
+}
+
+// limit names the stated limit that keeps a sound majority from writing, if one does.
+func (s *simulation) limit(sound []*cluster.Node, window faults) string {
+	leader := s.leader()
+	if leader == nil {
+		if _, stranded := s.stranded(sound); stranded {
+			return "the last change of votes has not reached enough of it"
+		}
+		return ""
+	}
+	state, _ := leader.Autopilot.State() // without one there is no Hold to go by
+	now := s.truth.inForce()
+	ailing := now.harm(leader.ID, badDisk|badFSM)
 	switch {
-	case held || !s.hasQuorum(members):
-	case time.Since(q.lastFault) <= threshold:
-		cause = "a change and a fault crossed: the fault came after the replies that the change relied on"
-	default:
-		cause, blameless = "A CHANGE ALONE", false
+	case ailing && window.harm("", paused):
+		return "an operator has paused the autopilot"
+	case ailing && slices.ContainsFunc(state.Holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign && !h.Until.IsZero() }):
+		return "the leader has given way once already"
+	// Giving way takes a StallThreshold, and a little more.
+	case lasted(s.truth.queue(leader).full, patience-autopilot.DefaultStallThreshold-3*time.Second):
+		return "the leader's FSM blocked raft's loop before it could give way"
 	}
-	if !slices.Equal(voterIDs(members), voterIDs(after)) {
-		config, _ := s.c.List.Config(context.Background())
-		q.before, q.heldBefore = members, s.hasQuorum(members)
-		q.swapping = ch.Action != autopilot.ActionPromote && len(voterIDs(after)) < config.MinQuorum
-	}
-	q.members, q.held = after, held
-	s.mu.Unlock()
-	if s.lost(cause); !blameless {
-		s.t.Errorf("%s: %s cost the quorum", ch.By, ch)
-	}
+	return ""
 }
 
-func (s *simulation) lost(cause string) {
-	if cause != "" {
-		s.log("QUORUM LOST: %s", cause)
-		s.totals.add("quorum lost: "+cause, 1)
+// stranded reports whether none of a group could be elected by the others, and says why for each. Raft
+// grants no vote to a server that is no voter in the granter's own configuration, or whose log is older.
+func (s *simulation) stranded(group []*cluster.Node) (why []string, _ bool) {
+	for _, candidate := range group {
+		members := membersOf(candidate)
+		if !slices.Contains(voterIDs(members), candidate.ID) {
+			continue
+		}
+		var refusals []string
+		if most(members, func(v raft.Server) bool {
+			refusal := refusal(candidate, v, group)
+			if refusal != "" {
+				refusals = append(refusals, fmt.Sprint(v.ID, " ", refusal))
+			}
+			return refusal == ""
+		}) {
+			return nil, false
+		}
+		why = append(why, fmt.Sprintf("%s has the voters %v, and %s", candidate.ID, voterIDs(members), strings.Join(refusals, ", ")))
 	}
+	return why, true
 }
 
-// stranded reports whether a voter was destroyed or moved before the last change of votes had reached the
-// others, so that none of them can be elected. Raft grants no vote to a server that is no voter in
-// the granter's own configuration, or whose log is shorter.
-func (s *simulation) stranded() bool {
-	destroyed := false
-	for _, id := range s.ids() {
-		candidate := s.c.Node(id).Raft
-		members, votes := candidate.GetConfiguration().Configuration().Servers, 0
-		voters := voterIDs(members)
-		for _, v := range voters {
-			if v != id && !slices.Contains(members, raft.Server{ID: v, Address: s.truth[v].Address}) {
-				destroyed = true
-				continue
+func refusal(candidate *cluster.Node, voter raft.Server, group []*cluster.Node) string {
+	i := slices.IndexFunc(group, func(n *cluster.Node) bool { return n.ID == voter.ID })
+	switch {
+	case voter.ID == candidate.ID:
+		return ""
+	case i < 0:
+		return "is gone"
+	case group[i].Address != voter.Address:
+		return "is not at " + string(voter.Address)
+	case len(membersOf(group[i])) > 0 && !slices.Contains(voterIDs(membersOf(group[i])), candidate.ID):
+		return "does not know it as a voter"
+	case compareLogs(group[i], candidate) > 0:
+		return "has a newer log"
+	}
+	return ""
+}
+
+// lostForGood reports whether raft can elect nobody although every fault has ended. That may happen
+// only where a server was destroyed or moved.
+func (s *simulation) lostForGood() bool {
+	up := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() })
+	why, stranded := s.stranded(up)
+	if !stranded || s.leader() != nil {
+		return false
+	}
+	var culprits faults
+	for _, n := range up {
+		for _, v := range votersOf(membersOf(n)) {
+			if f, displaced := s.displaced[v.ID]; displaced && (s.record(v.ID) == nil || s.record(v.ID).Address != v.Address) {
+				culprits = append(culprits, f)
 			}
-			r := s.c.Node(v).Raft
-			if slices.Contains(voterIDs(r.GetConfiguration().Configuration().Servers), id) && r.LastIndex() <= candidate.LastIndex() {
-				votes++
-			}
-		}
-		if slices.Contains(voters, id) && 2*votes > len(voters) {
-			return false
 		}
 	}
-	return destroyed
+	slices.SortFunc(culprits, func(a, b fault) int { return cmp.Or(a.began.Compare(b.began), cmp.Compare(a.name, b.name)) })
+	if len(culprits) == 0 {
+		s.fail("the quorum is lost for good, and no server was destroyed or moved: %s", strings.Join(why, "; "))
+		return true
+	}
+	s.explain("quorum lost for good, as a voter was destroyed or moved", "after %q, %s", culprits.names(), strings.Join(why, "; "))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.noted = true
+	return true
+}
+
+// checkState holds the leader's verdicts against the faults that have lasted through the lull.
+func (s *simulation) checkState() {
+	const long = 20 * time.Second
+	leader, then := s.leader(), time.Now().Add(-long)
+	if s.twin || leader == nil {
+		return
+	}
+	state, err := leader.Autopilot.State()
+	if err != nil || state.Elected.After(then) {
+		return
+	}
+	lasting, recent := s.truth.history().throughout(then), s.truth.history().since(then)
+	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(time.Second)) })
+	busy := !most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
+	for _, srv := range state.Servers {
+		switch n := s.c.Node(srv.ID); {
+		case srv.Responsive && lasting.harm(srv.ID, hungDisk|fullDisk) && (wrote || n == leader):
+			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, long)
+		case srv.Healthy && !busy && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, long):
+			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, long)
+		case (srv.Stalled || srv.Backlogged) && !recent.harm(srv.ID, anyHarm) && !recent.part(leader.ID, srv.ID):
+			s.fail("%s is said to be stalled or backlogged, and has had no fault for %s", srv.ID, long)
+		}
+	}
 }

@@ -4,11 +4,10 @@ import (
 	"context"
 	"flag"
 	"fmt"
-	"maps"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,139 +16,266 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 var (
-	schedules = flag.Int("schedules", 20, "how many schedules of faults to run")
+	schedules = flag.Int("schedules", quickSchedules(), "how many schedules of faults to run")
 	firstSeed = flag.Int("seed", 1, "the seed of the first schedule")
+	traces    = flag.Bool("traces", false, "print the trace of every schedule, and not just of those that fail")
 )
 
-const (
-	threshold = 500 * time.Millisecond
-	faultTime = 30 * time.Second
-)
+func quickSchedules() int {
+	if racy.Detector {
+		return 10
+	}
+	return 80
+}
 
-// TestSimulation runs schedules of faults on real raft in virtual time. A seed fixes the faults but
-// not raft's own timing, so a failure prints its trace.
+const threshold = 500 * time.Millisecond // LastContactThreshold
+
+// TestSimulation runs schedules of faults on real raft in virtual time, each with the autopilot at work
+// and again with it paused. A seed fixes the faults but not raft's own timing, so a failure prints its trace.
 func TestSimulation(t *testing.T) {
-	totals := &tally{counts: map[string]int{}}
+	totals := &report{counts: map[string]int{}}
 	t.Cleanup(func() { t.Log("\n", totals) })
 	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			t.Parallel()
-			synctest.Test(t, func(t *testing.T) { simulate(t, uint64(seed), totals) })
+			plan := drawSchedule(uint64(seed))
+			o := outcome{seed: plan.seed}
+			defer func() { totals.add(o); t.Log(o) }()
+			synctest.Test(t, func(t *testing.T) { simulate(t, plan, true, totals, &o.paused) })
+			synctest.Test(t, func(t *testing.T) { simulate(t, plan, false, totals, &o.working) })
 		})
 	}
 }
 
-type tally struct {
-	mu     sync.Mutex
-	counts map[string]int
-}
-
-func (t *tally) add(what string, n int) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.counts[what] += n
-}
-
-func (t *tally) String() (text string) {
-	for _, what := range slices.Sorted(maps.Keys(t.counts)) {
-		text += fmt.Sprintf("%9d  %s\n", t.counts[what], what)
-	}
-	return text
-}
-
-// A simulation is one schedule.
+// A simulation is one run of a schedule.
 type simulation struct {
+	schedule
 	t      *testing.T
-	random *rand.Rand // only the test's goroutine draws from it
-	totals *tally
-	start  time.Time
+	twin   bool // the autopilot is paused
+	totals *report
+	c      *cluster.Cluster
+	client *client
+	start  time.Time // of the storm
+	booted atomic.Bool
+	truth  truth
 
-	truth map[raft.ServerID]autopilot.Server // the servers that exist, as they should be listed
-	named int
+	// Only the test's goroutine uses these.
+	servers   []autopilot.Server // those that exist, as they should be listed
+	named     int
+	agenda    []appointment
+	displaced map[raft.ServerID]fault
+	members   []raft.Server // of the latest leader
+	hopeless  map[int]bool  // by the client's seconds
+	excused   time.Time     // when the client began the wait that has been explained
 
 	mu         sync.Mutex
-	c          *cluster.Cluster
 	trace      []string
+	noted      bool // the trace tells of something that must be explained
 	distortion distortion
 	knowledge  map[raft.ServerID]*knowledge
-	quorum     quorumWatch
 }
 
-func simulate(t *testing.T, seed uint64, totals *tally) {
-	s := &simulation{
-		t: t, random: rand.New(rand.NewPCG(seed, 0)), totals: totals, start: time.Now(),
-		truth: map[raft.ServerID]autopilot.Server{}, knowledge: map[raft.ServerID]*knowledge{},
-	}
-	defer func() {
-		if s.mu.Lock(); t.Failed() {
-			t.Logf("seed %d:\n%s", seed, strings.Join(s.trace, "\n"))
-		}
-		s.mu.Unlock()
-	}()
-	s.boot()
-	stopWriting := s.write()
+type appointment struct {
+	at time.Duration
+	do func()
+}
 
-	for end := time.Now().Add(faultTime); time.Now().Before(end); {
-		// Faults come in bursts, some within a round trip of each other.
-		time.Sleep(time.Duration(s.random.Int64N(int64(pick(s, 100*time.Millisecond, time.Second, 4*time.Second)))))
-		s.fault()
+func simulate(t *testing.T, plan schedule, twin bool, totals *report, result *outage) {
+	s := &simulation{
+		schedule: plan, t: t, twin: twin, totals: totals, start: time.Now(),
+		truth:     truth{writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}},
+		displaced: map[raft.ServerID]fault{}, hopeless: map[int]bool{}, knowledge: map[raft.ServerID]*knowledge{},
 	}
-	totals.add("schedules", 1)
-	if !s.recover() {
-		s.lost("FOR GOOD: a voter was destroyed or moved before the last change of votes had reached the others")
+	defer s.printTrace()
+	t.Cleanup(func() { time.Sleep(time.Minute) }) // for the goroutines that sleep
+	s.boot()
+	s.client = s.startClient()
+	s.watchMajority()
+	for _, e := range s.events {
+		s.later(e.at, func() { s.inject(e) })
+	}
+	s.later(storm+lull-time.Millisecond, s.checkState)
+	s.runUntil(storm + lull + recovery)
+	*result = s.outage(s.start.Add(storm + lull + recovery))
+	if twin || !s.converge() {
 		return
 	}
-
 	settled := len(s.c.Changes())
-	time.Sleep(10 * time.Second)
+	time.Sleep(5 * time.Second)
 	require.Empty(t, s.c.Changes()[settled:], "it changes a cluster that has converged")
-	stopWriting()
+	s.checkWrites()
 }
 
-func (s *simulation) boot() {
-	var voters []autopilot.Server
-	for range pick(s, 3, 3, 5) {
-		voters = append(voters, s.newServer())
+func (s *simulation) later(at time.Duration, do func()) {
+	i := slices.IndexFunc(s.agenda, func(a appointment) bool { return a.at > at })
+	if i < 0 {
+		i = len(s.agenda)
 	}
-	c := cluster.Start(s.t, cluster.Options{
-		Servers: voters,
-		Config: func(c *autopilot.Config) {
-			c.ServerStabilizationTime, c.StaleGrace, c.DeadServerThreshold, c.MaxTrailingLogs = time.Second, 2*time.Second, 4*time.Second, 10
-			c.Paused = true // until there is a cluster to audit
-			s.drawTopology(c)
+	s.agenda = slices.Insert(s.agenda, i, appointment{at, do})
+}
+
+// runUntil keeps the appointments, and looks at the cluster four times a second between them.
+func (s *simulation) runUntil(end time.Duration) {
+	for time.Since(s.start) < end {
+		next := min(end, time.Since(s.start)+250*time.Millisecond)
+		if len(s.agenda) > 0 {
+			next = min(next, s.agenda[0].at)
+		}
+		time.Sleep(time.Until(s.start.Add(next)))
+		for len(s.agenda) > 0 && s.agenda[0].at <= time.Since(s.start) {
+			due := s.agenda[0]
+			s.agenda = s.agenda[1:]
+			synctest.Wait()
+			due.do()
+		}
+		if s.watchMajority(); !s.twin {
+			s.truth.noteQueues(s.c.Nodes())
+			s.watchResignations()
+			s.watchWrites()
+		}
+	}
+}
+
+func hasten(c *autopilot.Config) {
+	c.ServerStabilizationTime, c.StaleGrace, c.DeadServerThreshold, c.MaxTrailingLogs = time.Second, 2*time.Second, 4*time.Second, 10
+}
+
+// boot builds the cluster that both runs of a schedule start from: a leads, and every server is stable.
+func (s *simulation) boot() {
+	d := newDice(s.seed, 1)
+	for i := range s.voters {
+		s.servers = append(s.servers, s.newServer(d, i))
+	}
+	options := cluster.Options{
+		Servers: s.servers, Pipes: true, AfterStore: s.truth.noteWrite, BeforeBarrier: s.truth.noteProof, BeforeChange: s.beforeChange,
+		Config: func(c *autopilot.Config) { c.Paused = true }, // until there is a cluster to audit
+		Raft: func(c *raft.Config) {
+			if c.CommitTimeout = 250 * time.Millisecond; s.compacts {
+				c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 2*time.Second, 8, 8
+			}
 		},
-		Raft:         func(c *raft.Config) { c.CommitTimeout, c.TrailingLogs = 250*time.Millisecond, 2 },
-		Delegate:     func(n *cluster.Node, l *cluster.List) autopilot.Delegate { return unreliable{l, s, s.learn(n.ID)} },
-		Monitor:      func(n *cluster.Node) autopilot.Monitor { return tappedMonitor{n.Monitor, s.knows(n.ID)} },
-		Autopilot:    []autopilot.Option{autopilot.WithPromoter(tappedPromoter{simulation: s})},
-		BeforeChange: s.audit,
+		Delegate: func(n *cluster.Node, l *cluster.List) autopilot.Delegate { return unreliable{l, s, s.learn(n.ID)} },
+	}
+	if !s.twin {
+		options.Monitor = func(n *cluster.Node) autopilot.Monitor { return tappedMonitor{n.Monitor, s.knows(n.ID)} }
+		options.Autopilot = []autopilot.Option{autopilot.WithPromoter(tappedPromoter{simulation: s})}
+	}
+	s.c = cluster.Start(s.t, options)
+	for i := range s.servers {
+		s.servers[i].Address = s.c.Node(s.servers[i].ID).Address
+	}
+	s.c.State()
+	require.NoError(s.t, s.askByHandOf(s.c.Leader(), "a"))
+	s.c.List.Configure(func(c *autopilot.Config) {
+		if c.Paused, c.ServerStabilizationTime = false, time.Second; s.zoned {
+			c.ZoneTag = "zone"
+		} else if s.standbys > 0 {
+			c.TargetVoters = s.voters
+		}
+	})
+	for range s.standbys {
+		s.servers = append(s.servers, s.add(s.newServer(d, len(s.servers))))
+	}
+	s.c.Wait(time.Minute, func(state autopilot.State) bool { return s.settled(state, s.voters) })
+	if !s.hasty {
+		time.Sleep(autopilot.DefaultConfig().ServerStabilizationTime - time.Second)
+	}
+	s.c.List.Configure(func(c *autopilot.Config) {
+		if c.Paused, c.ServerStabilizationTime = s.twin, autopilot.DefaultConfig().ServerStabilizationTime; s.hasty {
+			hasten(c)
+		}
 	})
 	s.mu.Lock()
-	s.c = c
-	s.mu.Unlock()
-	// Joiners and wiped servers need this snapshot. There is no later one, as raft v1.7.3 panics when
-	// a follower that has compacted its log is sent an older snapshot than its own.
-	for range 20 {
-		require.NoError(s.t, c.Apply(nil))
+	defer s.mu.Unlock()
+	s.start, s.trace = time.Now(), nil
+	s.booted.Store(true)
+}
+
+func (s *simulation) askByHandOf(leader *cluster.Node, id raft.ServerID) error {
+	defer s.knows(leader.ID).asked(request{autopilot.ActionTransfer, id})()
+	return leader.Autopilot.Transfer(context.Background(), id)
+}
+
+func (s *simulation) settled(state autopilot.State, voters int) bool {
+	return len(state.Servers) == len(s.servers) && len(state.With(autopilot.Voter)) == voters && len(state.Holds) == 0 &&
+		!slices.ContainsFunc(state.Servers, func(srv autopilot.ServerState) bool { return !srv.Stable })
+}
+
+// converge waits for a cluster whose faults have ended to put itself in order, with no other help. It
+// reports false if raft itself can elect nobody.
+func (s *simulation) converge() bool {
+	voters := len(s.servers)
+	s.c.List.Configure(func(c *autopilot.Config) {
+		hasten(c)
+		if c.CleanupDeadServers = true; c.TargetVoters > 0 {
+			voters = min(voters, c.TargetVoters)
+		} else if c.ZoneTag != "" {
+			voters = 3
+		}
+	})
+	// A server that has flapped may have to be healthy for ten minutes.
+	for since, limit := time.Now(), time.Now().Add(12*time.Minute); time.Since(since) < time.Second; {
+		for _, id := range s.ids() {
+			s.relist(id) // a removal may have dropped it
+		}
+		s.runUntil(time.Since(s.start) + 250*time.Millisecond)
+		if lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
+			return false
+		}
+		var state autopilot.State
+		if leader := s.leader(); leader != nil {
+			state, _ = leader.Autopilot.State() // without one it has not settled
+		}
+		if !s.settled(state, voters) {
+			since = time.Now()
+		}
+		if !time.Now().Before(limit) {
+			s.t.Fatalf("it does not converge on %d voters of %v\n%s", voters, s.ids(), s.c)
+		}
 	}
-	time.Sleep(time.Second)
-	for _, n := range c.Nodes() {
-		require.NoError(s.t, n.Raft.Snapshot().Error())
+	return true
+}
+
+func (s *simulation) ids() (ids []raft.ServerID) {
+	for _, srv := range s.servers {
+		ids = append(ids, srv.ID)
 	}
-	c.List.Configure(func(c *autopilot.Config) { c.Paused = false })
-	for _, v := range voters {
-		v.Address = c.Node(v.ID).Address
-		s.truth[v.ID] = v
+	return ids
+}
+
+// record returns how a server should be listed, or nil if it exists no more.
+func (s *simulation) record(id raft.ServerID) *autopilot.Server {
+	if i := slices.Index(s.ids(), id); i >= 0 {
+		return &s.servers[i]
 	}
-	for range s.random.IntN(3) {
-		s.add("")
+	return nil
+}
+
+func (s *simulation) newServer(d dice, place int) autopilot.Server {
+	s.named++
+	return autopilot.Server{
+		ID: raft.ServerID(names[s.named-1]), Status: pick(d, autopilot.StatusAlive, autopilot.StatusUnknown),
+		Tags: map[string]string{"zone": fmt.Sprint(place % 3)}, Version: pick(d, "1", "2"),
 	}
-	time.Sleep(2 * time.Second)
-	s.watchQuorum()
+}
+
+func (s *simulation) add(srv autopilot.Server) autopilot.Server {
+	srv.Address = s.c.Add(srv).Address
+	return srv
+}
+
+func (s *simulation) relist(id raft.ServerID) { s.c.List.Set(*s.record(id)) }
+
+// count leaves out the boot, and the paused twin, which is there only to be compared with.
+func (s *simulation) count(what string, n int) {
+	if !s.twin && s.booted.Load() {
+		s.totals.count(what, n)
+	}
 }
 
 func (s *simulation) log(format string, args ...any) {
@@ -158,86 +284,22 @@ func (s *simulation) log(format string, args ...any) {
 	s.trace = append(s.trace, fmt.Sprintf("%9.3fs  ", time.Since(s.start).Seconds())+fmt.Sprintf(format, args...))
 }
 
-func pick[T any](s *simulation, from ...T) T { return from[s.random.IntN(len(from))] }
-
-// write has a client write five times a second. What it returns checks that nothing acknowledged is lost.
-func (s *simulation) write() (stop func()) {
-	ctx, cancel := context.WithCancel(context.Background())
-	var (
-		client       sync.WaitGroup
-		acknowledged []string
-	)
-	client.Go(func() {
-		for n := 0; ctx.Err() == nil; n++ {
-			if command := fmt.Sprint(n); s.c.Apply([]byte(command)) == nil {
-				acknowledged = append(acknowledged, command)
-			}
-			time.Sleep(200 * time.Millisecond)
-		}
-	})
-	s.t.Cleanup(func() { cancel(); client.Wait() })
-	return func() {
-		cancel()
-		client.Wait()
-		time.Sleep(time.Second)
-		s.totals.add("acknowledged writes", len(acknowledged))
-		for id := range s.truth {
-			applied := map[string]bool{}
-			for _, command := range s.c.Node(id).FSM.(*raft.MockFSM).Logs() {
-				applied[string(command)] = true
-			}
-			lost := slices.DeleteFunc(slices.Clone(acknowledged), func(command string) bool { return applied[command] })
-			require.Empty(s.t, lost, "%s lacks acknowledged writes", id)
-		}
-	}
+// explain counts a loss that is within the stated limits under its cause, and says what led to it.
+func (s *simulation) explain(cause, format string, args ...any) {
+	s.count(cause, 1)
+	s.log("%s: %s", cause, fmt.Sprintf(format, args...))
+	s.t.Logf("seed %d: %s: %s", s.seed, cause, fmt.Sprintf(format, args...))
 }
 
-// recover ends every fault, and waits for the cluster to converge with no other help.
-// It reports false if raft itself can elect nobody.
-func (s *simulation) recover() bool {
-	s.log("the faults stop")
-	s.distort(nil)
-	s.c.Heal()
-	for _, id := range s.ids() {
-		if !s.c.Node(id).Up() {
-			s.c.Restart(id)
-		}
-		s.relist(id)
-	}
-	voters := len(s.truth)
-	s.c.List.Configure(func(c *autopilot.Config) {
-		c.Paused, c.Drained, c.CleanupDeadServers = false, nil, true
-		zones := map[string]bool{}
-		for _, srv := range s.truth {
-			zones[srv.Tags["zone"]] = true
-		}
-		if c.TargetVoters > 0 {
-			voters = min(voters, c.TargetVoters)
-		} else if c.ZoneTag != "" {
-			voters = max(len(zones), c.MinQuorum)
-		}
-	})
+func (s *simulation) fail(format string, args ...any) {
+	s.log("FAILURE: "+format, args...)
+	s.t.Errorf("%s\n%s", fmt.Sprintf(format, args...), s.c)
+}
 
-	for range 30 {
-		if s.leader() == nil {
-			time.Sleep(time.Second)
-		}
+func (s *simulation) printTrace() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.t.Failed() || s.noted || *traces {
+		s.t.Logf("%s, paused %t\n%s", s.schedule, s.twin, strings.Join(s.trace, "\n"))
 	}
-	if s.leader() == nil && s.stranded() {
-		return false
-	}
-
-	// A server that has flapped may have to be healthy for ten minutes.
-	for since, limit := time.Now(), time.Now().Add(12*time.Minute); time.Since(since) < 2*time.Second; time.Sleep(250 * time.Millisecond) {
-		for _, id := range s.ids() {
-			s.relist(id) // a pruning that was under way may have dropped it
-		}
-		state := s.c.State()
-		if len(state.Servers) != len(s.truth) || len(state.With(autopilot.Voter)) != voters || len(state.Holds) > 0 ||
-			slices.ContainsFunc(state.Servers, func(srv autopilot.ServerState) bool { return !srv.Stable }) {
-			since = time.Now()
-		}
-		require.True(s.t, time.Now().Before(limit), "it does not converge on %d voters of %v\n%s", voters, s.ids(), s.c)
-	}
-	return true
 }

@@ -1,0 +1,155 @@
+package safety_test
+
+import (
+	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// A step is a change that is about to reach raft, with raft's configuration on both sides of it.
+type step struct {
+	cluster.Change
+	leader        *cluster.Node
+	before, after []raft.Server
+	byHand        *request
+	endsSwap      bool
+}
+
+func (s *simulation) beforeChange(ch cluster.Change) {
+	s.log("%s: %s %s", ch.By, ch, ch.Address)
+	if s.twin {
+		return
+	}
+	if len(s.c.Changes()) > 150 { // changes take no virtual time, so a loop of them would never end
+		s.fail("the changes do not end")
+		s.c.List.Configure(func(c *autopilot.Config) { c.Paused = true })
+	}
+	st := step{Change: ch, leader: s.c.Node(ch.By)}
+	if !st.leader.Up() {
+		return
+	}
+	st.before = membersOf(st.leader)
+	st.after = membersAfter(st.before, ch)
+	s.count("step: "+string(ch.Action), 1)
+	s.audit(&st)
+	if ch.Action == autopilot.ActionTransfer || !slices.Equal(voterIDs(st.before), voterIDs(st.after)) {
+		s.judge(st)
+	} else if now := s.truth.inForce(); s.works(st.before, now, noStores) && !s.works(st.after, now, noStores) {
+		s.fail("%s: %s cost the working majority", ch.By, ch)
+	}
+}
+
+func membersAfter(members []raft.Server, ch cluster.Change) []raft.Server {
+	after := slices.Clone(members)
+	switch i := slices.IndexFunc(after, func(m raft.Server) bool { return m.ID == ch.ID }); {
+	case i < 0 || ch.Action == autopilot.ActionTransfer:
+	case ch.Action == autopilot.ActionPromote:
+		after[i].Suffrage = raft.Voter
+	case ch.Action == autopilot.ActionReaddress:
+		after[i].Address = ch.Address
+	default:
+		after[i].Suffrage = raft.Nonvoter
+	}
+	return after
+}
+
+// backedBy reports whether a condition holds for the server that gains, and for most of the voters afterwards.
+func (st step) backedBy(met func(raft.ServerID) bool) bool {
+	gains := st.Action == autopilot.ActionPromote || st.Action == autopilot.ActionTransfer
+	return (!gains || met(st.ID)) && most(st.after, func(v raft.Server) bool { return met(v.ID) })
+}
+
+// judge holds a step that moves a vote or leadership against the truth.
+func (s *simulation) judge(st step) {
+	proof, earliest := s.truth.proof(st.By)
+	stored, fresh := s.truth.holders(st.before, earliest, proof.term), s.truth.holders(st.before, proof.index, proof.term)
+	history := s.truth.history()
+	// The leader learns of a write by its next pass, unless a fault delays the news.
+	oldNews := func(id raft.ServerID) bool {
+		since := history.since(fresh[id])
+		return lasted(fresh[id], threshold+threshold/4) && !since.part(st.By, id) && !since.harm(id, anyHarm) && !since.harm(st.By, slowLink)
+	}
+	// A demotion may begin a swap, whose proof is complete only once the successor has it.
+	awaited := st.Action == autopilot.ActionDemote && slices.ContainsFunc(st.before, func(m raft.Server) bool {
+		return m.Suffrage != raft.Voter && !stored[m.ID].IsZero() && !oldNews(m.ID)
+	})
+	switch {
+	case st.leader.Raft.State() != raft.Leader: // raft will refuse it
+	case proof.term != st.leader.Raft.CurrentTerm() || !st.backedBy(func(id raft.ServerID) bool { return !stored[id].IsZero() }):
+		s.fail("%s: %s has no proof: the entry %d is on the disks of only %v", st.By, st, proof.index, stored)
+	case !st.endsSwap && !awaited && st.backedBy(oldNews):
+		s.fail("%s: %s rests on a proof that has lapsed, written %s ago", st.By, st, time.Since(proof.at))
+	default:
+		s.judgeMajority(st, proof.at, stored)
+		if st.Action == autopilot.ActionTransfer {
+			s.judgeSuccessor(st)
+		}
+	}
+}
+
+// judgeMajority lets a step leave no working majority only for a fault that began after its proof, on a
+// server that stored the proof.
+func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.ServerID]time.Time) {
+	now := s.truth.inForce()
+	if s.works(st.after, now, noStores) {
+		if s.works(st.before, now, noStores|stuckFSM) && !s.works(st.after, now, noStores|stuckFSM) {
+			s.explain("step left a majority that stores, but needs a voter whose FSM is stuck", "%s: %s, under %q", st.By, st, now.names())
+		}
+		return
+	}
+	late := func(f fault) bool {
+		return !f.began.Before(proved) && slices.ContainsFunc(st.after, func(m raft.Server) bool {
+			return !stored[m.ID].IsZero() && (f.on == m.ID && f.harm&noStores != 0 || faults{f}.part(st.By, m.ID))
+		})
+	}
+	culprits, cause := now.where(late), "step left no working majority, for a fault after its proof"
+	if !s.works(st.before, now, noStores) {
+		cause = "step found no working majority, for a fault after its proof"
+	}
+	if s.works(st.after, now.where(func(f fault) bool { return !late(f) }), noStores) {
+		s.explain(cause, "%s: %s, and %q", st.By, st, culprits.names())
+	} else {
+		s.fail("%s: %s leaves no working majority, and no fault after its proof explains that: %q", st.By, st, now.names())
+	}
+}
+
+// judgeSuccessor keeps leadership from a server for whose stuck FSM entries have been waiting. A backlog
+// shows within two of the gauge's half seconds and a heartbeat.
+func (s *simulation) judgeSuccessor(st step) {
+	recent := s.truth.history().since(time.Now().Add(-2 * time.Second))
+	switch {
+	case !s.truth.inForce().harm(st.ID, stuckFSM) || !lasted(s.truth.queue(s.c.Node(st.ID)).waiting, 2*time.Second):
+	case st.byHand != nil && st.byHand.id == "":
+		s.explain("leadership went to a stuck FSM, by HandOver", "%s: %s", st.By, st)
+	case !most(st.before, func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) }):
+		s.explain("leadership went to a stuck FSM, as most voters' were stuck or slow", "%s: %s", st.By, st)
+	default:
+		s.fail("%s: %s gives leadership to a server whose FSM is stuck", st.By, st)
+	}
+}
+
+// watchResignations judges the one step that does not go through raft. Its proof is a write to the
+// others' disks, which may be two thresholds old.
+func (s *simulation) watchResignations() {
+	for _, n := range s.c.Nodes() {
+		k := s.knows(n.ID)
+		if !n.Up() || n.Autopilot.Counters().Steps[autopilot.ActionResign] == k.resignations {
+			continue
+		}
+		k.resignations++
+		s.log("%s: resign", n.ID)
+		s.count("step: resign", 1)
+		history, members := s.truth.history(), membersOf(n)
+		old := history.throughout(time.Now().Add(-4 * threshold))
+		switch {
+		case !history.since(time.Now().Add(-threshold)).harm(n.ID, hungDisk|slowDisk):
+			s.fail("%s goes silent, and nothing is wrong with its disk", n.ID)
+		case !most(members, func(v raft.Server) bool { return v.ID != n.ID && !old.harm(v.ID, down|hungDisk) }):
+			s.fail("%s goes silent, and the others are too few to elect another, under %q", n.ID, old.names())
+		}
+	}
+}

@@ -1,0 +1,248 @@
+package safety_test
+
+import (
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// A harm is what a fault does.
+type harm uint16
+
+const (
+	down harm = 1 << iota
+	severed
+	slowLink
+	hungDisk
+	fullDisk
+	slowDisk
+	stuckFSM
+	slowFSM
+	paused // by an operator
+	drained
+	distorted
+
+	badDisk  = hungDisk | fullDisk | slowDisk
+	badFSM   = stuckFSM | slowFSM
+	noStores = down | hungDisk | fullDisk
+	anyHarm  = down | slowLink | badDisk | badFSM // to one server
+)
+
+// A fault is one thing that is, or was, wrong.
+type fault struct {
+	name         string
+	harm         harm
+	on           raft.ServerID                     // or
+	severs       func(from, to raft.ServerID) bool // what is sent this way is lost
+	began, ended time.Time
+	undo         func() // nil if it is for good
+}
+
+// faults is a selection of them, and the cluster as it would be with only these.
+type faults []fault
+
+func (fs faults) where(keep func(fault) bool) faults {
+	return slices.DeleteFunc(slices.Clone(fs), func(f fault) bool { return !keep(f) })
+}
+
+// since returns those that were in force at any moment from t on.
+func (fs faults) since(t time.Time) faults {
+	return fs.where(func(f fault) bool { return f.ended.IsZero() || !f.ended.Before(t) })
+}
+
+// throughout returns those that have been in force from t on.
+func (fs faults) throughout(t time.Time) faults {
+	return fs.where(func(f fault) bool { return f.ended.IsZero() && !f.began.After(t) })
+}
+
+func (fs faults) harm(id raft.ServerID, h harm) bool {
+	return slices.ContainsFunc(fs, func(f fault) bool { return f.on == id && f.harm&h != 0 })
+}
+
+func (fs faults) part(a, b raft.ServerID) bool {
+	return slices.ContainsFunc(fs, func(f fault) bool { return f.severs != nil && (f.severs(a, b) || f.severs(b, a)) })
+}
+
+func (fs faults) names() (names []string) {
+	for _, f := range fs {
+		names = append(names, f.name)
+	}
+	return slices.Compact(names)
+}
+
+// truth is what no leader knows: the faults, and what each disk really holds.
+type truth struct {
+	mu     sync.Mutex
+	faults []*fault
+	writes map[raft.ServerID][]write
+	proofs map[raft.ServerID]write // the entry that each leader last asked for with a barrier
+	queues map[*cluster.Node]queue
+}
+
+// A write put the entries up to an index on a disk.
+type write struct {
+	at          time.Time
+	index, term uint64
+}
+
+// A queue tells since when entries have waited for an FSM that has a fault, and since when so many
+// have that raft's loop waits too.
+type queue struct{ waiting, full time.Time }
+
+// raftQueue is how many batches raft queues for its FSM.
+const raftQueue = 128
+
+func (t *truth) history() (fs faults) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, f := range t.faults {
+		fs = append(fs, *f)
+	}
+	return fs
+}
+
+func (t *truth) inForce() faults { return t.history().throughout(time.Now()) }
+
+func (t *truth) noteWrite(id raft.ServerID, index, term uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.writes[id] = append(t.writes[id], write{time.Now(), index, term})
+}
+
+func (t *truth) noteWipe(id raft.ServerID) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.writes, id)
+}
+
+// firstWrite returns the first write to a server's disk that meets a condition.
+func (t *truth) firstWrite(id raft.ServerID, met func(write) bool) (write, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if i := slices.IndexFunc(t.writes[id], met); i >= 0 {
+		return t.writes[id][i], true
+	}
+	return write{}, false
+}
+
+func (t *truth) noteProof(leader *cluster.Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.proofs[leader.ID] = write{time.Now(), leader.Raft.LastIndex() + 1, leader.Raft.CurrentTerm()}
+}
+
+// proof returns a leader's latest. The first entry that it stored at that very instant, or else the next,
+// is the earliest that the autopilot may have taken for it.
+func (t *truth) proof(leader raft.ServerID) (p write, earliest uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	p = t.proofs[leader]
+	for _, w := range t.writes[leader] {
+		if w.at.Before(p.at) && w.term == p.term {
+			earliest = max(earliest, w.index)
+		}
+	}
+	return p, earliest + 1
+}
+
+// holders returns since when each of the members has had an entry on its disk.
+func (t *truth) holders(members []raft.Server, index, term uint64) map[raft.ServerID]time.Time {
+	stored := map[raft.ServerID]time.Time{}
+	for _, m := range members {
+		if w, ok := t.firstWrite(m.ID, func(w write) bool { return w.term == term && w.index >= index }); ok {
+			stored[m.ID] = w.at
+		}
+	}
+	return stored
+}
+
+func (t *truth) noteQueues(nodes []*cluster.Node) {
+	now, queues := t.inForce(), map[*cluster.Node]queue{}
+	for _, n := range nodes {
+		if n.Up() && now.harm(n.ID, badFSM) {
+			q, batches := t.queue(n), stat(n, "fsm_pending")
+			queues[n] = queue{waiting: while(batches > 0, q.waiting), full: while(batches >= raftQueue-1, q.full)}
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.queues = queues
+}
+
+func (t *truth) queue(n *cluster.Node) queue {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.queues[n]
+}
+
+func stat(n *cluster.Node, name string) uint64 {
+	value, _ := strconv.ParseUint(n.Raft.Stats()[name], 10, 64) // raft has written it
+	return value
+}
+
+// while returns since when a condition has held, or zero if it does not.
+func while(holds bool, since time.Time) time.Time {
+	switch {
+	case !holds:
+		return time.Time{}
+	case since.IsZero():
+		return time.Now()
+	}
+	return since
+}
+
+func lasted(since time.Time, d time.Duration) bool { return !since.IsZero() && time.Since(since) >= d }
+
+func membersOf(n *cluster.Node) []raft.Server {
+	return n.Raft.GetConfiguration().Configuration().Servers
+}
+
+func votersOf(members []raft.Server) []raft.Server {
+	return slices.DeleteFunc(slices.Clone(members), func(m raft.Server) bool { return m.Suffrage != raft.Voter })
+}
+
+func voterIDs(members []raft.Server) (ids []raft.ServerID) {
+	for _, m := range votersOf(members) {
+		ids = append(ids, m.ID)
+	}
+	slices.Sort(ids)
+	return ids
+}
+
+// most reports whether a majority of the voters meets a condition.
+func most(members []raft.Server, met func(raft.Server) bool) bool {
+	voters := votersOf(members)
+	return 2*len(slices.DeleteFunc(slices.Clone(voters), func(v raft.Server) bool { return !met(v) })) > len(voters)
+}
+
+func (s *simulation) leader() (leader *cluster.Node) {
+	for _, n := range s.c.Nodes() {
+		if n.Up() && n.Raft.State() == raft.Leader && (leader == nil || n.Raft.CurrentTerm() > leader.Raft.CurrentTerm()) {
+			leader = n
+		}
+	}
+	return leader
+}
+
+// canLead reports whether, under some faults, a server reaches a majority of the voters, and neither it
+// nor they have any of the harms.
+func (s *simulation) canLead(id raft.ServerID, members []raft.Server, fs faults, h harm) bool {
+	return !fs.harm(id, h) && most(members, func(v raft.Server) bool {
+		return v.ID == id || !fs.harm(v.ID, h) && !fs.part(id, v.ID) && s.addressed(v, fs)
+	})
+}
+
+// addressed reports whether a member is where raft has it. One that is on the move has a fault that says so.
+func (s *simulation) addressed(m raft.Server, fs faults) bool {
+	return s.c.Node(m.ID).Address == m.Address && !fs.harm(m.ID, down)
+}
+
+// works reports whether some voter could lead.
+func (s *simulation) works(members []raft.Server, fs faults, h harm) bool {
+	return slices.ContainsFunc(votersOf(members), func(v raft.Server) bool { return s.canLead(v.ID, members, fs, h) })
+}
