@@ -37,12 +37,11 @@ type app struct {
 	released []raft.ServerID
 }
 
-func newApp(t cluster.TB, voters ...raft.ServerID) *app {
+func newApp(t cluster.TB, o cluster.Options) *app {
+	o.Unmanaged = []raft.ServerID{"a", "b", "c", "d", "e"}
+	o.Raft = func(c *raft.Config) { c.CommitTimeout = time.Second } // fewer idle appends to simulate
 	return &app{
-		Cluster: cluster.Start(t, cluster.Options{
-			Servers: cluster.Servers(voters...), Unmanaged: []raft.ServerID{"a", "b", "c", "d", "e"},
-			Raft: func(c *raft.Config) { c.CommitTimeout = time.Second }, // fewer idle appends to simulate
-		}),
+		Cluster: cluster.Start(t, o),
 		config: &autopilot.Config{
 			CleanupDeadServers: true, MinQuorum: 3, MaxTrailingLogs: 250,
 			LastContactThreshold: 500 * time.Millisecond, ServerStabilizationTime: 10 * time.Second,
@@ -58,7 +57,7 @@ func virtual(t *testing.T, voters string, test func(*testing.T, *app)) {
 		for _, letter := range voters {
 			ids = append(ids, raft.ServerID(letter))
 		}
-		a := newApp(t, ids...)
+		a := newApp(t, cluster.Options{Servers: cluster.Servers(ids...)})
 		time.Sleep(time.Second)
 		test(t, a)
 	})
