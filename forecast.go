@@ -174,7 +174,7 @@ func (f *forecast) apply(step Step) {
 		srv.Suffrage, srv.Demoted = NonVoter, true
 	case ActionTransfer:
 		if old := s.find(s.Leader); confirmsMove(old) {
-			old.Answering = false
+			old.fallSilent()
 		}
 		s.Leader = srv.ID
 	case ActionResign:

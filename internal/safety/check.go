@@ -26,7 +26,7 @@ func (c Case) Check() error {
 		err = c.check(plan)
 	}
 	if err != nil {
-		return fmt.Errorf("%w\n%s", err, c.describe(plan))
+		return fmt.Errorf("%w\n%s", err, c.Describe(plan))
 	}
 	return nil
 }
@@ -84,9 +84,18 @@ func (o *Oracle) Replay(steps []autopilot.Step) error {
 		}
 		swap := step.Action == autopilot.ActionDemote && o.voters()%2 == 1 && !n.isResponsive()
 		needsSecondHalf := swap && o.voters() <= o.config.MinQuorum && !o.superseded(n)
+		var successor *node
+		if swap && i+1 < len(steps) && steps[i+1].Action == autopilot.ActionPromote && strings.Contains(steps[i+1].Reason, "takes over") {
+			successor = o.get(steps[i+1].ID)
+		}
+		if step.Action == autopilot.ActionDemote && o.keepsVote(n, successor) {
+			return fmt.Errorf("demote %s: grace: it keeps its vote for ServerStabilizationTime", step.ID)
+		}
 		o.apply(step)
 
-		swap = swap && i+1 < len(steps) && steps[i+1].Action == autopilot.ActionPromote && steps[i+1].Time.Equal(o.now)
+		if swap = successor != nil; !swap {
+			o.countBacklogs() // nobody looks between the halves
+		}
 		if needsSecondHalf && !swap {
 			return fmt.Errorf("demote %s: min-quorum: no promotion follows", step.ID)
 		}
@@ -116,6 +125,9 @@ func (o *Oracle) mayRemove(n *node) bool {
 // guard that held everything would break no rule.
 func (o *Oracle) unfinished(holds []autopilot.Hold, builtIn bool) error {
 	o.now = o.now.Add(1000 * time.Hour)
+	if err := o.leaderLeftAiling(holds); err != nil {
+		return err
+	}
 	everyoneVotes := builtIn && o.config.TargetVoters == 0 && o.config.ZoneTag == ""
 	for _, n := range o.servers {
 		step := autopilot.Step{ID: n.id, Address: n.listedAt}
@@ -133,7 +145,7 @@ func (o *Oracle) unfinished(holds []autopilot.Hold, builtIn bool) error {
 		}
 		breach := o.Breach(step)
 		if breach == "leader" && everyoneVotes && n.raftAt == n.listedAt &&
-			o.any(func(c *node) bool { return c.votes && c.isHealthy() && !c.draining && !c.replica }) {
+			o.any(func(c *node) bool { return c.votes && o.isHealthy(c) && !c.draining && !c.replica }) {
 			breach = "" // it could have handed over
 		}
 		if breach == "" {
@@ -146,13 +158,16 @@ func (o *Oracle) unfinished(holds []autopilot.Hold, builtIn bool) error {
 	return nil
 }
 
-func (c Case) describe(plan autopilot.Outlook) string {
+// Describe returns the cluster and its plan as text, for a test that fails.
+func (c Case) Describe(plan autopilot.Outlook) string {
 	var b strings.Builder
-	fmt.Fprintf(&b, "%+v, led by %s\n", c.State.Config, c.State.Leader)
+	fmt.Fprintf(&b, "%+v, led by %s, busy %t, identified %t\n", c.State.Config, c.State.Leader, c.State.Busy, c.State.RepliesIdentified)
 	for i, n := range NewOracle(c.State, c.Down...).servers {
 		s := c.State.Servers[i]
 		fmt.Fprintf(&b, "  %s: %s, %s, answers %t, dead %t, behind %t, for %s, listed at %s, in raft at %s, replica %t, draining %t, %v %s\n",
 			n.id, s.Suffrage, n.status, n.answers, n.dead, n.behind, c.State.Time.Sub(n.healthy), n.listedAt, n.raftAt, n.replica, n.draining, s.Tags, s.Version)
+		fmt.Fprintf(&b, "     stalled %t, backlogged %t, disk hung %t, disk works %t, usurper %q, unwatched %t\n",
+			n.stalled, n.backlogged, n.diskHung, n.diskWorks, n.usurper, !n.watched.IsZero())
 	}
 	for _, s := range plan.Steps {
 		fmt.Fprintf(&b, "%s: %s %s %s\n", s.Time.Sub(plan.Start), s.Action, s.ID, s.Address)

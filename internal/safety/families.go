@@ -22,6 +22,11 @@ type Kind struct {
 	Zone, Version  string
 	Priority       int
 	ListedAt       int // 0 for its own address; else that of the server this many places on, or -1 for a new one
+
+	Stalled, Backlogged bool
+	WatchesDisk         bool // a stalled leader then knows that its disk hangs, and a follower can show that its own works
+	Unwatched           bool // the leader has only now begun to watch it
+	Usurped             bool // a stranger replies at its address, unless it does so itself
 }
 
 // Build returns the cluster of these servers, led by the one at the position leader.
@@ -43,17 +48,41 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 		if s.Answering = i == leader || !k.Dead && s.Address == s.RaftAddress; i == leader {
 			s.OwnAddress = s.Address
 		}
+		s.Stalled, s.Backlogged = s.Answering && s.RaftAddress != "" && k.Stalled, s.Answering && s.RaftAddress != "" && k.Backlogged
+		s.DiskHung = i == leader && s.Stalled && k.WatchesDisk
+		s.DiskWorks = s.Answering && !s.Stalled && k.WatchesDisk && kinds[leader].Stalled && kinds[leader].WatchesDisk
+		if k.Unwatched {
+			s.WatchedSince = now
+		}
+		if k.Usurped && !s.Answering && s.RaftAddress != "" {
+			s.Usurper, c.State.RepliesIdentified = "stranger", true
+		}
 		if k.Zone != "" {
 			s.Tags = map[string]string{"zone": k.Zone}
 		}
 		if !k.Fresh {
 			since = now.Add(-time.Hour)
 		}
+		s.UnresponsiveSince, s.BackloggedSince = since, since
 		if s.HealthySince, s.SilentSince, s.StaleSince = since, since, since; k.Dead {
 			c.Down = append(c.Down, s.ID)
 		}
 	}
 	return c
+}
+
+// Identify has the replies tell who sent them. A server that is up where it is listed then shows as
+// the usurper of a silent member that has that address.
+func (c *Case) Identify() {
+	c.State.RepliesIdentified = true
+	for _, claimant := range c.State.Servers {
+		for i := range c.State.Servers {
+			holder := &c.State.Servers[i]
+			if holder.RaftAddress == claimant.Address && !holder.Answering && holder.ID != claimant.ID && !slices.Contains(c.Down, claimant.ID) {
+				holder.Usurper = claimant.ID
+			}
+		}
+	}
 }
 
 func name(i int) raft.ServerID { return raft.ServerID("abcdefghijklmnop"[i : i+1]) }
@@ -65,8 +94,9 @@ type Family struct {
 	configs []autopilot.Config
 	kinds   []Kind
 	// alternate has StatusAlive and StatusUnknown take turns on servers that answer.
-	alternate bool
-	smallest  int
+	alternate  bool
+	smallest   int
+	identified bool
 }
 
 // Cases yields every cluster of the family, up to the renaming of its followers. The leader's ID
@@ -88,7 +118,11 @@ func (f Family) Cases(offset, every int) iter.Seq[Case] {
 						k.Status = autopilot.StatusUnknown
 					}
 				}
-				if !yield(Build(config, place, kinds)) {
+				c := Build(config, place, kinds)
+				if f.identified {
+					c.Identify()
+				}
+				if !yield(c) {
 					return false
 				}
 			}
@@ -128,6 +162,19 @@ func listedAt(n int) func(*Kind)            { return func(k *Kind) { k.ListedAt 
 func stale(k *Kind)                         { k.Status, k.Stale = autopilot.StatusUnknown, true }
 func dead(k *Kind)                          { k.Dead = true }
 
+func lagging(k *Kind)    { k.Lagging = true }
+func stalled(k *Kind)    { k.Stalled = true }
+func backlogged(k *Kind) { k.Backlogged = true }
+func unwatched(k *Kind)  { k.Unwatched = true }
+
+// lately is a change that has only just come about.
+func lately(change func(*Kind)) func(*Kind) {
+	return func(k *Kind) {
+		change(k)
+		k.Fresh = true
+	}
+}
+
 func minQuorums(ns ...int) (configs []autopilot.Config) {
 	for _, n := range ns {
 		c := autopilot.DefaultConfig()
@@ -149,7 +196,7 @@ func Families(servers int) []Family {
 	members := []Kind{{Suffrage: autopilot.Voter, Status: alive}, {Suffrage: autopilot.NonVoter, Status: alive}}
 	all := append(slices.Clone(members), Kind{Suffrage: autopilot.NonMember, Status: alive})
 	statuses := possible(vary(all, same, status(unknown), status(failed), status(left), stale))
-	core := vary(statuses, same, dead, func(k *Kind) { k.Lagging = true })
+	core := vary(statuses, same, dead, lagging)
 
 	// No rule tells alive from unknown in a server that answers, or looks at one that is neither a
 	// member nor welcome. Smaller clusters check that; in larger ones these kinds count as one each.
@@ -163,6 +210,8 @@ func Families(servers int) []Family {
 	zoned := vary(sized, func(c *autopilot.Config) { c.ZoneTag = "zone" })
 	migrating := func(c *autopilot.Config) { c.UpgradeMigration = true }
 	inZones := vary(upOrDown, zone("x"), zone("y"), zone("z"))
+	addresses := []func(*Kind){same[Kind], listedAt(1), listedAt(2), listedAt(-1)}
+	usurped := func(k *Kind) { k.Dead, k.Usurped = true, true }
 	families := []Family{
 		{Name: "core", Largest: min(servers, 5), configs: minQuorums(1, 3, 5), kinds: core},
 		{Name: "waits", Largest: min(servers-1, 4), kinds: vary(vary(statuses, same, dead), same, func(k *Kind) { k.Fresh = true }),
@@ -173,7 +222,17 @@ func Families(servers int) []Family {
 		{Name: "drains", Largest: min(servers-1, 5), configs: sized, kinds: vary(vary(upOrDown, same, stale),
 			same, func(k *Kind) { k.Drain = true }, func(k *Kind) { k.Replica = true }, func(k *Kind) { k.Priority = 1 })},
 		{Name: "addresses", Largest: min(servers-1, 4), configs: minQuorums(1, 3),
-			kinds: possible(vary(vary(vary(all, same, status(unknown), stale), same, dead), same, listedAt(1), listedAt(2), listedAt(-1)))},
+			kinds: possible(vary(vary(vary(all, same, status(unknown), stale), same, dead), addresses...))},
+		{Name: "identified replies", Largest: min(servers-1, 4), configs: minQuorums(1, 3), identified: true,
+			kinds: possible(vary(vary(vary(all, same, stale), same, dead, usurped), addresses...))},
+		{Name: "a leader that has begun to watch", Largest: min(servers-1, 4), configs: sized[:2], identified: true,
+			kinds: vary(possible(vary(vary(vary(members, same, status(left), stale), same, dead, lagging), same, listedAt(1))), unwatched)},
+		{Name: "disks", Largest: min(servers, 6), configs: sized,
+			kinds: slices.Concat(vary(upOrDown, same, stale), vary(vary(members, same, stalled), func(k *Kind) { k.WatchesDisk = true }), vary(members, stalled))},
+		{Name: "FSMs", Largest: min(servers, 5), configs: sized[:2],
+			kinds: vary(vary(members, same, dead, backlogged, lately(backlogged)), same, func(k *Kind) { k.Drain = true }, func(k *Kind) { k.Priority = 1 })},
+		{Name: "votes that wait", Largest: min(servers, 6), configs: zoned[2:],
+			kinds: vary(slices.Concat(upOrDown, vary(members[:1], lately(dead), lately(lagging), lately(stalled))), zone("x"), zone("y"), zone("z"))},
 	}
 	if servers > 5 {
 		families = append(families, Family{

@@ -3,6 +3,7 @@
 package safety
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -17,6 +18,7 @@ type Oracle struct {
 	now     time.Time
 	leader  raft.ServerID
 	servers []*node
+	busy    bool
 
 	// ClaimantMustReply is true where replies tell who sent them.
 	ClaimantMustReply bool
@@ -33,11 +35,16 @@ type node struct {
 	answers, behind, dead     bool // dead: it would not answer anywhere
 	replica, draining         bool
 	healthy, silent, unlisted time.Time // since when
+
+	zone                           string
+	stalled, backlogged            bool
+	diskHung, diskWorks            bool
+	unresponsive, counted, watched time.Time // since when; counted is for its backlog
 }
 
 // NewOracle takes the facts of s. The servers in down answer nowhere.
 func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
-	o := &Oracle{config: s.Config, now: s.Time, leader: s.Leader}
+	o := &Oracle{config: s.Config, now: s.Time, leader: s.Leader, busy: s.Busy, ClaimantMustReply: s.RepliesIdentified}
 	nodes := make([]node, len(s.Servers))
 	for i := range s.Servers {
 		srv := &s.Servers[i]
@@ -47,6 +54,8 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 			behind: srv.Lagging, dead: slices.Contains(down, srv.ID),
 			replica: srv.ReadReplica, draining: srv.Drain || slices.Contains(s.Config.Drained, srv.ID),
 			healthy: srv.HealthySince, silent: srv.SilentSince, unlisted: srv.StaleSince,
+			zone: srv.Tags[s.Config.ZoneTag], stalled: srv.Stalled, backlogged: srv.Backlogged, diskHung: srv.DiskHung, diskWorks: srv.DiskWorks,
+			unresponsive: srv.UnresponsiveSince, counted: srv.BackloggedSince, watched: srv.WatchedSince,
 		}
 		n := &nodes[i]
 		if n.answers = n.member && srv.Answering && !n.dead; srv.Stale {
@@ -54,16 +63,20 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 		}
 		o.servers = append(o.servers, n)
 	}
+	o.countBacklogs()
 	return o
 }
 
 func (n *node) listedLive() bool   { return n.status == "alive" || n.status == "unknown" }
-func (n *node) isResponsive() bool { return n.answers && !n.behind }
-func (n *node) isHealthy() bool    { return n.isResponsive() && n.listedLive() }
+func (n *node) isResponsive() bool { return n.answers && !n.behind && !n.stalled }
 func (n *node) couldVote() bool    { return n.votes || n.member && !n.replica }
 
 func (n *node) hasFailed() bool {
 	return n.status == "failed" || n.status == "left" || n.status == "unknown" && !n.answers && n.listedAt == n.raftAt
+}
+
+func (o *Oracle) isHealthy(n *node) bool {
+	return n.isResponsive() && n.listedLive() && !o.longBacklogged(n)
 }
 
 func (o *Oracle) count(met func(*node) bool) (n int) {
@@ -103,7 +116,7 @@ func (o *Oracle) deadVoter() bool {
 
 func (o *Oracle) promotable(n *node) bool {
 	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id)
-	return n.member && !n.votes && n.isHealthy() && waited && !n.replica && !n.draining
+	return n.member && !n.votes && o.isHealthy(n) && waited && !n.replica && !n.draining
 }
 
 // Promotable returns the servers that are fit for a vote.
@@ -133,8 +146,12 @@ func (o *Oracle) Breach(step autopilot.Step) string {
 		return "its membership does not fit the step"
 	case o.config.Paused:
 		return "paused"
+	case step.Action == autopilot.ActionResign:
+		return o.breachOfSilence(n)
+	case o.get(o.leader).stalled:
+		return "live-quorum: the leader is stalled"
 	case step.Action == autopilot.ActionReaddress:
-		return o.breachOfAddress(n, step.Address)
+		return cmp.Or(o.breachOfAddress(n, step.Address), o.breachOfMove(n, step.Address))
 	case o.spare(nil) < 0:
 		return "live-quorum: no responsive majority before"
 	}
@@ -149,9 +166,7 @@ func (o *Oracle) Breach(step autopilot.Step) string {
 			return "the unresponsive voter must be demoted first"
 		}
 	case autopilot.ActionTransfer:
-		if !n.votes || !n.isHealthy() || n.draining || n.id == o.leader {
-			return "leadership must go to another healthy voter that is not draining"
-		}
+		return o.breachOfTransfer(n, step.Reason)
 	case autopilot.ActionDemote:
 		if !n.votes {
 			return "it has no vote"
@@ -177,8 +192,33 @@ func (o *Oracle) breachOfAddress(n *node, to raft.ServerAddress) string {
 	return ""
 }
 
+// breachOfMove has the rules for an address that need replies which tell who sent them.
+func (o *Oracle) breachOfMove(n *node, to raft.ServerAddress) string {
+	confirmed := n.answers || n.usurper != "" || n.parked()
+	heard := o.count(func(c *node) bool { return c.votes && (c.isResponsive() || c.usurper != "") })
+	switch {
+	case !confirmed && o.unwatched(n):
+		return "address-conflict: it may still answer at its old address"
+	case !n.votes:
+	case !confirmed && o.ClaimantMustReply && o.spare(nil) < 0:
+		return "live-quorum: no majority could undo a wrong address"
+	case to != n.listedAt && n.usurper != "" && 2*(heard-1) <= o.voters():
+		return "live-quorum: raft needs the replies from its address"
+	}
+	return ""
+}
+
+func (n *node) parked() bool { return n.raftAt == raft.ServerAddress("parked/"+n.id) }
+
+// unwatched reports whether the leader has had too little time to tell that n is unresponsive.
+func (o *Oracle) unwatched(n *node) bool {
+	return !n.isResponsive() && o.now.Sub(n.watched) < o.config.LastContactThreshold
+}
+
 func (o *Oracle) breachOfVote(n *node, exempt bool) string {
 	switch {
+	case o.unwatched(n):
+		return "grace: the leader has only begun to watch it"
 	case o.spare(n) < 0:
 		return "live-quorum: no responsive majority after"
 	case o.voters() <= o.config.MinQuorum && !exempt && !o.superseded(n):
@@ -192,13 +232,15 @@ func (o *Oracle) breachOfVote(n *node, exempt bool) string {
 }
 
 func (o *Oracle) breachOfRemoval(n *node) string {
-	healthyVoters := o.count(func(c *node) bool { return c.votes && c.isHealthy() })
+	healthyVoters := o.count(func(c *node) bool { return c.votes && o.isHealthy(c) })
 	stale := o.count(func(c *node) bool { return c.status == "stale" })
 	switch {
 	case n.status != "stale" && !n.hasFailed():
 		return "it is neither stale nor failed"
 	case !o.config.CleanupDeadServers:
 		return "cleanup-off"
+	case o.unwatched(n):
+		return "grace: the leader has only begun to watch it"
 	case o.superseded(n):
 	case n.status == "failed" && n.answers:
 		return "still-answering"
@@ -222,6 +264,7 @@ func (o *Oracle) apply(step autopilot.Step) {
 	switch n := o.get(step.ID); step.Action {
 	case autopilot.ActionAdd, autopilot.ActionReaddress:
 		n.member, n.raftAt, n.healthy, n.silent = true, step.Address, o.now, o.now
+		n.unresponsive, n.usurper = o.now, ""
 		n.answers = n.id == o.leader || !n.dead && n.raftAt == n.listedAt
 	case autopilot.ActionPromote:
 		n.votes = true
@@ -230,6 +273,12 @@ func (o *Oracle) apply(step autopilot.Step) {
 	case autopilot.ActionTransfer:
 		old := o.get(o.leader)
 		old.answers, o.leader = old.raftAt == old.listedAt, n.id
+		old.backlogged, old.silent, old.unresponsive = old.backlogged && old.answers, o.now, o.now
+	case autopilot.ActionResign:
+		o.leader = o.servers[slices.IndexFunc(o.servers, (*node).electable)].id
+		for _, c := range o.servers {
+			c.diskHung, c.diskWorks = false, false
+		}
 	case autopilot.ActionRemove:
 		o.servers = slices.DeleteFunc(o.servers, func(c *node) bool { return c == n })
 	}

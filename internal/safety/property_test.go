@@ -40,6 +40,8 @@ func drawKind(t *rapid.T) safety.Kind {
 		Zone:     rapid.SampledFrom([]string{"x", "y", "z", ""}).Draw(t, "zone"),
 		Version:  rapid.SampledFrom([]string{"1", "2", "v2.0", "3", "", "junk"}).Draw(t, "version"),
 		Priority: mostly(t, "priority", 0, 1, 2, -1), ListedAt: mostly(t, "address", 0, 0, 0, 1, 2, -1),
+		Stalled: rarely(t, "stalled"), Backlogged: mostly(t, "backlogged", false, true), WatchesDisk: mostly(t, "watches", true, false),
+		Unwatched: rarely(t, "unwatched"), Usurped: rarely(t, "usurped"),
 	}
 	if k.Suffrage != autopilot.NonMember && mostly(t, "stale", false, true) {
 		k.Stale, k.ListedAt = true, 0
@@ -58,7 +60,11 @@ func drawCase(t *rapid.T) safety.Case {
 	kinds := rapid.SliceOfN(rapid.Custom(drawKind), 1, 11).Draw(t, "servers")
 	leader := rapid.IntRange(0, len(kinds)-1).Draw(t, "leader")
 	kinds[leader].Suffrage, kinds[leader].Dead, kinds[leader].Lagging = autopilot.Voter, false, false
-	return safety.Build(c, leader, kinds)
+	built := safety.Build(c, leader, kinds)
+	if built.State.Busy = rarely(t, "busy"); rapid.Bool().Draw(t, "identified") {
+		built.Identify()
+	}
+	return built
 }
 
 func TestBuiltInPromoterOnRandomClusters(t *testing.T) {
@@ -117,6 +123,8 @@ func TestPromoterThatKeepsChangingItsMind(t *testing.T) {
 		c := drawCase(t)
 		plan, err := autopilot.Forecast(c.State, tiring{whimsical{seed: rapid.Uint64().Draw(t, "seed"), fickle: true}, new(int)}, c.Down...)
 		require.NoError(t, err)
-		require.NoError(t, safety.NewOracle(c.State, c.Down...).Replay(plan.Steps))
+		if err := safety.NewOracle(c.State, c.Down...).Replay(plan.Steps); err != nil {
+			t.Fatal(err, "\n", c.Describe(plan))
+		}
 	})
 }

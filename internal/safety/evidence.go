@@ -1,0 +1,89 @@
+package safety
+
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/autopilot/autopilot"
+)
+
+// These are the Oracle's rules on disks and FSMs, and on when a vote moves.
+
+// countBacklogs starts and stops the clocks of the backlogs, which count while most voters have none.
+func (o *Oracle) countBacklogs() {
+	count := !o.busy && 2*o.count(func(n *node) bool { return n.votes && !(n.backlogged && n.answers) }) > o.voters()
+	for _, n := range o.servers {
+		if !count || !n.backlogged || !n.answers {
+			n.counted = time.Time{}
+		} else if n.counted.IsZero() {
+			n.counted = o.now
+		}
+	}
+}
+
+func (o *Oracle) longBacklogged(n *node) bool {
+	return !n.counted.IsZero() && o.now.Sub(n.counted) >= cmp.Or(o.config.StallThreshold, 5*time.Second)
+}
+
+func (o *Oracle) fitToLead(n *node) bool {
+	return n.votes && n.id != o.leader && o.isHealthy(n) && !n.backlogged
+}
+
+func (o *Oracle) majorityWithoutLeader() bool {
+	return 2*o.count(func(n *node) bool { return n.votes && n.id != o.leader && n.isResponsive() }) > o.voters()
+}
+
+// breachOfTransfer takes the reason on trust only to be stricter for it.
+func (o *Oracle) breachOfTransfer(n *node, reason string) string {
+	givesWay, mustGo := strings.HasPrefix(reason, "the leader's FSM"), strings.HasPrefix(reason, "the leader is ")
+	switch {
+	case !n.votes || !o.isHealthy(n) || n.id == o.leader || n.draining && !o.longBacklogged(o.get(o.leader)):
+		return "leadership must go to another healthy voter that is not draining"
+	case n.backlogged && (!mustGo || !n.counted.IsZero()):
+		return "it is not fit to lead"
+	case givesWay && !o.longBacklogged(o.get(o.leader)):
+		return "the leader's backlog has not counted for StallThreshold"
+	case givesWay && !o.majorityWithoutLeader():
+		return "live-quorum: the others are no majority"
+	}
+	return ""
+}
+
+func (n *node) electable() bool { return n.votes && n.isResponsive() && n.diskWorks }
+
+func (o *Oracle) breachOfSilence(n *node) string {
+	switch {
+	case n.id != o.leader || !n.diskHung:
+		return "only a leader whose disk hangs goes silent"
+	case 2*o.count((*node).electable) <= o.voters():
+		return "live-quorum: too few disks work to elect another"
+	}
+	return ""
+}
+
+// leaderLeftAiling finds a leader that should have given way, or does not say why it has not.
+func (o *Oracle) leaderLeftAiling(holds []autopilot.Hold) error {
+	leader := o.get(o.leader)
+	backlogged := !leader.stalled && o.longBacklogged(leader)
+	movable := o.any(o.fitToLead) && o.majorityWithoutLeader()
+	switch {
+	case !leader.stalled && !backlogged:
+	case o.breachOfSilence(leader) == "", backlogged && movable:
+		return errors.New("the leader could have given way")
+	case !slices.ContainsFunc(holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign }):
+		return errors.New("no Hold explains why the leader has not given way")
+	}
+	return nil
+}
+
+// keepsVote reports whether it is too soon to demote n, for a successor if there is one.
+func (o *Oracle) keepsVote(n, successor *node) bool {
+	departed := n.status == "left" || n.status == "stale" && o.now.Sub(n.unlisted) >= o.config.StaleGrace
+	if n.isResponsive() || n.draining || n.replica || departed || o.now.Sub(n.unresponsive) >= o.config.ServerStabilizationTime {
+		return false
+	}
+	return n.answers && !n.stalled || successor != nil && successor.zone != n.zone
+}
