@@ -229,7 +229,7 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 	case srv.Term != s.Term:
 		return "it is not in the leader's term"
 	case srv.LastIndex == 0 && !srv.LastContact.IsZero():
-		return "its log is not known to match the leader's: it may be new, wiped, divergent or just back"
+		return "its log is not known to match the leader's: it may be new, wiped, divergent, just back or unable to store"
 	default:
 		return "its log is more than MaxTrailingLogs behind the leader's"
 	}

@@ -84,7 +84,7 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 	switch {
 	case remaining < v.majority():
 		return false, reason + doubt
-	case slices.Contains(ids, s.Leader):
+	case slices.Contains(ids, s.Leader) && !s.find(s.Leader).Stalled: // a stalled one cannot hand over
 		return true, reason + fmt.Sprintf("; %q leads, so hand over first to avoid an election", s.Leader)
 	default:
 		return true, reason

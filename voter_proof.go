@@ -48,15 +48,20 @@ func (m move) votesAfter(srv *ServerState) bool {
 
 // backedBy reports whether the gainer and a majority of those that vote afterwards are witnesses.
 func (m move) backedBy(s *State, witness func(*ServerState) bool) bool {
+	return m.majorityAfter(s, witness) && (m.gainer() == nil || witness(m.gainer()))
+}
+
+// majorityAfter reports whether a condition holds for a majority of those that vote once m is done.
+func (m move) majorityAfter(s *State, holds func(*ServerState) bool) bool {
 	var v votes
 	for i := range s.Servers {
 		if srv := &s.Servers[i]; m.votesAfter(srv) {
-			if v.voters++; witness(srv) {
+			if v.voters++; holds(srv) {
 				v.responsive++
 			}
 		}
 	}
-	return v.tolerance() >= 0 && (m.gainer() == nil || witness(m.gainer()))
+	return v.tolerance() >= 0
 }
 
 // lapsed reports whether p is too old for m: it was complete more than LastContactThreshold ago.

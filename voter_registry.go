@@ -259,7 +259,18 @@ func (r *voterRegistry) liveQuorum(m move) string {
 		return fmt.Sprintf("only %d of %d voters would be responsive, which is no majority; bring back or remove the others first",
 			v.responsive, v.voters)
 	}
-	return ""
+	return r.leansOnBacklog(m)
+}
+
+// leansOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck. That one
+// stores, and so passes a proof, but only until raft's queue for its FSM is full.
+func (r *voterRegistry) leansOnBacklog(m move) string {
+	keepsUp := func(srv *ServerState) bool { return srv.Responsive && srv.BackloggedSince.IsZero() }
+	weakens := m.dropsVoter() && keepsUp(m.server) || m.action == ActionPromote && !keepsUp(m.server)
+	if !weakens || m.majorityAfter(r.state, keepsUp) {
+		return ""
+	}
+	return "a majority would then need a voter whose FSM has a backlog; see to that one first"
 }
 
 // risksTheMajority covers the two changes of a voter's address that may be no repair. Both can be

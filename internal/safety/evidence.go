@@ -28,6 +28,9 @@ func (o *Oracle) longBacklogged(n *node) bool {
 	return !n.counted.IsZero() && o.now.Sub(n.counted) >= cmp.Or(o.config.StallThreshold, 5*time.Second)
 }
 
+func (n *node) keepsUp() bool         { return n.isResponsive() && n.counted.IsZero() }
+func (n *node) votesAndKeepsUp() bool { return n.votes && n.keepsUp() }
+
 func (o *Oracle) fitToLead(n *node) bool {
 	return n.votes && n.id != o.leader && o.isHealthy(n) && !n.backlogged
 }

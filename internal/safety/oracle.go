@@ -165,6 +165,9 @@ func (o *Oracle) Breach(step autopilot.Step) string {
 		if o.voters()%2 == 1 && o.deadVoter() {
 			return "the unresponsive voter must be demoted first"
 		}
+		if !n.keepsUp() && 2*o.count((*node).votesAndKeepsUp) <= o.voters()+1 {
+			return "live-quorum: the majority would need a backlog"
+		}
 	case autopilot.ActionTransfer:
 		return o.breachOfTransfer(n, step.Reason)
 	case autopilot.ActionDemote:
@@ -221,6 +224,8 @@ func (o *Oracle) breachOfVote(n *node, exempt bool) string {
 		return "grace: the leader has only begun to watch it"
 	case o.spare(n) < 0:
 		return "live-quorum: no responsive majority after"
+	case n.keepsUp() && 2*(o.count((*node).votesAndKeepsUp)-1) <= o.voters()-1:
+		return "live-quorum: the majority would need a backlog"
 	case o.voters() <= o.config.MinQuorum && !exempt && !o.superseded(n):
 		return "min-quorum: too few voters remain"
 	case n.isResponsive() && o.deadVoter() && o.spare(nil) > 0 && o.spare(n) == 0:

@@ -287,3 +287,18 @@ func TestHeldStepAsksForProofsLessAndLessOften(t *testing.T) {
 		c.Wait(2*time.Minute, func(s autopilot.State) bool { return s.Leader == "b" })
 	})
 }
+
+// A server whose FSM is stuck stores only until raft's queue is full.
+func TestDrainBesideTwoStuckFSMsStopsNoWrites(t *testing.T) {
+	t.Parallel()
+	piped(t, cluster.Options{Servers: five}, nil, func(t *testing.T, c *cluster.Cluster) {
+		cl := newClient(t, c)
+		c.StickFSM("b", "c")
+		time.Sleep(3 * time.Second)
+		drain(c, "d")
+		h := holdOf(c.Wait(time.Second, held("d", autopilot.RuleLiveQuorum)), "d", autopilot.RuleLiveQuorum)
+		assert.Contains(t, h.Reason, "FSM")
+		time.Sleep(2 * time.Minute)
+		assert.Zero(t, cl.outage())
+	})
+}
