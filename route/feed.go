@@ -157,7 +157,7 @@ func (f *Feed) tabulate(r *reading) {
 				continue
 			}
 		}
-		if unfit, _ := Unfit(r.state, srv.ID); unfit && srv.ID == r.state.Leader {
+		if srv.ID == r.state.Leader && unfit(&r.state, &srv) {
 			in.Weights = Weights{Passing: f.options.Defaults.of(in).Passing}
 		}
 		instances = append(instances, in)

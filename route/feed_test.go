@@ -165,3 +165,27 @@ func TestBadFeedOptionsAreNamed(t *testing.T) {
 		assert.ErrorContains(t, err, why)
 	}
 }
+
+func TestAStallIsRememberedUntilTheServerHasCaughtUp(t *testing.T) {
+	type server = *autopilot.ServerState
+	var states []autopilot.State
+	for _, c := range []struct {
+		want string
+		edit func(server)
+	}{
+		{"critical voter", func(s server) { s.Healthy, s.Lagging, s.Stalled = false, true, true }},
+		{"critical voter", func(s server) { s.Healthy, s.Answering = false, false }},
+		{"critical voter", func(s server) { s.Healthy, s.Lagging = false, true }},
+		{"passing voter", func(s server) { s.Responsive = true }},
+		{"warning voter", func(s server) { s.Healthy, s.Lagging = false, true }},
+	} {
+		s := healthyState(c.edit)
+		s.Servers[0].Stable = true
+		s.Servers = append(s.Servers, s.Servers[0])
+		s.Servers[2].ID = "c"
+		states = append(states, s)
+		got, err := summary(looks(t, route.FeedOptions{}, states...))
+		require.NoError(t, err)
+		assert.Equal(t, c.want, got["b"], len(states))
+	}
+}

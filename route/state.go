@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/autopilot/autopilot"
 )
@@ -31,21 +32,21 @@ func instanceOf(service string, s *autopilot.State, srv autopilot.ServerState) I
 	return in
 }
 
-// healthySinceElection allows for a new leader's clocks, which start at zero. Without it, each election
-// would take every read replica out of service for a whole stabilization time.
-func healthySinceElection(s *autopilot.State, srv *autopilot.ServerState) bool {
-	return srv.HealthySince.Sub(s.Elected) <= s.Config.LastContactThreshold
+// sinceElection reports whether a clock is as old as a new leader's can be. Were that not enough, each
+// election would take every read replica out of service for a whole stabilization time.
+func sinceElection(s *autopilot.State, since time.Time) bool {
+	return since.Sub(s.Elected) <= s.Config.LastContactThreshold
 }
 
 func statusOf(s *autopilot.State, srv autopilot.ServerState) (status Status, reason string) {
-	switch unfit, _ := Unfit(*s, srv.ID); {
+	switch unfit := unfit(s, &srv); {
 	case srv.Draining && srv.ID != s.Leader: // until it has handed over, writes have nowhere else to go
 		return Maintenance, "it is draining"
 	case unfit && srv.ID != s.Leader:
 		return Critical, srv.Reason
 	case !unfit && ailing(&srv) && !srv.Stale && srv.Status <= autopilot.StatusAlive: // or only passing would leave nobody
 		return Passing, ""
-	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || healthySinceElection(s, &srv)):
+	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || sinceElection(s, srv.HealthySince)):
 		return Passing, ""
 	case srv.Healthy:
 		return Warning, "it is not stable yet"
@@ -83,7 +84,9 @@ func recall(s, earlier autopilot.State) autopilot.State {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		bare := srv.Status == autopilot.StatusUnknown && len(srv.Tags) == 0
-		if was, known := earlier.Server(srv.ID); known && bare && (s.Problem != "" || srv.Stale) {
+		was, known := earlier.Server(srv.ID)
+		recallTrouble(&s, srv, &was)
+		if known && bare && (s.Problem != "" || srv.Stale) {
 			srv.Tags, srv.ReadReplica, srv.Zone = was.Tags, srv.ReadReplica || was.ReadReplica, cmp.Or(srv.Zone, was.Zone)
 			srv.Draining = srv.Draining || was.Draining && s.Problem != ""
 		}

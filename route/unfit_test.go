@@ -85,6 +85,27 @@ func TestALeaderThatCannotServeIsLeftToThoseWhoNeedTheLeader(t *testing.T) {
 	}
 }
 
+func TestALeaderThatHasGivenWayGetsNoTrafficUnderTheNext(t *testing.T) {
+	for name, fault := range map[string]func(*routed, ...raft.ServerID){"hung disk": (*routed).HangDisk, "stuck FSM": (*routed).StickFSM} {
+		t.Run(name, func(t *testing.T) {
+			withRouted(t, func(t *testing.T, c *routed) {
+				c.neverEmpty("", route.TagReadReplica)
+				c.write(200 * time.Millisecond)
+				old, feed := c.Leader().ID, c.feeds["r"]
+				fault(c, old)
+				c.Wait(time.Minute, func(s autopilot.State) bool { return s.Leader != old })
+				time.Sleep(time.Second)
+				for range 70 {
+					got, err := summary(feed)
+					require.NoError(t, err)
+					require.Equal(t, "critical voter", got[string(old)], c.Cluster)
+					time.Sleep(100 * time.Millisecond)
+				}
+			})
+		})
+	}
+}
+
 func TestAClusterThatIsSlowOrFrozenEverywhereStaysInService(t *testing.T) {
 	for name, fault := range map[string]func(*routed){
 		"slow FSMs":      func(c *routed) { c.SlowFSM(150 * time.Millisecond) },
@@ -100,10 +121,9 @@ func TestAClusterThatIsSlowOrFrozenEverywhereStaysInService(t *testing.T) {
 				fault(c)
 				for range 250 {
 					time.Sleep(100 * time.Millisecond)
-					s := c.State()
-					for _, srv := range s.Servers {
-						unfit, reason := route.Unfit(s, srv.ID)
-						require.False(t, unfit, "%s: %s\n%s", srv.ID, reason, c.Cluster)
+					for id, feed := range c.feeds {
+						unfit, reason := feed.Unfit(id)
+						require.False(t, unfit, "%s: %s\n%s", id, reason, c.Cluster)
 					}
 				}
 			})

@@ -123,8 +123,8 @@ func TestAServerWhoseDiskFailsIsNotReady(t *testing.T) {
 }
 
 func TestStoredByMajority(t *testing.T) {
-	s := autopilot.State{Servers: []autopilot.ServerState{{Suffrage: autopilot.NonVoter, LastIndex: 99}}}
-	assert.Zero(t, storedByMajority(s))
+	s := &autopilot.State{Servers: []autopilot.ServerState{{Suffrage: autopilot.NonVoter, LastIndex: 99}}}
+	assert.Zero(t, storedByMajority(nil))
 	for _, step := range [][2]uint64{{50, 50}, {10, 10}, {30, 30}, {40, 30}, {45, 40}} {
 		s.Servers = append(s.Servers, autopilot.ServerState{Suffrage: autopilot.Voter, LastIndex: step[0]})
 		assert.Equal(t, step[1], storedByMajority(s))

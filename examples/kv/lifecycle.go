@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/route"
 )
 
 // serveReady speaks for this node alone, so that one server's trouble does not take all out of service.
@@ -22,13 +21,9 @@ func (s *server) serveReady(w http.ResponseWriter, _ *http.Request) {
 
 func (s *server) notReady() string {
 	const backlog = 1000 // entries
-	_, leader := s.raft.LeaderWithID()
 	// A server that stores nothing cannot tell that it is behind. The leader can, and knows whether all are.
-	var view autopilot.State
-	if mirrored := s.operator.Status(); mirrored.State != nil && mirrored.State.Leader == leader && mirrored.Age < 10 {
-		view = *mirrored.State
-	}
-	switch unfit, reason := route.Unfit(view, s.id); {
+	unfit, reason := s.feed.Unfit(s.id)
+	switch _, leader := s.raft.LeaderWithID(); {
 	case s.stopping.Load():
 		return "it is shutting down"
 	case len(s.members()) == 0:
@@ -43,22 +38,22 @@ func (s *server) notReady() string {
 		return "no leader is in touch with it: there is none, or this server is cut off or has been removed"
 	case unfit:
 		return reason
-	case s.raft.AppliedIndex()+backlog < s.raft.CommitIndex(), s.raft.LastIndex()+backlog < storedByMajority(view):
+	case s.raft.AppliedIndex()+backlog < s.raft.CommitIndex(), s.raft.LastIndex()+backlog < storedByMajority(s.operator.Status().State):
 		return "it is catching up"
 	}
 	return ""
 }
 
-// storedByMajority returns the last index that a majority of the voters has.
-func storedByMajority(s autopilot.State) uint64 {
+// storedByMajority returns the last index that a majority of the voters had in a leader's State, if there is one.
+func storedByMajority(s *autopilot.State) uint64 {
+	if s == nil {
+		return 0
+	}
 	var indexes []uint64
 	for _, srv := range s.Servers {
 		if srv.Suffrage == autopilot.Voter {
 			indexes = append(indexes, srv.LastIndex)
 		}
-	}
-	if len(indexes) == 0 {
-		return 0
 	}
 	slices.Sort(indexes)
 	return indexes[(len(indexes)-1)/2]
