@@ -136,7 +136,7 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 	case !srv.BackloggedSince.IsZero():
 		text += "; backlogged for " + brief(s.Time.Sub(srv.BackloggedSince))
 	case srv.Backlogged:
-		text += "; backlogged, like half or more of the voters, so it does not count"
+		text += "; backlogged, which does not count, as no majority is known to keep up"
 	}
 	if srv.Warning != "" {
 		text += "; " + srv.Warning

@@ -45,7 +45,7 @@ function server(s, x) {
   if (x.silent_since) facts.push(`silent for ${span(between(x.silent_since, s.time))}`);
   else if (x.unresponsive_since) facts.push(`unresponsive for ${span(between(x.unresponsive_since, s.time))}`);
   if (!leads && x.suffrage !== "none") facts.push(`lag ${x.lag}`);
-  const backlog = x.backlogged_since ? `for ${span(between(x.backlogged_since, s.time))}` : "like half or more of the voters, so it does not count";
+  const backlog = x.backlogged_since ? `for ${span(between(x.backlogged_since, s.time))}` : "in a cluster where no majority is known to keep up, so it does not count";
   const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.draining && "draining"].filter(Boolean);
   return el("div", `card server ${x.suffrage} ${x.healthy ? "" : "unhealthy"}`,
     el("div", "line", el("h3", "", x.id), el("span", "", tags.map(tag => [el("span", "tag", tag), " "]), el("span", `tag ${leads ? "leader" : ""}`, role))),
