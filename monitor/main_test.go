@@ -87,9 +87,13 @@ func onBothTransports(t *testing.T, test func(*testing.T, network)) {
 
 // startRaft starts a real raft. Without a configuration it is a follower that waits for a leader.
 func startRaft(t testing.TB, id raft.ServerID, trans raft.Transport, logs *raft.InmemStore, fsm raft.FSM) *raft.Raft {
+	return startRaftOn(t, id, trans, logs, logs, fsm)
+}
+
+func startRaftOn(t testing.TB, id raft.ServerID, trans raft.Transport, logs raft.LogStore, stable raft.StableStore, fsm raft.FSM) *raft.Raft {
 	conf := raft.DefaultConfig()
 	conf.LocalID, conf.Logger = id, hclog.NewNullLogger()
-	r, err := raft.NewRaft(conf, fsm, logs, logs, raft.NewInmemSnapshotStore(), trans)
+	r, err := raft.NewRaft(conf, fsm, logs, stable, raft.NewInmemSnapshotStore(), trans)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, r.Shutdown().Error()) })
 	return r

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/monitor"
 )
@@ -23,6 +24,7 @@ import (
 type leader struct {
 	t *testing.T
 	*reports
+	link  *link.Link
 	trans raft.Transport
 	to    raft.ServerAddress
 	term  uint64
@@ -30,7 +32,7 @@ type leader struct {
 
 func newLeader(t *testing.T, inner raft.Transport, to raft.ServerAddress) *leader {
 	m := monitor.Wrap(inner)
-	l := &leader{t: t, reports: new(reports), trans: m.Transport(), to: to, term: 5}
+	l := &leader{t: t, reports: new(reports), link: link.Of(m), trans: m.Transport(), to: to, term: 5}
 	watch(t, m, l.reports)
 	return l
 }

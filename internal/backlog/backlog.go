@@ -5,6 +5,7 @@ package backlog
 
 import (
 	"context"
+	"math"
 	"strconv"
 	"sync"
 	"time"
@@ -28,6 +29,7 @@ const (
 	// holds 128, so a Limit must have more ticks than that.
 	longQueue = 16
 	tick      = 2 * time.Millisecond
+	glance    = 25 * tick
 )
 
 // A Level is how an FSM keeps up.
@@ -112,20 +114,22 @@ func (q queue) levelSince(earlier queue, seen uint64) Level {
 	switch entries := q.queued - earlier.queued; {
 	case q.batches >= earlier.batches+entries:
 		return Stuck
-	case q.batches > entries, min(q.batches, earlier.batches) >= longQueue && q.batches > seen:
+	case q.batches > entries, q.batches > seen:
 		return Moving
 	default:
 		return None
 	}
 }
 
-// countArrivals waits for Limit. If the queue is long, it returns how often it saw batches arrive.
+// countArrivals waits for Limit, and returns how often it saw batches arrive. A burst of them is seen
+// as one, so the count stands only if the queue stays long.
 func (g *Gauge) countArrivals(ctx context.Context, q queue) (seen uint64) {
-	if q.batches < longQueue {
-		signal.Sleep(ctx, Limit)
-		return 0
-	}
-	for ticks, last := time.Duration(0), q.queued; ticks < Limit/tick && signal.Sleep(ctx, tick); ticks++ {
+	for waited, last := time.Duration(0), q.queued; waited < Limit; waited += tick {
+		if waited%glance == 0 && g.look().batches < longQueue {
+			signal.Sleep(ctx, Limit-waited)
+			return math.MaxUint64
+		}
+		signal.Sleep(ctx, tick)
 		if queued := g.raft.AppliedIndex(); queued != last {
 			last, seen = queued, seen+1
 		}

@@ -14,7 +14,7 @@ import (
 const term = 3
 
 var (
-	limits = contact.Limits{Silence: 400 * time.Millisecond, Trailing: 10, Interval: 100 * time.Millisecond}
+	limits = contact.Limits{Silence: 400 * time.Millisecond, Stall: time.Second, Trailing: 10, Interval: 100 * time.Millisecond}
 	b      = contact.Endpoint{ID: "b", Address: "b:1"}
 	c      = contact.Endpoint{ID: "c", Address: "c:1"}
 )
@@ -59,6 +59,9 @@ func TestVerdicts(t *testing.T) {
 		"behind":            {contact.Reply{Term: term, LastIndex: 89}, "lagging"},
 		"in another term":   {contact.Reply{Term: term + 1, LastIndex: 100}, "lagging"},
 		"loading":           {contact.Reply{Term: term, LastIndex: 100, Loading: true}, "lagging"},
+		"slow to store":     {contact.Reply{Term: term, LastIndex: 99, StalledFor: limits.Stall - 1}, "responsive"},
+		"stores nothing":    {contact.Reply{Term: term, LastIndex: 99, StalledFor: limits.Stall}, "stalled"},
+		"with a backlog":    {contact.Reply{Term: term, LastIndex: 100, Backlogged: true}, "responsive"},
 		"from an old cache": {contact.Reply{Term: term, LastIndex: 100, Age: limits.Silence}, "silent"},
 		"from another":      {contact.Reply{ID: "x", Term: term, LastIndex: 100}, "silent"},
 	} {

@@ -1,0 +1,39 @@
+package raftops_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/autopilot/autopilot/internal/raftops"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+func TestPulseWritesNothingAndWaitsOnlyWhileTheLoopIsBlocked(t *testing.T) {
+	bare(t, func(t *testing.T, c *cluster.Cluster, _ func()) {
+		ctx, stop := context.WithCancel(t.Context())
+		defer stop()
+		var pulse raftops.Pulse
+		leader := c.Leader()
+		last := leader.Raft.LastIndex()
+		go pulse.Take(ctx, leader.Raft, func() time.Duration { return time.Second })
+		time.Sleep(time.Minute + time.Second/2)
+		assert.Equal(t, last, leader.Raft.LastIndex())
+
+		leader.Raft.Apply(nil, 0)
+		time.Sleep(10 * time.Second)
+		assert.Zero(t, pulse.WaitingSince(), "an FSM that is stuck does not block the loop yet")
+
+		c.HangDisk(leader.ID)
+		leader.Raft.Apply(nil, 0)
+		hung := time.Now()
+		time.Sleep(10 * time.Second)
+		assert.WithinRange(t, pulse.WaitingSince(), hung, hung.Add(time.Second))
+
+		c.MendDisk()
+		time.Sleep(100 * time.Millisecond)
+		assert.Zero(t, pulse.WaitingSince())
+	})
+}
