@@ -1,6 +1,7 @@
 package safety_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -33,6 +34,7 @@ func (s *simulation) inject(e event) {
 	if leader := s.leader(); d.oneIn(3) && leader != nil {
 		in.id = leader.ID
 	}
+	in.id = cmp.Or(e.aim, in.id)
 	if in.happen() {
 		s.count("event: "+e.kind, 1)
 	}
@@ -165,7 +167,7 @@ func (in injection) sever(name string, severs func(from, to raft.ServerID) bool)
 // brake gives a disk or an FSM a fault. One in eight hits every server at once.
 func (in injection) brake(h harm, detail string, apply func(...raft.ServerID)) {
 	ids, replaces, mend := []raft.ServerID{in.id}, badDisk, in.c.MendDisk
-	if in.oneIn(8) {
+	if in.oneIn(8) && in.aim == "" {
 		ids = in.ids()
 	}
 	if h&badFSM != 0 {

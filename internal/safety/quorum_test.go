@@ -167,29 +167,3 @@ func (s *simulation) lostForGood() bool {
 	s.noted = true
 	return true
 }
-
-// checkState holds the leader's verdicts against the faults that have lasted through the lull.
-func (s *simulation) checkState() {
-	const long = 20 * time.Second
-	leader, then := s.leader(), time.Now().Add(-long)
-	if s.twin || leader == nil {
-		return
-	}
-	state, err := leader.Autopilot.State()
-	if err != nil || state.Elected.After(then) {
-		return
-	}
-	lasting, recent := s.truth.history().throughout(then), s.truth.history().since(then)
-	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(time.Second)) })
-	busy := !most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
-	for _, srv := range state.Servers {
-		switch n := s.c.Node(srv.ID); {
-		case srv.Responsive && lasting.harm(srv.ID, hungDisk|fullDisk) && (wrote || n == leader):
-			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, long)
-		case srv.Healthy && !busy && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, long):
-			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, long)
-		case (srv.Stalled || srv.Backlogged) && !recent.harm(srv.ID, anyHarm) && !recent.part(leader.ID, srv.ID):
-			s.fail("%s is said to be stalled or backlogged, and has had no fault for %s", srv.ID, long)
-		}
-	}
-}

@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/hashicorp/raft"
 )
 
 // The stages of a schedule. Faults begin only in the storm, and the lasting ones end with the lull.
@@ -36,6 +38,7 @@ type event struct {
 	at, lasts time.Duration
 	kind      string
 	source    uint64
+	aim       raft.ServerID // in place of a server that is drawn
 }
 
 // mix has the weight of each kind of event.

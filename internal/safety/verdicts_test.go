@@ -1,0 +1,46 @@
+package safety_test
+
+import (
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+const (
+	// toNotice is how long the leader may take to find a server stalled, or long backlogged.
+	toNotice = autopilot.DefaultStallThreshold + 2*time.Second
+	// toResume is how long raft may send a server nothing after a fault, as it backs off.
+	toResume = 13 * time.Second
+)
+
+// watchVerdicts holds what the leader says of each server against the faults that are in force.
+func (s *simulation) watchVerdicts() {
+	leader, then := s.leader(), time.Now().Add(-toNotice)
+	if leader == nil || s.t.Failed() {
+		return
+	}
+	state, err := leader.Autopilot.State()
+	if err != nil || state.Elected.After(then) {
+		return
+	}
+	history := s.truth.history()
+	lasting, recent := history.throughout(then), history.since(then.Add(-toResume))
+	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(threshold)) })
+	busy := !most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
+	for _, srv := range state.Servers {
+		n := s.c.Node(srv.ID)
+		reached := !recent.part(leader.ID, srv.ID) && !recent.harm(srv.ID, down|slowLink) && !recent.harm(leader.ID, slowLink) && srv.WatchedSince.Before(then)
+		asked := wrote || n == leader && s.client.began.Before(then) && !recent.harm(n.ID, badFSM)
+		switch {
+		case !reached:
+		case srv.Responsive && asked && lasting.harm(srv.ID, hungDisk|fullDisk):
+			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, toNotice)
+		case srv.Healthy && !busy && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
+			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
+		case (srv.Stalled || srv.Backlogged) && !recent.harm(srv.ID, anyHarm):
+			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
+		}
+	}
+}
