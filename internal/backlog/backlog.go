@@ -83,7 +83,7 @@ func (g *Gauge) watch(ctx context.Context) {
 		earlier := q
 		q = g.look()
 		g.mu.Lock()
-		g.level = q.levelSince(earlier, seen)
+		g.level = q.levelSince(earlier, seen, g.level)
 		g.mu.Unlock()
 	}
 	g.mu.Lock()
@@ -109,12 +109,13 @@ func (g *Gauge) look() queue {
 
 // levelSince finds a backlog if a batch of an earlier queue still waits: more wait than have arrived since.
 // No more batches arrive than entries, but under load that misses a wait of seconds. So a long queue
-// goes by the arrivals that were seen, which a short one cannot afford to be wrong about.
-func (q queue) levelSince(earlier queue, seen uint64) Level {
+// goes by the arrivals that were seen, which a short one cannot afford to be wrong about. A backlog
+// does not end while the queue grows, or each batch of many entries would hide it.
+func (q queue) levelSince(earlier queue, seen uint64, was Level) Level {
 	switch entries := q.queued - earlier.queued; {
 	case q.batches >= earlier.batches+entries:
 		return Stuck
-	case q.batches > entries, q.batches > seen:
+	case q.batches > entries, q.batches > seen, was != None && q.batches > earlier.batches:
 		return Moving
 	default:
 		return None
