@@ -173,7 +173,12 @@ func (k *knowledge) objection(s autopilot.State, members []raft.Server, ch clust
 			o.Excused = append(o.Excused, srv.ID)
 		}
 	}
-	breach := o.Breach(autopilot.Step{Action: ch.Action, ID: ch.ID, Address: ch.Address})
+	// Raft is not told the reason, and the Oracle asks less of a successor if the leader must go.
+	step := autopilot.Step{Action: ch.Action, ID: ch.ID, Address: ch.Address}
+	if leader, _ := s.Server(s.Leader); leader.Draining || leader.Stale || leader.Failed || !slices.Contains(autopilot.DefaultPromoter{}.Propose(s).Voters, s.Leader) {
+		step.Reason = "the leader is to go"
+	}
+	breach := o.Breach(step)
 	if breach == "" {
 		k.heirs = append(k.heirs, o.Promotable()...)
 	}

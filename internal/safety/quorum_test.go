@@ -36,8 +36,8 @@ func (s *simulation) watchWrites() {
 	}
 }
 
-// soundMajority returns voters that none of the faults has touched or parted, and that are a majority by the
-// newest log among them.
+// soundMajority returns servers that none of the faults has touched or parted, and that have been a
+// majority of the voters all along, by the newest log among them.
 func (s *simulation) soundMajority(window faults) []*cluster.Node {
 	nodes := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return window.harm(n.ID, anyHarm) })
 	for subset := 1<<len(nodes) - 1; subset > 0; subset-- {
@@ -47,11 +47,13 @@ func (s *simulation) soundMajority(window faults) []*cluster.Node {
 				group = append(group, n)
 			}
 		}
-		members := membersOf(slices.MaxFunc(group, compareLogs))
-		group = slices.DeleteFunc(group, func(n *cluster.Node) bool {
-			return !slices.Contains(members, raft.Server{ID: n.ID, Address: n.Address})
-		})
-		if 2*len(group) > len(votersOf(members)) {
+		newest := slices.MaxFunc(group, compareLogs)
+		outnumbered := func(members []raft.Server) bool {
+			return !most(members, func(v raft.Server) bool {
+				return slices.ContainsFunc(group, func(n *cluster.Node) bool { return n.ID == v.ID && n.Address == v.Address })
+			})
+		}
+		if !slices.ContainsFunc(s.truth.configurationsSince(newest.ID, time.Now().Add(-patience)), outnumbered) {
 			return group
 		}
 	}
@@ -96,6 +98,12 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	// Giving way takes a StallThreshold, and a little more.
 	case lasted(s.truth.queue(leader).full, patience-autopilot.DefaultStallThreshold-3*time.Second):
 		return "the leader's FSM blocked raft's loop before it could give way"
+	// Those that it reaches answer its heartbeats, and so refuse to vote for another.
+	case slices.ContainsFunc(sound, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
+		!most(membersOf(leader), func(v raft.Server) bool {
+			return v.ID != leader.ID && !now.part(leader.ID, v.ID) && !now.harm(v.ID, noStores)
+		}):
+		return "the leader is cut off from a part of it, and keeps the rest from voting"
 	}
 	return ""
 }

@@ -86,7 +86,7 @@ type simulation struct {
 	client *client
 	start  time.Time // of the storm
 	booted atomic.Bool
-	truth  truth
+	truth  *truth
 
 	// Only the test's goroutine uses these.
 	servers   []autopilot.Server // those that exist, as they should be listed
@@ -112,7 +112,7 @@ type appointment struct {
 func simulate(t *testing.T, plan schedule, twin bool, totals *report, result *outage) {
 	s := &simulation{
 		schedule: plan, t: t, twin: twin, totals: totals, start: time.Now(),
-		truth:     truth{writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}},
+		truth:     newTruth(),
 		displaced: map[raft.ServerID]fault{}, hopeless: map[int]bool{}, knowledge: map[raft.ServerID]*knowledge{},
 	}
 	defer s.printTrace()
@@ -161,6 +161,7 @@ func (s *simulation) runUntil(end time.Duration) {
 		}
 		if s.watchMajority(); !s.twin {
 			s.truth.noteQueues(s.c.Nodes())
+			s.truth.noteConfigurations(s.c.Nodes())
 			s.watchResignations()
 			s.watchWrites()
 		}

@@ -77,17 +77,28 @@ func (fs faults) names() (names []string) {
 
 // truth is what no leader knows: the faults, and what each disk really holds.
 type truth struct {
-	mu     sync.Mutex
-	faults []*fault
-	writes map[raft.ServerID][]write
-	proofs map[raft.ServerID]write // the entry that each leader last asked for with a barrier
-	queues map[*cluster.Node]queue
+	mu             sync.Mutex
+	faults         []*fault
+	writes         map[raft.ServerID][]write
+	proofs         map[raft.ServerID]write // the entry that each leader last asked for with a barrier
+	configurations map[raft.ServerID][]configuration
+	queues         map[*cluster.Node]queue
+}
+
+func newTruth() *truth {
+	return &truth{writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}, configurations: map[raft.ServerID][]configuration{}}
 }
 
 // A write put the entries up to an index on a disk.
 type write struct {
 	at          time.Time
 	index, term uint64
+}
+
+// A configuration is the members that a server went by from some time on.
+type configuration struct {
+	from    time.Time
+	members []raft.Server
 }
 
 // A queue tells since when entries have waited for an FSM that has a fault, and since when so many
@@ -159,6 +170,28 @@ func (t *truth) holders(members []raft.Server, index, term uint64) map[raft.Serv
 		}
 	}
 	return stored
+}
+
+func (t *truth) noteConfigurations(nodes []*cluster.Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, n := range nodes {
+		if past, members := t.configurations[n.ID], membersOf(n); len(past) == 0 || !slices.Equal(past[len(past)-1].members, members) {
+			t.configurations[n.ID] = append(past, configuration{time.Now(), members})
+		}
+	}
+}
+
+// configurationsSince returns those that a server has gone by at any moment from then on.
+func (t *truth) configurationsSince(id raft.ServerID, then time.Time) (all [][]raft.Server) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range slices.Backward(t.configurations[id]) {
+		if all = append(all, c.members); c.from.Before(then) {
+			break
+		}
+	}
+	return all
 }
 
 func (t *truth) noteQueues(nodes []*cluster.Node) {

@@ -1,6 +1,7 @@
 package safety_test
 
 import (
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -28,7 +29,9 @@ func (s *simulation) watchVerdicts() {
 	history := s.truth.history()
 	lasting, recent := history.throughout(then), history.since(then.Add(-toResume))
 	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(threshold)) })
-	busy := !most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
+	busy := slices.ContainsFunc(s.truth.configurationsSince(leader.ID, then), func(members []raft.Server) bool {
+		return !most(members, func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
+	})
 	for _, srv := range state.Servers {
 		n := s.c.Node(srv.ID)
 		reached := !recent.part(leader.ID, srv.ID) && !recent.harm(srv.ID, down|slowLink) && !recent.harm(leader.ID, slowLink) && srv.WatchedSince.Before(then)
@@ -37,7 +40,8 @@ func (s *simulation) watchVerdicts() {
 		case !reached:
 		case srv.Responsive && asked && lasting.harm(srv.ID, hungDisk|fullDisk):
 			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, toNotice)
-		case srv.Healthy && !busy && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
+		// A heartbeat of a new term waits for the disk.
+		case srv.Healthy && !busy && !recent.harm(srv.ID, badDisk) && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
 			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
 		case (srv.Stalled || srv.Backlogged) && !recent.harm(srv.ID, anyHarm):
 			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
