@@ -25,7 +25,7 @@ func (e *executor) prove(o *observation, step Step) bool {
 		at.askedAt = s.Time
 	}
 	reason := t.unproven(s, e.proof)
-	if reason == "" && at.index != 0 && t.configReplicated(s) && (!at.readsDelegate() || o.readLately()) {
+	if reason == "" && at.index != 0 && t.configReplicated(s) && t.backlogHeard(s) && (!at.readsDelegate() || o.readLately()) {
 		return true
 	}
 

@@ -116,3 +116,9 @@ func (t trial) configReplicated(s *State) bool {
 	}
 	return true
 }
+
+// backlogHeard reports whether the server that is to lead has had the time to tell of a backlog. Only its
+// reply to a heartbeat does, and a new leader's first replies may be to appends. A trial begins with one.
+func (t trial) backlogHeard(s *State) bool {
+	return t.action != ActionTransfer || !t.since.Before(s.watchedEnoughAt(t.server)) || s.Time.Sub(t.since) >= s.Config.checkInterval()
+}
