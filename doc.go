@@ -1,9 +1,11 @@
 // Package autopilot manages the membership of a hashicorp/raft cluster. It adds the servers that
 // the application lists, gives them a vote once they are stable, and prunes stale and failed ones,
-// under a guard that refuses any change that could cost a quorum.
+// under a guard: no vote moves until a majority of those that will vote has just stored an entry. A
+// server that fails after that can still take the quorum with it; docs/safety.md has the limits.
 //
 //	mon := monitor.Wrap(transport)
-//	r, err := raft.NewRaft(conf, fsm, logs, stable, snaps, mon.Transport())
+//	watched, err := mon.WatchDisk(logs, stable)
+//	r, err := raft.NewRaft(conf, fsm, watched, stable, snaps, mon.Transport())
 //	pilot, err := autopilot.New(r, delegate, mon)
 //	go pilot.Run(ctx) // on every server; it acts only while this one leads
 //

@@ -7,8 +7,9 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// A Promoter decides who may vote and who should. It states a goal and the autopilot finds a safe
-// way there, so no Promoter can cost a quorum.
+// A Promoter decides who may vote and who should. It states a goal, and each step toward that
+// passes the same guard whatever the goal is. The guard keeps a working majority and MinQuorum. It does
+// not judge the goal: a Promoter can put every vote in one zone, or move votes for ever.
 //
 // Its methods must be pure: no clock, I/O or waiting, and equal results for equal input. They must
 // not change the Tags they are given, or keep State.Servers after they return.

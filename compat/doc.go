@@ -13,7 +13,7 @@
 // This package decides nothing. It shows the core the application's list as a Delegate, its
 // statistics as a Monitor and the changes that its Promoter wants as a Proposal. So every change,
 // those of [Autopilot.AddServer] and [Autopilot.RemoveServer] too, passes the core's guard, which
-// refuses whatever could cost a quorum. The log and the errors give the reasons.
+// refuses what would leave no working majority. The log and the errors give the reasons.
 //
 // Three names are new, and lead on to the rest of the module. [WithMonitor] takes health from raft's
 // own traffic. [Autopilot.Core] has the Holds and forecasts, and with [Autopilot.ConfigStore] it is

@@ -8,7 +8,7 @@ import (
 )
 
 // A Promoter decides who should vote and lead. It is asked again after each change, and the guard
-// holds what is unsafe, so no Promoter can cost a quorum.
+// holds any step that would leave no working majority, or fewer voters than MinQuorum.
 //
 // Its methods are called one at a time, also for forecasts and while reconciliation is disabled.
 // They must not wait, and must not edit the Config or the State.
