@@ -21,7 +21,8 @@ import (
 
 // Monitor listens to a raft transport. It is an autopilot.Monitor.
 type Monitor struct {
-	linkEnd
+	linkEnd //nolint:unused // link.Of uses it
+
 	inner  raft.Transport
 	local  raft.ServerAddress
 	ballot ballot
@@ -36,7 +37,7 @@ type Monitor struct {
 }
 
 // linkEnd is how the autopilot that is given a Monitor finds its link.
-type linkEnd = link.End
+type linkEnd = link.End //nolint:unused // likewise
 
 type watcher struct{ autopilot.Reporter }
 

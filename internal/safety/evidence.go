@@ -14,7 +14,7 @@ import (
 
 // countBacklogs starts and stops the clocks of the backlogs, which count while most voters have none.
 func (o *Oracle) countBacklogs() {
-	count := !o.busy && 2*o.count(func(n *node) bool { return n.votes && !(n.backlogged && n.answers) }) > o.voters()
+	count := !o.busy && 2*o.count(func(n *node) bool { return n.votes && (!n.backlogged || !n.answers) }) > o.voters()
 	for _, n := range o.servers {
 		if !count || !n.backlogged || !n.answers {
 			n.counted = time.Time{}
