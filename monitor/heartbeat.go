@@ -25,7 +25,7 @@ const (
 // withQuestion returns the heartbeat to send to p. Raft uses its own again, so that stays as it is.
 func (p *peer) withQuestion(req *raft.AppendEntriesRequest) *raft.AppendEntriesRequest {
 	var text string
-	if limit := link.Of(p.monitor).DiskCheckLimit(); limit > 0 {
+	if limit := link.Of(p.monitor).DiskCheckLimit(); limit > 0 && !p.skipsDiskCheck() {
 		text = diskCheck + limit.String()
 	} else if backlogged, _ := link.Of(p.monitor).Backlogged(); backlogged && !p.tellsOfBacklog() {
 		text = backlogKnown
@@ -60,6 +60,14 @@ func (p *peer) readBit(req *raft.AppendEntriesRequest, set bool) {
 	case set && !p.retired.Load():
 		link.Of(p.monitor).PassDiskCheck(p.id)
 	}
+}
+
+// skipsDiskCheck leaves every other heartbeat free for a server to tell that its backlog has ended.
+func (p *peer) skipsDiskCheck() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.skipped = p.stats.Backlogged && !p.skipped
+	return p.skipped
 }
 
 func (p *peer) tellsOfBacklog() bool {

@@ -29,6 +29,7 @@ type peer struct {
 	rawAddr       []byte          // stats.Address as it came
 	usurper       raft.ServerID   // who sent the last reply, if not this server
 	answered      bool            // the last call was answered by this server
+	skipped       bool            // the disk check, at the last heartbeat
 	failures      int             // of appends, in a row
 	stall         stall
 	install       *install // the snapshot under way
