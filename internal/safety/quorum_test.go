@@ -91,6 +91,8 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	now := s.truth.inForce()
 	ailing := now.harm(leader.ID, badDisk|badFSM)
 	switch {
+	case slices.ContainsFunc(sound, s.truth.loops):
+		return "raft sends one of it the same snapshot again and again"
 	case ailing && window.harm("", paused):
 		return "an operator has paused the autopilot"
 	case ailing && slices.ContainsFunc(state.Holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign && !h.Until.IsZero() }):
@@ -148,10 +150,14 @@ func refusal(candidate *cluster.Node, voter raft.Server, group []*cluster.Node) 
 	return ""
 }
 
-// lostForGood reports whether raft can elect nobody although every fault has ended. That may happen
-// only where a server was destroyed or moved.
+// lostForGood reports whether raft can commit nothing more although every fault has ended, and names the
+// cause. That it can elect nobody may happen only where a server was destroyed or moved.
 func (s *simulation) lostForGood() bool {
 	up := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() })
+	if i := slices.IndexFunc(up, s.truth.loops); i >= 0 {
+		s.explainLoss("raft sends a voter the same snapshot without end", "it is %s", up[i].ID)
+		return true
+	}
 	why, stranded := s.stranded(up)
 	if !stranded || s.leader() != nil {
 		return false
@@ -169,9 +175,14 @@ func (s *simulation) lostForGood() bool {
 		s.fail("the quorum is lost for good, and no server was destroyed or moved: %s", strings.Join(why, "; "))
 		return true
 	}
-	s.explain("quorum lost for good, as a voter was destroyed or moved", "after %q, %s", culprits.names(), strings.Join(why, "; "))
+	s.explainLoss("a voter was destroyed or moved", "after %q, %s", culprits.names(), strings.Join(why, "; "))
+	return true
+}
+
+// explainLoss also has the whole trace printed.
+func (s *simulation) explainLoss(cause, format string, args ...any) {
+	s.explain("quorum lost for good: "+cause, format, args...)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.noted = true
-	return true
 }

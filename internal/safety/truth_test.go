@@ -141,6 +141,20 @@ func (t *truth) firstWrite(id raft.ServerID, met func(write) bool) (write, bool)
 	return write{}, false
 }
 
+// loops reports whether raft sends a server one snapshot again and again. Version 1.7.3 does when more
+// entries than TrailingLogs follow the snapshot there, until the leader has committed enough for a new one.
+func (t *truth) loops(n *cluster.Node) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	const often = 100
+	writes := t.writes[n.ID]
+	if len(writes) < often || time.Since(writes[len(writes)-1].at) > time.Second {
+		return false
+	}
+	writes = writes[len(writes)-often:]
+	return !slices.ContainsFunc(writes, func(w write) bool { return w.index != writes[0].index })
+}
+
 func (t *truth) noteProof(leader *cluster.Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
