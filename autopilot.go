@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -102,6 +103,7 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	}
 	if wrapped, ok := m.(link.Holder); ok {
 		a.link = link.Of(wrapped)
+		a.link.SetMembers(func() []raft.Server { return raftops.Members(r) })
 	}
 	return a, nil
 }
@@ -117,6 +119,10 @@ func (a *Autopilot) Run(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	calls := new(call.Group)
+	var logging sync.WaitGroup
+	if a.link.History.Opened() {
+		logging.Go(func() { a.logStanding(ctx) })
+	}
 	if a.gauge != nil {
 		a.link.SetGauge(func() bool { return a.gauge.Level(ctx) != backlog.None })
 	}
@@ -125,6 +131,7 @@ func (a *Autopilot) Run(ctx context.Context) error {
 		a.link.SetGauge(nil)
 		a.current.Store(nil)
 		calls.Drain()
+		logging.Wait()
 		a.running.Store(false)
 		a.changed.Raise()
 	}()

@@ -24,6 +24,7 @@ type selfWatch struct {
 // readSelf sets the leader's own facts, and those of the others that only it can ask for.
 func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	s, w := &o.state, &o.self
+	s.Strangers = strangersIn(&w.link.History)
 	leader := s.find(s.Leader)
 	if leader == nil {
 		return

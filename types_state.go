@@ -21,6 +21,8 @@ type State struct {
 	Elected time.Time `json:"elected,omitzero"`
 	// LastLeader is the leader before this one, if this server knew it.
 	LastLeader raft.ServerID `json:"last_leader,omitempty"`
+	// Strangers has the servers of other clusters that any member has met lately.
+	Strangers []Stranger `json:"strangers,omitempty"`
 	// Busy means that the leader's FSM works through a backlog, and no majority of the voters is known to
 	// have none. No backlog counts against a server then.
 	Busy bool `json:"busy,omitempty"`
@@ -268,7 +270,7 @@ func (s State) find(id raft.ServerID) *ServerState {
 
 // clone returns a State that shares nothing a caller could change.
 func (s State) clone() State {
-	s.Config = s.Config.clone()
+	s.Config, s.Strangers = s.Config.clone(), slices.Clone(s.Strangers)
 	s.Servers = slices.Clone(s.Servers)
 	for i := range s.Servers {
 		s.Servers[i].Server = s.Servers[i].clone()

@@ -17,6 +17,8 @@ type ballot struct {
 	mu      sync.Mutex
 	term    uint64
 	counted map[raft.ServerID]bool // has every voter that was asked
+	round   *round                 // the latest
+	led     uint64                 // the highest term given to mayStore
 }
 
 func (b *ballot) ask(id raft.ServerID, term uint64) {

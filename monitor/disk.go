@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,19 +12,27 @@ import (
 	"github.com/autopilot/autopilot/internal/link"
 )
 
-// WatchDisk lets a leader whose disk hangs give way. Give raft the LogStore that it returns in place
-// of logs, on every server.
+// WatchDisk guards against a disk that hangs, and one that has been wiped. Call it on every server before
+// raft.NewRaft, and give raft the LogStore that it returns in place of logs.
 //
-// Such a leader cannot hand over, and its heartbeats keep the others from electing one of themselves.
+// A server that starts with no state may have forgotten what it acknowledged. Until a leader has brought
+// it up to date, its vote counts only in an election in which every voter grants. So a new cluster forms
+// once all of its first voters are up.
+//
+// A leader whose disk hangs cannot hand over, and its heartbeats keep the others from electing one of themselves.
 // Once a write to logs has hung for StallThreshold, it asks them each to write one key to their
 // stable stores. If a majority does so at once, it goes silent.
 func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.LogStore, error) {
 	if logs == nil || stable == nil {
 		return nil, errors.New("monitor: WatchDisk needs both the LogStore and the StableStore")
 	}
-	d := &disk{LogStore: logs, stable: stable, link: link.Of(m)}
+	d := &disk{LogStore: logs, stable: stable, link: link.Of(m), monitor: m}
 	if !m.disk.CompareAndSwap(nil, d) {
 		return nil, errors.New("monitor: WatchDisk has been called already; wrap a new transport for each raft")
+	}
+	if err := m.book().Open(logs, stable); err != nil {
+		m.disk.Store(nil)
+		return nil, fmt.Errorf("monitor: %w", err)
 	}
 	return d, nil
 }
@@ -37,6 +46,7 @@ type disk struct {
 	raft.LogStore
 	stable  raft.StableStore
 	link    *link.Link
+	monitor *Monitor
 	failing atomic.Bool // the last write to the log did
 
 	mu       sync.Mutex
@@ -45,19 +55,39 @@ type disk struct {
 }
 
 func (d *disk) StoreLog(log *raft.Log) error {
-	return d.timed(func() error { return d.LogStore.StoreLog(log) })
+	return d.timed(log.Term, func() error { return d.LogStore.StoreLog(log) })
 }
 
 func (d *disk) StoreLogs(logs []*raft.Log) error {
-	return d.timed(func() error { return d.LogStore.StoreLogs(logs) })
+	if len(logs) == 0 {
+		return d.LogStore.StoreLogs(logs)
+	}
+	return d.timed(logs[len(logs)-1].Term, func() error { return d.LogStore.StoreLogs(logs) })
 }
 
-func (d *disk) timed(write func() error) error {
+func (d *disk) timed(term uint64, write func() error) error {
+	if err := d.monitor.checkOwnEntry(term); err != nil {
+		return err
+	}
 	d.link.SetWriting(true)
 	defer d.link.SetWriting(false)
 	err := write()
 	d.failing.Store(err != nil)
+	if err == nil && term > 1 && !d.monitor.book().Record().Partial { // nobody has sent it the entry
+		d.monitor.noteLeading(term)
+	}
 	return err
+}
+
+// lastConfiguration returns the members in the last configuration that is still in the log, or nil.
+func (d *disk) lastConfiguration() []raft.Server {
+	var entry raft.Log
+	for i, err := d.LastIndex(); err == nil && i > 0; i-- {
+		if err = d.GetLog(i, &entry); err == nil && entry.Type == raft.LogConfiguration {
+			return raft.DecodeConfiguration(entry.Data).Servers
+		}
+	}
+	return nil
 }
 
 // IsMonotonic passes on raft.MonotonicLogStore, by which raft knows not to leave a gap in the log.

@@ -38,7 +38,7 @@ func TestWatchDisk(t *testing.T) {
 	assert.True(t, logs.(raft.MonotonicLogStore).IsMonotonic())
 }
 
-// A countingStore counts the writes to its stable store, and can fail those to its log.
+// A countingStore counts the disk checks, and can fail those to its log.
 type countingStore struct {
 	*raft.InmemStore
 	sets atomic.Int32
@@ -46,7 +46,9 @@ type countingStore struct {
 }
 
 func (s *countingStore) Set(key, value []byte) error {
-	s.sets.Add(1)
+	if string(key) == "autopilot-disk-check" {
+		s.sets.Add(1)
+	}
 	return s.InmemStore.Set(key, value)
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/history"
 	"github.com/autopilot/autopilot/internal/link"
 )
 
@@ -22,24 +23,20 @@ const (
 	backlogKnown = "autopilot:backlog-known"
 )
 
-// withQuestion returns the heartbeat to send to p. Raft uses its own again, so that stays as it is.
-func (p *peer) withQuestion(req *raft.AppendEntriesRequest) *raft.AppendEntriesRequest {
-	var text string
+// question returns what to ask p in a heartbeat's field, or the field as it is.
+func (p *peer) question(field []byte) []byte {
 	if limit := link.Of(p.monitor).DiskCheckLimit(); limit > 0 && !p.skipsDiskCheck() {
-		text = diskCheck + limit.String()
-	} else if backlogged, _ := link.Of(p.monitor).Backlogged(); backlogged && !p.tellsOfBacklog() {
-		text = backlogKnown
-	} else {
-		return req
+		return []byte(diskCheck + limit.String())
 	}
-	asking := *req
-	asking.Leader = []byte(text) //nolint:staticcheck // deprecated, and so free
-	return &asking
+	if backlogged, _ := link.Of(p.monitor).Backlogged(); backlogged && !p.tellsOfBacklog() {
+		return []byte(backlogKnown)
+	}
+	return field
 }
 
-// question returns what a heartbeat asks, if anything, with the limit of a diskCheck.
-func question(req *raft.AppendEntriesRequest) (asked string, limit time.Duration) {
-	field := req.Leader //nolint:staticcheck // likewise
+// questionIn returns what a heartbeat asks, if anything, with the limit of a diskCheck.
+func questionIn(req *raft.AppendEntriesRequest) (asked string, limit time.Duration) {
+	field, _ := untagged(req.Leader) //nolint:staticcheck // deprecated, and so free
 	if text, found := bytes.CutPrefix(field, []byte(diskCheck)); found {
 		limit, _ = time.ParseDuration(string(text)) // no write passes a limit of 0
 		return diskCheck, limit
@@ -52,7 +49,7 @@ func question(req *raft.AppendEntriesRequest) (asked string, limit time.Duration
 
 // readBit takes in the answer that the reply to a heartbeat carries.
 func (p *peer) readBit(req *raft.AppendEntriesRequest, set bool) {
-	switch asked, _ := question(req); {
+	switch asked, _ := questionIn(req); {
 	case asked == "":
 		p.stats.Backlogged = set
 	case asked == backlogKnown:
@@ -76,34 +73,37 @@ func (p *peer) tellsOfBacklog() bool {
 	return p.stats.BacklogKnown || p.stats.Backlogged
 }
 
-// SetHeartbeatHandler has raft's replies to heartbeats carry the bit.
+// SetHeartbeatHandler has heartbeats pass the gate, though they bypass raft's loop.
 func (t transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 	if handle == nil {
 		t.Transport.SetHeartbeatHandler(nil)
 		return
 	}
-	t.Transport.SetHeartbeatHandler(func(rpc raft.RPC) {
-		req, ok := rpc.Command.(*raft.AppendEntriesRequest)
-		if !ok || !t.monitor.bit(req) {
-			handle(rpc)
-			return
+	t.Transport.SetHeartbeatHandler(func(rpc raft.RPC) { t.monitor.admit(rpc, handle) })
+}
+
+// heartbeatFinisher has the reply carry the bit, and a note if the leader has use for one.
+func (m *Monitor) heartbeatFinisher(req *raft.AppendEntriesRequest, own note, leader history.Identity) func(raft.RPCResponse) {
+	if leader.Name != "" {
+		for _, s := range m.book().Strangers() {
+			own.Strangers = append(own.Strangers, sighting{s.Address, s.Identity, time.Since(s.At)})
 		}
-		// Raft answers before it returns, or not at all if it has shut down.
-		replies := make(chan raft.RPCResponse, 1)
-		handle(raft.RPC{Command: req, RespChan: replies})
-		select {
-		case reply := <-replies:
-			if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok {
-				resp.NoRetryBackoff = true
+	}
+	bit, noted := m.bit(req), leader.Provisional || len(own.Strangers) > 0
+	if !bit && !noted {
+		return nil
+	}
+	return func(reply raft.RPCResponse) {
+		if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok {
+			if resp.NoRetryBackoff = bit; noted {
+				own.addTo(&resp.RPCHeader)
 			}
-			rpc.RespChan <- reply
-		default:
 		}
-	})
+	}
 }
 
 func (m *Monitor) bit(req *raft.AppendEntriesRequest) bool {
-	asked, limit := question(req)
+	asked, limit := questionIn(req)
 	if asked == diskCheck {
 		d := m.disk.Load()
 		return d != nil && d.check(limit)

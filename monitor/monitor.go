@@ -2,12 +2,14 @@
 //
 // [Wrap] learns that from the replies to raft's own heartbeats and appends, and sends nothing
 // itself. It also keeps raft from counting a stranger at a member's address as that member, and with
-// [Monitor.WatchDisk] it lets a leader whose disk hangs give way. [Poll] is for applications that would
-// rather ask each server through an RPC of their own.
+// [Monitor.WatchDisk] it lets a leader whose disk hangs give way, and keeps a wiped disk from electing
+// a leader that lacks acknowledged writes. [Monitor.SetIdentity] keeps other clusters out. [Poll] is for
+// applications that would rather ask each server through an RPC of their own.
 package monitor
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -28,6 +30,12 @@ type Monitor struct {
 	ballot ballot
 	disk   atomic.Pointer[disk] // nil until WatchDisk
 
+	self     atomic.Pointer[raft.ServerID] // nil until raft has made a call
+	gateOnce sync.Once
+	admitted chan raft.RPC
+	closed   chan struct{}
+	close    func()
+
 	watchers atomic.Pointer[[]*watcher] // replaced, never changed
 
 	mu      sync.RWMutex
@@ -43,7 +51,8 @@ type watcher struct{ autopilot.Reporter }
 
 // Wrap returns a Monitor for a transport. Give raft the Monitor's Transport in place of inner.
 func Wrap(inner raft.Transport) *Monitor {
-	m := &Monitor{inner: inner, local: inner.LocalAddr(), peers: map[raft.ServerID]*peer{}}
+	m := &Monitor{inner: inner, local: inner.LocalAddr(), peers: map[raft.ServerID]*peer{}, admitted: make(chan raft.RPC), closed: make(chan struct{})}
+	m.close = sync.OnceFunc(func() { close(m.closed) })
 	m.watchers.Store(new([]*watcher))
 	return m
 }
@@ -62,7 +71,7 @@ func (m *Monitor) Transport() raft.Transport {
 func (m *Monitor) Watch(ctx context.Context, r autopilot.Reporter) {
 	w := &watcher{r}
 	m.editWatchers(func(ws []*watcher) []*watcher { return append(ws, w) })
-	<-ctx.Done()
+	m.settleIdentity(ctx, r)
 	m.editWatchers(func(ws []*watcher) []*watcher {
 		return slices.DeleteFunc(ws, func(other *watcher) bool { return other == w })
 	})
@@ -111,6 +120,37 @@ func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64
 // EncodePeer gives the address that a raft.ServerAddressProvider would use in its place.
 func (m *Monitor) loopsBack(id raft.ServerID, target raft.ServerAddress) bool {
 	return target == m.local && m.inner.DecodePeer(m.inner.EncodePeer(id, target)) == m.local
+}
+
+// mayCall returns an error for a call that would come back to this server.
+func (m *Monitor) mayCall(id raft.ServerID, target raft.ServerAddress) error {
+	if m.loopsBack(id, target) {
+		return fmt.Errorf("asked %q at %s, which is this server's own address", id, target)
+	}
+	return nil
+}
+
+// mayReach is mayCall for a leader, which also knows who has last replied at an address.
+func (m *Monitor) mayReach(id raft.ServerID, target raft.ServerAddress) error {
+	if p := m.known(id); p != nil && p.address == target {
+		if other := p.usurperID(); other != "" && !m.countsAtOtherAddress(other) {
+			return wrongReplier(id, other)
+		}
+	}
+	return m.mayCall(id, target)
+}
+
+// noteSelf learns this server's ID from a request of its own.
+func (m *Monitor) noteSelf(h *raft.RPCHeader) {
+	if m.self.Load() == nil && len(h.ID) > 0 {
+		id := raft.ServerID(h.ID)
+		m.self.Store(&id)
+	}
+}
+
+func (m *Monitor) isSelf(id []byte) bool {
+	self := m.self.Load()
+	return self != nil && string(*self) == string(id)
 }
 
 // known returns the record of a server that raft has called in its latest term as leader, or nil.

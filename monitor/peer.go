@@ -32,6 +32,7 @@ type peer struct {
 	skipped       bool            // the disk check, at the last heartbeat
 	failures      int             // of appends, in a row
 	stall         stall
+	identity      string   // that it has said it has stored
 	install       *install // the snapshot under way
 	installFailed bool     // an install counted as contact and failed, and nothing has replied since
 }
@@ -40,6 +41,21 @@ type peer struct {
 type mark struct {
 	match   uint64
 	install *install // if its data was flowing
+	note    note     // on the reply to a heartbeat
+}
+
+// outgoing returns the append or the heartbeat to send. Raft uses its own again, so that stays as it is.
+func (p *peer) outgoing(req *raft.AppendEntriesRequest) *raft.AppendEntriesRequest {
+	field := req.Leader //nolint:staticcheck // deprecated, and so free
+	if isHeartbeat(req) && len(req.Addr) > 0 {
+		field = p.question(field)
+	}
+	if field = p.monitor.tag(&req.RPCHeader, field); bytes.Equal(field, req.Leader) { //nolint:staticcheck // likewise
+		return req
+	}
+	own := *req
+	own.Leader = field //nolint:staticcheck // likewise
+	return &own
 }
 
 // send notes a heartbeat or an append that is about to go out.
@@ -49,7 +65,7 @@ func (p *peer) send(req *raft.AppendEntriesRequest) mark {
 	if len(req.Entries) > 0 {
 		p.stall.send(req, time.Now())
 	}
-	return mark{p.stats.LastIndex, p.install}
+	return mark{match: p.stats.LastIndex, install: p.install}
 }
 
 // isHeartbeat tells heartbeats from appends. Their Success says nothing about the log.
@@ -67,7 +83,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	heartbeat := isHeartbeat(req)
 	p.answered = false
 	if err != nil {
-		if heartbeat {
+		if p.monitor.noteRefusal(p.address, err); heartbeat {
 			p.stall.heartbeatFailed()
 			p.stats.BacklogKnown = false // it may come back as another release
 		} else if p.failures++; p.failures >= backsOffAfter {
@@ -92,6 +108,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	if heartbeat {
 		p.stall.heartbeatAnswered(now)
 		p.readBit(req, resp.NoRetryBackoff)
+		p.identity = before.note.Name
 	} else {
 		p.stall.appendAnswered(req, resp, now)
 		p.failures = 0
@@ -124,11 +141,19 @@ func (p *peer) identify(h *raft.RPCHeader) bool {
 	return true
 }
 
-func (p *peer) usurped() bool {
+func (p *peer) storedIdentity() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.usurper != ""
+	return p.identity
 }
+
+func (p *peer) usurperID() raft.ServerID {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.usurper
+}
+
+func (p *peer) usurped() bool { return p.usurperID() != "" }
 
 func (p *peer) answersAtOwnAddress() bool {
 	p.mu.Lock()

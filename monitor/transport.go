@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"errors"
 	"io"
 	"sync"
 
@@ -19,23 +20,33 @@ type preVoteTransport struct {
 }
 
 func (t preVoteTransport) RequestPreVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestPreVoteRequest, resp *raft.RequestPreVoteResponse) error {
-	t.monitor.ballot.ask(id, req.Term)
-	if err := t.preVote.RequestPreVote(id, target, req, resp); err != nil {
-		return err
-	}
-	return t.monitor.ballot.check(id, req.Term, &resp.RPCHeader, false)
+	return t.monitor.askForVote(id, target, req.Term, false, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+		return t.preVote.RequestPreVote(id, target, req, resp)
+	})
 }
 
 func (t transport) RequestVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
-	t.monitor.ballot.ask(id, req.Term)
-	if err := t.Transport.RequestVote(id, target, req, resp); err != nil {
+	own := *req                                                  // raft sends the same one to every voter
+	own.Candidate = t.monitor.tag(&req.RPCHeader, req.Candidate) //nolint:staticcheck // deprecated, and so free
+	return t.monitor.askForVote(id, target, req.Term, true, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+		return t.Transport.RequestVote(id, target, &own, resp)
+	})
+}
+
+func (t transport) TimeoutNow(id raft.ServerID, target raft.ServerAddress, req *raft.TimeoutNowRequest, resp *raft.TimeoutNowResponse) error {
+	if err := t.monitor.mayReach(id, target); err != nil {
 		return err
 	}
-	return t.monitor.ballot.check(id, req.Term, &resp.RPCHeader, true)
+	own := *req
+	own.Addr = t.monitor.tag(&req.RPCHeader, req.Addr)
+	err := t.Transport.TimeoutNow(id, target, &own, resp)
+	t.monitor.noteRefusal(target, err)
+	return err
 }
 
 // Close implements raft.WithClose, so that raft's Shutdown still closes the inner transport.
 func (t transport) Close() error {
+	t.monitor.close()
 	if c, ok := t.Transport.(raft.WithClose); ok {
 		return c.Close()
 	}
@@ -43,33 +54,44 @@ func (t transport) Close() error {
 }
 
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
-	if err := t.monitor.awaitVoice(); err != nil {
+	m := t.monitor
+	if err := m.awaitVoice(); err != nil {
 		return err
 	}
-	p := t.monitor.peer(id, target, req.Term)
-	if isHeartbeat(req) && len(req.Addr) > 0 {
-		req = p.withQuestion(req)
+	p := m.peer(id, target, req.Term)
+	if !isHeartbeat(req) {
+		m.noteLeading(req.Term)
 	}
+	req = p.outgoing(req)
 	before := p.send(req)
-	if t.monitor.loopsBack(id, target) { // a leader that hears from itself steps down
+	if m.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
 		p.recordAppend(req, resp, nil, before)
 		return wrongReplier(id, raft.ServerID(req.ID))
 	}
 	err := t.Transport.AppendEntries(id, target, req, resp)
+	if err == nil && isHeartbeat(req) {
+		before.note, err = m.readNote(target, &resp.RPCHeader)
+	}
 	p.recordAppend(req, resp, err, before)
-	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !t.monitor.countsAtOtherAddress(raft.ServerID(replier)) {
+	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !m.countsAtOtherAddress(raft.ServerID(replier)) {
 		return wrongReplier(id, raft.ServerID(replier))
 	}
 	return err
 }
 
+// InstallSnapshot would roll back the FSM of a leader that sent it to itself. The reply does not tell
+// who took it, so it goes only where the last reply was one that counts.
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
-	if err := t.monitor.awaitVoice(); err != nil {
+	p := t.monitor.peer(id, target, req.Term)
+	if err := errors.Join(t.monitor.awaitVoice(), t.monitor.mayReach(id, target)); err != nil {
 		return err
 	}
-	in := &install{Reader: data, peer: t.monitor.peer(id, target, req.Term), unread: req.Size}
-	err := t.Transport.InstallSnapshot(id, target, req, resp, in)
+	own := *req
+	own.Leader = t.monitor.tag(&req.RPCHeader, req.Leader)
+	in := &install{Reader: data, peer: p, unread: req.Size}
+	err := t.Transport.InstallSnapshot(id, target, &own, resp, in)
+	t.monitor.noteRefusal(target, err)
 	in.finish(req, resp, err)
 	return err
 }
@@ -107,6 +129,7 @@ func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.Appe
 	if err := p.peer.monitor.awaitVoice(); err != nil {
 		return nil, err
 	}
+	req = p.peer.outgoing(req)
 	p.peer.send(req)
 	return p.inner.AppendEntries(req, resp)
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/history"
 )
 
 // An End gives the type that embeds it a Link, and adds nothing to its API.
@@ -25,6 +27,9 @@ func Of(h Holder) *Link { return h.link() }
 
 // A Link is safe for concurrent use. Its zero value tells of no trouble.
 type Link struct {
+	History history.Book
+
+	members    atomic.Pointer[func() []raft.Server]
 	backlogged atomic.Pointer[func() bool]
 	silence    atomic.Pointer[<-chan struct{}]
 
@@ -32,6 +37,17 @@ type Link struct {
 	writingSince time.Time
 	limit        time.Duration // of the disk checks that are asked for; 0 if none are
 	passed       map[raft.ServerID]time.Time
+}
+
+// SetMembers has Members ask f.
+func (l *Link) SetMembers(f func() []raft.Server) { l.members.Store(&f) }
+
+// Members returns raft's latest configuration, or nil if there is no autopilot to tell.
+func (l *Link) Members() []raft.Server {
+	if f := l.members.Load(); f != nil {
+		return (*f)()
+	}
+	return nil
 }
 
 // SetGauge has Backlogged ask f, or nothing if f is nil.

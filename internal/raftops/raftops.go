@@ -7,6 +7,7 @@ package raftops
 
 import (
 	"context"
+	"strconv"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -44,4 +45,22 @@ func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Futu
 		}
 	}
 	return true
+}
+
+// LastEntry returns the index and the term of a server's last entry, or of its snapshot if that is later.
+// The term is 0 if r does not show its Stats.
+func LastEntry(r interface{ LastIndex() uint64 }) (index, term uint64) {
+	shown, ok := r.(interface{ Stats() map[string]string })
+	if !ok {
+		return r.LastIndex(), 0
+	}
+	stats := shown.Stats()
+	figure := func(name string) uint64 {
+		n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
+		return n
+	}
+	if figure("last_snapshot_index") > figure("last_log_index") {
+		return figure("last_snapshot_index"), figure("last_snapshot_term")
+	}
+	return figure("last_log_index"), figure("last_log_term")
 }

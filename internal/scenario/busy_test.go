@@ -66,12 +66,12 @@ func TestClusterThatIsSlowEverywhereIsLeftAloneAndCanBeOperated(t *testing.T) {
 	}
 }
 
-// Raft's in-memory transport cannot carry a follower's backlog. Nor can an earlier release, or a Poll
+// Without WatchDisk, raft's in-memory transport cannot carry a follower's backlog. Nor can an earlier release, or a Poll
 // that does not ask for it.
 func TestLeaderThatCannotSeeTheOthersFSMsGivesWayOnlyIfItsOwnIsStuck(t *testing.T) {
 	t.Parallel()
 	for name, o := range map[string]cluster.Options{
-		"in memory":                  {},
+		"in memory":                  {UnwatchedDisks: true},
 		"the others do not tell yet": {Pipes: true, Unmanaged: []raft.ServerID{"b", "c"}},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -46,7 +46,7 @@ type Options struct {
 	// Pipes has the nodes talk through raft's NetworkTransport over connections in memory, which
 	// also works in virtual time.
 	Pipes bool
-	// UnwatchedDisks leaves out the call of Monitor.WatchDisk.
+	// UnwatchedDisks leaves out the calls of Monitor.WatchDisk and SetIdentity.
 	UnwatchedDisks bool
 	// Raft changes raft's default configuration.
 	Raft func(*raft.Config)

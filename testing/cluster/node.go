@@ -55,7 +55,9 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	store := newStore(n, &c.disks, o.AfterStore)
 	logs := raft.LogStore(store)
 	if !o.UnwatchedDisks {
-		logs, err = n.Monitor.WatchDisk(store, store)
+		if logs, err = n.Monitor.WatchDisk(store, store); err == nil {
+			err = n.Monitor.SetIdentity("test")
+		}
 	}
 	if err == nil {
 		n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), logs, store, store, n.Monitor.Transport())
@@ -77,7 +79,8 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 			running.Wait()
 			// Raft never answers a future that is between the log and the FSM when it shuts down.
 			time.Sleep(10 * time.Millisecond)
-			_ = n.Raft.Shutdown().Error() // always nil
+			_ = n.Raft.Shutdown().Error()                      // always nil
+			_ = n.Monitor.Transport().(raft.WithClose).Close() // in case the test has shut raft down itself
 		}()
 	})
 
