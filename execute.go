@@ -59,6 +59,9 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 	if !e.prove(o, d.step) {
 		return at.phase == attemptIdle
 	}
+	if req != nil {
+		req.held.Store(nil)
+	}
 	steps := e.callbacks.prepare(o, d.steps(), req)
 	if steps == nil {
 		e.enter(attemptCalling, s.Time)

@@ -1,5 +1,7 @@
 package autopilot
 
+import "cmp"
+
 // readProof notes who has stored the latest proof, and forgets it once it can serve no more.
 func (o *observer) readProof() {
 	s, p := &o.state, o.proof
@@ -22,9 +24,10 @@ func (o *observer) readProof() {
 		*p = proof{}
 	}
 
-	overdue := !p.committed.IsZero() && s.Time.Sub(p.committed) >= s.Config.checkInterval()
+	// A server that was late stays so until it is in time, or the choice of a successor would go to and fro.
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		srv.Unproven = overdue && srv.Answering && !p.storedBy(srv)
+		late := !p.committed.IsZero() && cmp.Or(p.stored[srv.ID], s.Time).Sub(p.committed) >= s.Config.checkInterval()
+		srv.Unproven = p.index > 0 && srv.Answering && (late || srv.Unproven && !p.storedBy(srv))
 	}
 }

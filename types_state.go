@@ -80,7 +80,7 @@ type ServerState struct {
 	Stalled bool `json:"stalled,omitempty"`
 	// Backlogged means committed entries have waited for its FSM for more than half a second.
 	Backlogged bool `json:"backlogged,omitempty"`
-	// Unproven means it answers, but has yet to store the leader's latest proof, which a majority has.
+	// Unproven means it answers, but is well behind a majority in storing the leader's proofs.
 	Unproven bool `json:"unproven,omitempty"`
 	// DiskHung means it leads, and a write to its log store has hung for StallThreshold. Only the
 	// monitor's WatchDisk tells.

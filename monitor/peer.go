@@ -39,6 +39,7 @@ type peer struct {
 
 // A mark is what was known of a peer when a call to it began.
 type mark struct {
+	at      time.Time
 	match   uint64
 	install *install // if its data was flowing
 	note    note     // on the reply to a heartbeat
@@ -62,10 +63,11 @@ func (p *peer) outgoing(req *raft.AppendEntriesRequest) *raft.AppendEntriesReque
 func (p *peer) send(req *raft.AppendEntriesRequest) mark {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	now := time.Now()
 	if len(req.Entries) > 0 {
-		p.stall.send(req, time.Now())
+		p.stall.send(req, now)
 	}
-	return mark{match: p.stats.LastIndex, install: p.install}
+	return mark{at: now, match: p.stats.LastIndex, install: p.install}
 }
 
 // isHeartbeat tells heartbeats from appends. Their Success says nothing about the log.
@@ -106,7 +108,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	}
 	now := time.Now()
 	if heartbeat {
-		p.stall.heartbeatAnswered(now)
+		p.stall.heartbeatAnswered(before.at, now)
 		p.readBit(req, resp.NoRetryBackoff)
 		p.identity = before.note.Name
 	} else {

@@ -36,7 +36,16 @@ func (s *stall) send(req *raft.AppendEntriesRequest, now time.Time) {
 	}
 }
 
-func (s *stall) heartbeatAnswered(now time.Time) { s.answered = now }
+// longestRoundTrip is how much of the wait for a heartbeat's reply counts. The rest is silence, which may
+// end before the transport gives up.
+const longestRoundTrip = 500 * time.Millisecond
+
+func (s *stall) heartbeatAnswered(sent, now time.Time) {
+	if silence := now.Sub(sent) - longestRoundTrip; silence > 0 && !s.since.IsZero() {
+		s.since = s.since.Add(min(silence, now.Sub(s.since)))
+	}
+	s.answered = now
+}
 
 // heartbeatFailed stops the clock as of the last heartbeat that did not.
 func (s *stall) heartbeatFailed() {

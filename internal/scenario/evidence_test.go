@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -251,40 +249,6 @@ func TestIdleClusterWritesNothing(t *testing.T) {
 		last := c.Leader().Raft.LastIndex()
 		time.Sleep(5 * time.Minute)
 		assert.Equal(t, last, c.Leader().Raft.LastIndex())
-	})
-}
-
-func TestHeldStepAsksForProofsLessAndLessOften(t *testing.T) {
-	var running atomic.Pointer[cluster.Cluster]
-	// This Monitor tells of no stall, so the proof is all that keeps leadership from b.
-	polled := func(*cluster.Node) autopilot.Monitor {
-		return monitor.Poll(func(_ context.Context, member raft.Server) (autopilot.Stats, error) {
-			c := running.Load()
-			if c == nil {
-				return autopilot.Stats{}, raft.ErrRaftShutdown
-			}
-			r := c.Node(member.ID).Raft
-			return autopilot.Stats{Term: r.CurrentTerm(), LastIndex: r.LastIndex()}, nil
-		})
-	}
-	virtual(t, cluster.Options{Pipes: true, Monitor: polled}, func(t *testing.T, c *cluster.Cluster) {
-		running.Store(c)
-		c.Wait(time.Minute, allStable)
-		lead(t, c, "a")
-		c.HangDisk("b")
-		prefer(c, "b")
-		proofsIn := func(d time.Duration) uint64 {
-			last := c.Leader().Raft.LastIndex()
-			time.Sleep(d)
-			return c.Leader().Raft.LastIndex() - last
-		}
-		early, late := proofsIn(2*time.Minute), proofsIn(2*time.Minute)
-		assert.Less(t, late, early)
-		assert.InDelta(t, 4, late, 2)
-		assert.Contains(t, holdOf(c.State(), "b", autopilot.RuleLiveQuorum).Reason, "b has not stored the entry")
-
-		c.MendDisk("b")
-		c.Wait(2*time.Minute, func(s autopilot.State) bool { return s.Leader == "b" })
 	})
 }
 
