@@ -1,0 +1,235 @@
+package monitor_test
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/link"
+	"github.com/autopilot/autopilot/monitor"
+	"github.com/autopilot/autopilot/testing/cluster"
+)
+
+// A member is one server, set up as the README has it.
+type member struct {
+	*raft.Raft
+	monitor *monitor.Monitor
+	pilot   *autopilot.Autopilot
+	fsm     *raft.MockFSM
+	self    raft.Server
+}
+
+func (m *member) book() *history.Book { return &link.Of(m.monitor).History }
+
+func watched(t *testing.T, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
+	m := monitor.Wrap(trans)
+	logs, err := m.WatchDisk(store, store)
+	require.NoError(t, err)
+	return m, logs
+}
+
+// startMember starts a server. Without setUp it has no WatchDisk, as in an earlier release.
+func startMember(t *testing.T, id raft.ServerID, trans raft.Transport, setUp func(*monitor.Monitor) error) *member {
+	store := raft.NewInmemStore()
+	m, logs := &member{monitor: monitor.Wrap(trans), fsm: new(raft.MockFSM), self: raft.Server{ID: id, Address: trans.LocalAddr()}}, raft.LogStore(store)
+	if setUp != nil {
+		m.monitor, logs = watched(t, trans, store)
+		require.NoError(t, setUp(m.monitor))
+	}
+	conf := raft.DefaultConfig()
+	conf.LocalID, conf.Logger = id, hclog.NewNullLogger()
+	var err error
+	m.Raft, err = raft.NewRaft(conf, m.fsm, logs, store, raft.NewInmemSnapshotStore(), m.monitor.Transport())
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, m.Shutdown().Error()) })
+	return m
+}
+
+func (m *member) manage(t *testing.T) {
+	config := autopilot.DefaultConfig()
+	config.Paused = true
+	list := cluster.NewList(config)
+	list.Set(autopilot.Server{ID: m.self.ID, Address: m.self.Address})
+	var err error
+	m.pilot, err = autopilot.New(m.Raft, list, m.monitor)
+	require.NoError(t, err)
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() { _ = m.pilot.Run(ctx) }) // it fails only if raft shuts down
+	t.Cleanup(func() { cancel(); running.Wait() })
+}
+
+func named(name string) func(*monitor.Monitor) error {
+	return func(m *monitor.Monitor) error { return m.SetIdentity(name) }
+}
+
+// inVirtualTime runs a test on the in-memory transport, so that no load on the machine causes an election.
+func inVirtualTime(t *testing.T, test func(*testing.T, network)) {
+	synctest.Test(t, func(t *testing.T) {
+		t.Cleanup(func() { time.Sleep(time.Minute) }) // for the calls that nobody answers
+		test(t, inMemory())
+	})
+}
+
+// form bootstraps the first member with all of them as voters, and returns when it leads.
+func form(t *testing.T, members ...*member) {
+	var servers []raft.Server
+	for _, m := range members {
+		servers = append(servers, m.self)
+	}
+	require.NoError(t, members[0].BootstrapCluster(raft.Configuration{Servers: servers}).Error())
+	eventually(t, func() bool { return members[0].Apply([]byte(members[0].self.Address), 0).Error() == nil })
+	for _, m := range members {
+		m.manage(t)
+	}
+}
+
+func TestClustersThatMeetChangeNothingAndBothSaySo(t *testing.T) {
+	inVirtualTime(t, func(t *testing.T, net network) {
+		a, b := startMember(t, "a", net(t), named("ours")), startMember(t, "b", net(t), named("ours"))
+		x := startMember(t, "a", net(t), named("theirs"))
+		form(t, a, b)
+		form(t, x)
+		term := b.CurrentTerm()
+		require.NoError(t, x.AddNonvoter("b", b.self.Address, 0, 0).Error())
+		require.NoError(t, x.Apply([]byte("theirs"), 0).Error())
+		time.Sleep(time.Minute)
+
+		assert.Equal(t, term, b.CurrentTerm())
+		assert.Equal(t, a.fsm.Logs(), b.fsm.Logs())
+		assert.Equal(t, []raft.Server{a.self, b.self}, b.pilot.Members())
+		ours, err := a.pilot.State()
+		require.NoError(t, err)
+		assert.Equal(t, []autopilot.Stranger{{Address: string(x.self.Address), Identity: "theirs"}}, ours.Strangers, "as its follower tells")
+		theirs, err := x.pilot.State()
+		require.NoError(t, err)
+		assert.Equal(t, []autopilot.Stranger{{Address: string(b.self.Address), Identity: "ours"}}, theirs.Strangers)
+
+		require.NoError(t, x.RemoveServer("b", 0, 0).Error())
+		time.Sleep(history.Memory + time.Minute)
+		ours, err = a.pilot.State()
+		require.NoError(t, err)
+		assert.Empty(t, ours.Strangers)
+	})
+}
+
+func TestNoCallOfAStrangerIsActedOn(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		b := startMember(t, "b", net(t), named("ours"))
+		m, _ := watched(t, net(t), raft.NewInmemStore())
+		require.NoError(t, m.SetIdentity("theirs"))
+		l := &leader{t: t, trans: m.Transport(), to: b.self.Address, term: 5}
+		t.Cleanup(func() { _ = l.trans.(raft.WithClose).Close() })
+
+		const refused = "it belongs to another cluster: ours"
+		require.ErrorContains(t, l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse)), refused)
+		require.ErrorContains(t, l.install(), refused)
+		require.ErrorContains(t, l.trans.AppendEntries("b", l.to, l.request(0, entries(5, 1, 3)), new(raft.AppendEntriesResponse)), refused)
+		require.ErrorContains(t, l.trans.TimeoutNow("b", l.to, &raft.TimeoutNowRequest{RPCHeader: l.header()}, new(raft.TimeoutNowResponse)), refused)
+		require.ErrorContains(t, l.trans.RequestVote("b", l.to, &raft.RequestVoteRequest{RPCHeader: l.header(), Term: 5}, new(raft.RequestVoteResponse)), refused)
+		require.ErrorContains(t, l.trans.(raft.WithPreVote).RequestPreVote("b", l.to,
+			&raft.RequestPreVoteRequest{RPCHeader: l.header(), Term: 5}, new(raft.RequestPreVoteResponse)), refused, "or raft would believe its term")
+		assert.Zero(t, b.CurrentTerm())
+		assert.Zero(t, b.LastIndex())
+		assert.Equal(t, raft.Follower, b.State())
+	})
+}
+
+func TestServerThatAwaitsItsIdentityTakesNoCall(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		b := startMember(t, "b", net(t), func(m *monitor.Monitor) error { link.Of(m).History.SetAwaiting(true); return nil })
+		l := newLeader(t, net(t), b.self.Address)
+		require.ErrorContains(t, l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse)), "yet to learn")
+		assert.Zero(t, b.CurrentTerm())
+		b.book().SetAwaiting(false)
+		assert.EqualValues(t, 5, l.heartbeat().Term)
+	})
+}
+
+func TestIdentityOfARunningClusterIsFinalOnceEveryVoterHasIt(t *testing.T) {
+	making := func(m *monitor.Monitor) error { link.Of(m).History.MakeIdentityWhenLeading(); return nil }
+	inVirtualTime(t, func(t *testing.T, net network) {
+		a, b, old := startMember(t, "a", net(t), making), startMember(t, "b", net(t), making), startMember(t, "c", net(t), nil)
+		require.NoError(t, b.book().Update(func(r *history.Record) { r.Identity = history.Identity{Name: "earlier", Provisional: true} }))
+		form(t, a, b, old)
+		time.Sleep(time.Minute)
+		id := a.book().Record().Identity
+		assert.True(t, id.Provisional)
+		assert.Equal(t, history.Record{Identity: id}, b.book().Record())
+		assert.Equal(t, a.fsm.Logs(), old.fsm.Logs())
+
+		require.NoError(t, a.LeadershipTransferToServer("c", old.self.Address).Error())
+		eventually(t, func() bool { return old.DemoteVoter("nobody", 0, 0).Error() == nil })
+		require.NoError(t, old.LeadershipTransferToServer("b", b.self.Address).Error())
+		eventually(t, func() bool { return b.DemoteVoter("c", 0, 0).Error() == nil })
+		time.Sleep(time.Second)
+		assert.Equal(t, history.Identity{Name: id.Name}, a.book().Record().Identity)
+		assert.Equal(t, history.Identity{Name: id.Name}, b.book().Record().Identity)
+	})
+}
+
+func TestIdentityIsKeptUntilARecovery(t *testing.T) {
+	store := raft.NewInmemStore()
+	require.ErrorContains(t, monitor.Wrap(inMemory()(t)).SetIdentity("ours"), "call WatchDisk first")
+	m, _ := watched(t, inMemory()(t), store)
+	for _, name := range []string{"", "two\nlines", "\xff", strings.Repeat("x", history.MaxName+1)} {
+		require.ErrorContains(t, m.SetIdentity(name), "a cluster's identity must")
+	}
+	require.NoError(t, m.SetIdentity("ours"))
+
+	m, _ = watched(t, inMemory()(t), store)
+	require.NoError(t, m.SetIdentity("ours"))
+	require.ErrorContains(t, m.SetIdentity("theirs"), `belongs to the cluster "ours"`)
+	require.NoError(t, m.Recovered("ours again"))
+
+	m, _ = watched(t, inMemory()(t), store)
+	require.Error(t, m.SetIdentity("ours"))
+	require.NoError(t, m.SetIdentity("ours again"))
+
+	require.NoError(t, store.Set([]byte("autopilot-history"), []byte("{")))
+	_, err := monitor.Wrap(inMemory()(t)).WatchDisk(store, store)
+	require.ErrorContains(t, err, "autopilot-history")
+}
+
+func TestServerThatHasBootstrappedAgainIsEmptyAndOneThatHasRunIsNot(t *testing.T) {
+	for term, empty := range map[uint64]bool{1: true, 2: false} {
+		store := raft.NewInmemStore()
+		require.NoError(t, store.StoreLogs(entries(1, 1, 1)))
+		require.NoError(t, store.SetUint64([]byte("CurrentTerm"), term))
+		m, _ := watched(t, inMemory()(t), store)
+		assert.Equal(t, empty, link.Of(m).History.Record().Empty)
+	}
+}
+
+func TestSnapshotGoesNeitherToItsSenderNorToAnotherServer(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		trans := net(t)
+		a := startRaft(t, "a", trans, raft.NewInmemStore(), new(raft.MockFSM))
+		l := newLeader(t, trans, trans.LocalAddr())
+		require.ErrorContains(t, l.install(), "this server's own address")
+		require.ErrorContains(t, l.trans.TimeoutNow("b", l.to, &raft.TimeoutNowRequest{RPCHeader: l.header()}, new(raft.TimeoutNowResponse)), "own address")
+		assert.Zero(t, a.CurrentTerm())
+
+		l.to = follower(t, net, "x", nil)
+		require.Error(t, l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse)))
+		require.ErrorContains(t, l.install(), `asked "b", but "x" replied`)
+	})
+}
+
+func TestServerTakesNoCallOfItsOwnUnderAnotherName(t *testing.T) {
+	a := startMember(t, "a", tcp(t), named("ours"))
+	_, port, _ := strings.Cut(string(a.self.Address), ":")
+	l := &leader{t: t, trans: a.monitor.Transport(), to: raft.ServerAddress("localhost:" + port), term: 5}
+	require.ErrorContains(t, l.install(), `"a" replied`)
+	assert.Zero(t, a.CurrentTerm())
+}
