@@ -5,10 +5,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/hashicorp/go-version"
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/version"
 )
 
 // deriveHealth works out everything that follows from the facts in s at s.Time. It is the one
@@ -109,8 +109,8 @@ func versionWarning(text string) string {
 	if text == "" {
 		return ""
 	}
-	if _, err := version.NewVersion(text); err != nil {
-		return fmt.Sprintf("its version %q does not parse, so it counts as not known", text)
+	if _, ok := version.Parse(text); !ok {
+		return fmt.Sprintf("its version %.80q does not parse, so it counts as not known", text)
 	}
 	return ""
 }

@@ -4,8 +4,9 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/hashicorp/go-version"
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/version"
 )
 
 // moving reports whether votes are on their way to the new version just now.
@@ -97,8 +98,8 @@ func (m *migration) sort(s *State) {
 			continue
 		}
 		compared[text] = true
-		if v, err := version.NewVersion(text); err == nil && (target == nil || v.GreaterThan(target)) {
-			target, m.TargetVersion = v, text
+		if v, ok := version.Parse(text); ok && (target == nil || v.Compare(*target) > 0) {
+			target, m.TargetVersion = &v, text
 		}
 	}
 
@@ -125,10 +126,10 @@ func (m *migration) sort(s *State) {
 }
 
 func generationOf(text string, target *version.Version) generation {
-	switch v, err := version.NewVersion(text); {
-	case err != nil:
+	switch v, ok := version.Parse(text); {
+	case !ok:
 		return unknownGeneration
-	case v.LessThan(target):
+	case v.Compare(*target) < 0:
 		return oldGeneration
 	default:
 		return newGeneration
