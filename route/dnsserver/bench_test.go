@@ -23,7 +23,7 @@ func each(b *testing.B, bench func(*testing.B, *responder, *dns.Msg)) {
 	for _, qtype := range []uint16{dns.TypeSRV, dns.TypeA} {
 		for _, n := range []int{5, 50, 5000} {
 			b.Run(fmt.Sprint(dns.TypeToString[qtype], "/", n), func(b *testing.B) {
-				r, query := newResponder(table(b, many(n, 8)...), Options{Domain: "autopilot"}), question(service, qtype)
+				r, query := newResponder(b.Context(), table(b, many(n, 8)...), Options{Domain: "autopilot"}), question(service, qtype)
 				require.NotEmpty(b, r.reply(query, false).Answer)
 				bench(b, r, query)
 			})

@@ -1,7 +1,9 @@
 package dnsserver
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -42,10 +44,15 @@ func table(t testing.TB, instances ...route.Instance) *route.Table {
 	return table
 }
 
+// unreachable keeps the tests' look-ups from the system's resolver.
+var unreachable = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+	return nil, errors.New("unreachable")
+}}
+
 // seeded returns a responder whose draws are repeatable, for one goroutine.
 func seeded(source route.Source, o Options) *responder {
-	o.Domain = "autopilot"
-	r := newResponder(source, o)
+	o.Domain, o.Resolver = "autopilot", cmp.Or(o.Resolver, unreachable)
+	r := newResponder(context.Background(), source, o)
 	r.random = rand.New(rand.NewPCG(1, 0)).Uint64N
 	return r
 }
@@ -58,6 +65,7 @@ type client struct {
 
 func serve(t testing.TB, source route.Source, o Options) client {
 	t.Helper()
+	o.Resolver = cmp.Or(o.Resolver, unreachable)
 	s, err := Listen("127.0.0.1:0", source, o)
 	require.NoError(t, err)
 	return run(t, s)

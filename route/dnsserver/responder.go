@@ -2,9 +2,12 @@ package dnsserver
 
 import (
 	"cmp"
+	"context"
+	"iter"
 	"math"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,12 +28,14 @@ type responder struct {
 	ttl          uint32
 	zone         *derived.Value[route.Table, *zone]
 	random       urn.Random
+	hosts        *hosts
 }
 
-func newResponder(source route.Source, o Options) *responder {
+func newResponder(open context.Context, source route.Source, o Options) *responder {
 	r := &responder{
 		domain: dns.CanonicalName(o.Domain), addressLimit: cmp.Or(o.ARecordLimit, math.MaxInt),
 		ttl: uint32(o.TTL / time.Second), random: rand.Uint64N,
+		hosts: &hosts{open: open, resolver: o.Resolver, now: time.Now, known: map[string]*host{}},
 	}
 	r.zone = derived.New(source.Table, func(t *route.Table) *zone { return newZone(t, r.domain, o.OnlyPassing) })
 	return r
@@ -104,10 +109,45 @@ func (r *responder) answer(m *dns.Msg, size int) {
 	case name == r.domain && (q.Qtype == dns.TypeSOA || q.Qtype == dns.TypeANY):
 		m.Answer = []dns.RR{r.soa()}
 	case set == nil:
-		m.Ns = []dns.RR{r.soa()}
+	case set == found.hosts && rrtype != dns.TypeCNAME:
+		resolved, err := r.resolve(z, rrtype, set)
+		if len(resolved) == 0 && err != nil {
+			m.Rcode, m.Authoritative = dns.RcodeServerFailure, false
+			explain(m, err)
+			return
+		}
+		r.draw(m, rrtype, slices.Values(resolved), len(resolved), size)
 	default:
-		r.draw(m, rrtype, set, size)
+		r.draw(m, rrtype, set.Order(r.random), set.Len(), size)
 	}
+	if len(m.Answer) == 0 && !m.Truncated {
+		m.Ns = []dns.RR{r.soa()}
+	}
+}
+
+// resolve returns the A or AAAA records of some hosts, drawn by weight, and the error of any that failed.
+func (r *responder) resolve(z *zone, rrtype uint16, set *urn.Urn[endpoint]) (resolved []endpoint, err error) {
+	var lookups []func() ([]net.IP, error)
+	for e := range set.Order(r.random) {
+		lookup := func() ([]net.IP, error) { return z.addresses(e.target, r.random), nil }
+		if !r.owns(e.target) { // a resolver would only bring the query back here
+			lookup = r.hosts.start(e.target)
+		}
+		if lookups = append(lookups, lookup); len(lookups) == maxHosts {
+			break
+		}
+	}
+	seen := map[string]bool{}
+	for _, wait := range lookups {
+		ips, failure := wait()
+		err = cmp.Or(err, failure)
+		for _, ip := range ips {
+			if (len(ip) == net.IPv4len) == (rrtype == dns.TypeA) && !seen[string(ip)] {
+				seen[string(ip)], resolved = true, append(resolved, endpoint{ip: ip})
+			}
+		}
+	}
+	return resolved, err
 }
 
 // owns reports whether a name is in the domain. A dot may be escaped, so a suffix does not tell.
@@ -123,32 +163,36 @@ func (r *responder) owns(name string) bool {
 // set returns the records that answer a type. One set is enough for ANY (RFC 8482).
 func (r *records) set(qtype uint16) (rrtype uint16, set *urn.Urn[endpoint]) {
 	switch every := qtype == dns.TypeANY; {
+	case r.hosts != nil && r.srv == nil: // a node, which has no other records, so it can be an alias whatever the type
+		return dns.TypeCNAME, r.hosts
 	case qtype == dns.TypeSRV:
 		return dns.TypeSRV, r.srv
 	case r.a != nil && (qtype == dns.TypeA || every):
 		return dns.TypeA, r.a
 	case r.aaaa != nil && (qtype == dns.TypeAAAA || every):
 		return dns.TypeAAAA, r.aaaa
-	case qtype == dns.TypeA || qtype == dns.TypeAAAA || qtype == dns.TypeCNAME || every:
-		return dns.TypeCNAME, r.cname
+	case qtype == dns.TypeA || every:
+		return dns.TypeA, r.hosts
+	case qtype == dns.TypeAAAA:
+		return dns.TypeAAAA, r.hosts
 	default:
 		return qtype, nil
 	}
 }
 
-// draw answers with as many records as fit, in an order drawn by weight. It never looks at the others.
-func (r *responder) draw(m *dns.Msg, rrtype uint16, set *urn.Urn[endpoint], size int) {
+// draw answers with as many of n records as fit. It never looks at the others.
+func (r *responder) draw(m *dns.Msg, rrtype uint16, order iter.Seq[endpoint], n, size int) {
 	// A record begins with a pointer to the question's name, and its type, class, TTL and length.
 	const preamble = 2 + 10
 	limit, room := r.addressLimit, size-m.Len()
 	switch rrtype {
 	case dns.TypeSRV:
-		limit = set.Len()
+		limit = n
 	case dns.TypeCNAME:
 		limit = 1
 	}
-	drawn := make([]endpoint, 0, min(limit, set.Len(), room/(preamble+net.IPv4len)))
-	for e := range set.Order(r.random) {
+	drawn := make([]endpoint, 0, min(limit, n, room/(preamble+net.IPv4len)))
+	for e := range order {
 		if room -= preamble + e.size(rrtype); room < 0 {
 			m.Truncated = true
 			break
@@ -211,7 +255,7 @@ func (e endpoint) record(name string, rrtype uint16, ttl uint32) dns.RR {
 	case dns.TypeAAAA:
 		return &dns.AAAA{Hdr: header, AAAA: e.ip}
 	default:
-		header.Ttl = 0 // a cached alias would hide the name's SRV records
+		header.Ttl = 0 // it may be one of several, drawn for this query
 		return &dns.CNAME{Hdr: header, Target: e.target}
 	}
 }

@@ -14,7 +14,7 @@
 // each query, and clients that take the first follow the weights too. When an answer does not fit,
 // the records that are kept are drawn in the same way.
 //
-// The server is authoritative and never recurses: have your resolver forward the domain to it. It
+// The server is authoritative and looks up no name but those of its instances: have your resolver forward the domain to it. It
 // answers SERVFAIL while the Source fails, so that resolvers try another server. docs/routing.md
 // has the details.
 package dnsserver
@@ -49,6 +49,9 @@ type Options struct {
 	// TTL is how long an answer may be cached, an empty one too, in whole seconds. The default is
 	// not at all. Clients behind one cache share one draw for that long.
 	TTL time.Duration
+	// Resolver finds the addresses of instances that have host names, for A and AAAA queries of a
+	// service. The default is the system's.
+	Resolver *net.Resolver
 }
 
 // maxDomain leaves room in 512 bytes for the longest question with an SOA.
@@ -90,8 +93,9 @@ func Listen(address string, source route.Source, o Options) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("dnsserver: %w", err)
 	}
-	s := &Server{handler: newResponder(source, o), udp: udp, tcp: tcp}
+	s := &Server{udp: udp, tcp: tcp}
 	s.open, s.cancel = context.WithCancel(context.Background())
+	s.handler = newResponder(s.open, source, o)
 	return s, nil
 }
 
@@ -110,7 +114,7 @@ func (s *Server) Run(ctx context.Context) error {
 	defer s.Close()
 	for _, half := range []*dns.Server{
 		{Handler: s.handler, PacketConn: s.udp, UDPSize: maxUDPSize},
-		{Handler: s.handler, Listener: listener{s.tcp, s.open}},
+		{Handler: s.handler, Listener: listener{s.tcp, s.open}, MaxTCPQueries: -1}, // resolvers keep a connection, with queries in flight
 	} {
 		serving.Go(func() { failed <- half.ActivateAndServe() })
 	}

@@ -125,7 +125,7 @@ func FuzzQuery(f *testing.F) {
 		require.NoError(f, err)
 		f.Add(packet)
 	}
-	r := newResponder(table(f, many(40, 8)...), Options{Domain: "autopilot"})
+	r := newResponder(f.Context(), table(f, many(40, 8)...), Options{Domain: "autopilot"})
 	f.Fuzz(func(t *testing.T, packet []byte) {
 		var query, reply dns.Msg
 		if query.Unpack(packet) != nil {

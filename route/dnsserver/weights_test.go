@@ -83,9 +83,8 @@ func TestFirstAddressesFollowTheWeights(t *testing.T) {
 }
 
 func TestHostNameComesBeforeAnAddressOfWeightZero(t *testing.T) {
-	source := table(t, instance("a", "10.0.0.1", "9/0", route.Warning), instance("b", "b.test", "9/0", route.Passing))
-	answers := seeded(source, Options{}).reply(question(service, dns.TypeA), false).Answer
-	assert.Equal(t, "["+service+"\t0\tIN\tCNAME\tb.test.]", fmt.Sprint(answers))
+	source := table(t, instance("a", "10.0.0.1", "9/0", route.Warning), instance("b", "b.node.example.test", "9/0", route.Passing))
+	assert.Equal(t, "NOERROR, 10.9.0.2", serve(t, source, Options{Resolver: outside(t).resolver()}).ask(service, dns.TypeA))
 }
 
 func TestInstancesAtOneAddressAreOneRecordWithAllTheirWeight(t *testing.T) {

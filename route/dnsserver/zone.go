@@ -1,6 +1,7 @@
 package dnsserver
 
 import (
+	"cmp"
 	"encoding/hex"
 	"fmt"
 	"net"
@@ -25,8 +26,8 @@ type zone struct {
 // records are what one name has. An empty set is nil.
 type records struct {
 	srv, a, aaaa *urn.Urn[endpoint]
-	// cname is for a name whose instances, but for some of weight 0, have host names, which this server does not resolve.
-	cname *urn.Urn[endpoint]
+	// hosts stands in for a and aaaa where the instances, but for some of weight 0, have host names.
+	hosts *urn.Urn[endpoint]
 }
 
 // noRecords is for a name that exists only because others are below it. NXDOMAIN would tell a
@@ -121,6 +122,19 @@ func (z *zone) defineServices(instances []route.Instance, endpoints []endpoint, 
 	}
 }
 
+// addresses returns those that a name of the zone has itself.
+func (z *zone) addresses(name string, random urn.Random) (ips []net.IP) {
+	r := cmp.Or(z.names[name], noRecords)
+	for _, set := range []*urn.Urn[endpoint]{r.a, r.aaaa} {
+		if set != nil {
+			for e := range set.Order(random) {
+				ips = append(ips, e.ip)
+			}
+		}
+	}
+	return ips
+}
+
 // define adds a name, unless it is taken or too long to be asked for.
 func (z *zone) define(name string, r *records) {
 	if _, valid := dns.IsDomainName(name); !valid || z.names[name] != nil && z.names[name] != noRecords {
@@ -147,7 +161,7 @@ func addressRecords(all []endpoint) *records {
 		return slices.ContainsFunc(all, func(e endpoint) bool { return e.weight > 0 && (e.ip == nil) == named })
 	}
 	if r.a == nil && r.aaaa == nil || !weighs(false) && weighs(true) {
-		return &records{cname: family(0)}
+		return &records{hosts: family(0)}
 	}
 	return r
 }
