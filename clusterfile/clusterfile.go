@@ -13,7 +13,6 @@
 package clusterfile
 
 import (
-	"cmp"
 	"io"
 	"time"
 
@@ -40,9 +39,9 @@ func (c Cluster) Forecast(p autopilot.Promoter) (autopilot.Outlook, error) {
 // now is the time of every file, so that equal files give equal forecasts.
 var now = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// Read reads a cluster file of at most 64 MiB.
+// Read reads a cluster file, within the limits that docs/limits.md states.
 func Read(r io.Reader) (Cluster, error) {
-	root, err := doc.Parse(r)
+	root, err := doc.File.Parse(r)
 	if err != nil {
 		return Cluster{}, err
 	}
@@ -63,9 +62,9 @@ func Read(r io.Reader) (Cluster, error) {
 	switch {
 	case err != nil:
 		return Cluster{}, err
-	case servers.Node == nil:
+	case !servers.Given():
 		return Cluster{}, root.Errorf(`"servers" is missing`)
-	case leader.Node == nil:
+	case !leader.Given():
 		return Cluster{}, root.Errorf(`"leader" is missing`)
 	}
 	if err := c.readServers(servers); err != nil {
@@ -77,8 +76,8 @@ func Read(r io.Reader) (Cluster, error) {
 	case s.Suffrage != autopilot.Voter:
 		return Cluster{}, leader.Errorf("%q is no voter", c.State.Leader)
 	}
-	if blocked.Node != nil {
-		if err := blocked.Each(c.readBlocked); err != nil {
+	if blocked.Given() {
+		if err := blocked.EachOf(5*doc.MaxItems, c.readBlocked); err != nil {
 			return Cluster{}, err
 		}
 	}
@@ -125,8 +124,9 @@ func (c *Cluster) readBlocked(v doc.Value) error {
 }
 
 // ReadConfig reads a file that has the keys of a cluster file's config, and returns base with those set.
+// It takes Consul's and Vault's names for them too.
 func ReadConfig(r io.Reader, base autopilot.Config) (autopilot.Config, error) {
-	root, err := doc.Parse(r)
+	root, err := doc.File.Parse(r)
 	if err == nil {
 		err = readConfig(root, &base)
 	}
@@ -152,22 +152,31 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		doc.Key("version_tag", doc.Optional(&c.VersionTag)),
 		doc.Key("drained", doc.Texts(&c.Drained)),
 		doc.Key("paused", doc.Boolean(&c.Paused)),
+
+		// The names of Consul and Vault.
+		doc.Key("dead_server_last_contact_threshold", doc.Duration(&c.DeadServerThreshold)).For("dead_server_threshold"),
+		doc.Key("redundancy_zone_tag", doc.Optional(&c.ZoneTag)).For("zone_tag"),
+		doc.Key("disable_upgrade_migration", doc.Negated(&c.UpgradeMigration)).For("upgrade_migration"),
+		doc.Key("upgrade_version_tag", doc.Optional(&c.VersionTag)).For("version_tag"),
 	}
 	// The key to name is the last one that made the Config invalid. A later one may mend it.
 	var culprit doc.Value
 	for i, f := range fields {
 		fields[i].Read = func(v doc.Value) error {
-			if c.Validate() == nil || culprit.Node == nil {
+			if c.Validate() == nil || !culprit.Given() {
 				culprit = v
 			}
 			return f.Read(v)
 		}
 	}
-	if err := v.Fields(fields...); err != nil {
+	if err := v.Settings(fields...); err != nil {
 		return err
 	}
 	if err := c.Validate(); err != nil {
-		return cmp.Or(culprit, v).Errorf("%v", err)
+		if !culprit.Given() {
+			culprit = v
+		}
+		return culprit.Errorf("%v", err)
 	}
 	return nil
 }

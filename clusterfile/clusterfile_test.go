@@ -5,6 +5,7 @@ import (
 	"io"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf16"
 
 	"github.com/hashicorp/raft"
@@ -63,6 +64,40 @@ func TestReadsFilesAsPeopleSaveThem(t *testing.T) {
 	}
 }
 
+func TestTakesConsulsAndVaultsNamesForSettings(t *testing.T) {
+	want := autopilot.DefaultConfig()
+	want.ZoneTag, want.VersionTag, want.UpgradeMigration, want.DeadServerThreshold, want.MinQuorum = "az", "build", true, 24*time.Hour, 5
+	for _, text := range []string{
+		"{redundancy_zone_tag: az, upgrade_version_tag: build, disable_upgrade_migration: false, dead_server_last_contact_threshold: 1d, min_quorum: 5}",
+		`{"RedundancyZoneTag": "az", "UpgradeVersionTag": "build", "DisableUpgradeMigration": false, "dead-server-threshold": "24h", "MinQuorum": 5}`,
+	} {
+		got, err := clusterfile.ReadConfig(strings.NewReader(text), autopilot.DefaultConfig())
+		require.NoError(t, err)
+		assert.Equal(t, want, got)
+	}
+	got, err := clusterfile.ReadConfig(strings.NewReader("disable_upgrade_migration: true"), want)
+	require.NoError(t, err)
+	assert.False(t, got.UpgradeMigration)
+	for _, text := range []string{"{upgrade_migration: true, disable_upgrade_migration: true}", "{min_quorum: 3, MinQuorum: 5}"} {
+		_, err := clusterfile.ReadConfig(strings.NewReader(text), want)
+		assert.ErrorContains(t, err, "are one setting; give only one")
+	}
+}
+
+func TestOnlyVersionsThatAreNewerDrawVotes(t *testing.T) {
+	for versions, steps := range map[[2]string]int{
+		{"1.4.0", "7f3a9c1"}: 0, {"1.4.0", "7319021"}: 0, {"v1.4.0-12-g7f3a9c1", "v1.4.0"}: 0, {"v1.4.0", "v1.4.0-12-g7f3a9c1"}: 7,
+	} {
+		outlook, err := read(t, fmt.Sprintf(`{config: {upgrade_migration: true, target_voters: 3}, leader: a, servers: [
+			&old {id: a, version: %s}, {<<: *old, id: b}, {<<: *old, id: c},
+			&new {id: d, version: %s, suffrage: non-voter}, {<<: *new, id: e}, {<<: *new, id: f}]}`, versions[0], versions[1])).Forecast(nil)
+		require.NoError(t, err)
+		assert.Len(t, outlook.Steps, steps, versions)
+		d, _ := outlook.End.Server("d")
+		assert.Equal(t, !strings.Contains(versions[1], "."), strings.Contains(d.Warning, "does not parse"), versions)
+	}
+}
+
 func TestReadsEveryJSONEscape(t *testing.T) {
 	c := read(t, `{"leader": "a\/\ud83d\ude00", "servers": [{"id": "a/😀"}]}`)
 	assert.Equal(t, raft.ServerID("a/😀"), c.State.Leader)
@@ -96,7 +131,7 @@ func TestErrorsNameThePlace(t *testing.T) {
 		head + "    answering: maybe":                                   `line 4: servers[0].answering: "maybe" is neither true nor false`,
 		head + "    answering: false":                                   `line 3: servers[0]: "a" is the leader, which always answers`,
 		head + "    lag: -1":                                            `line 4: servers[0].lag: "-1" is no whole number of 0 or more`,
-		head + "    for: 1d":                                            `line 4: servers[0].for: "1d" is no duration`,
+		head + "    for: 1w":                                            `line 4: servers[0].for: "1w" is no duration`,
 		head + "    tags: {zone: [a]}":                                  `line 4: servers[0].tags."zone": expected a single value`,
 		head + "config: {stale_grace: 30}":                              "line 4: config.stale_grace: the duration 30 has no unit",
 		head + "config: {stale_grace: -1s}":                             "line 4: config.stale_grace: the duration -1s is negative",

@@ -16,6 +16,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/internal/document"
 )
 
 // ErrConfigChanged means that a compare-and-set found another index, and changed nothing.
@@ -115,6 +116,7 @@ func (h *Handler) config(x exchange, local bool) (c StoredConfig, err error) {
 			return c, err
 		}
 	}
+	x.turn.end()
 	if c.Config, c.Index, err = h.options.Store.Load(x.Context()); err != nil {
 		return c, fmt.Errorf("loading the Config: %w", err)
 	}
@@ -187,10 +189,15 @@ func (h *Handler) patchConfig(x exchange) error {
 	if len(bytes.TrimSpace(x.body)) == 0 {
 		return badRequest("the body is empty; it should have the settings to change")
 	}
-	return done(x, h.editConfig(x, func(c *autopilot.Config) (err error) {
-		*c, err = clusterfile.ReadConfig(bytes.NewReader(x.body), *c)
-		return err
-	}))
+	return done(x, h.editConfig(x, func(c *autopilot.Config) error { return setFrom(x.body, c) }))
+}
+
+// setFrom sets what a request names. It may have less of YAML than a file.
+func setFrom(settings []byte, c *autopilot.Config) (err error) {
+	if _, err = document.Request.Parse(bytes.NewReader(settings)); err == nil {
+		*c, err = clusterfile.ReadConfig(bytes.NewReader(settings), *c)
+	}
+	return err
 }
 
 func (h *Handler) pausing(paused bool) func(exchange) error {
@@ -268,7 +275,8 @@ func stopping(x exchange) (ids []raft.ServerID) {
 	for _, id := range x.URL.Query()["stop"] {
 		ids = append(ids, raft.ServerID(id))
 	}
-	return ids
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }
 
 func (h *Handler) getCheck(x exchange) error {
@@ -286,12 +294,15 @@ func (h *Handler) getCheck(x exchange) error {
 }
 
 func (h *Handler) getForecast(x exchange) error {
+	if err := x.turn.take(x.Context(), h.readers.forecasts); err != nil {
+		return err
+	}
 	s, err := h.state(x.Context())
 	if err != nil {
 		return err
 	}
 	if settings := x.URL.Query().Get("config"); settings != "" {
-		if s.Config, err = clusterfile.ReadConfig(strings.NewReader(settings), s.Config); err != nil {
+		if err = setFrom([]byte(settings), &s.Config); err != nil {
 			return badRequest("config: %w", err)
 		}
 	}

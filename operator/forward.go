@@ -23,6 +23,7 @@ func (h *Handler) mayForward(x exchange, leader raft.ServerID) bool {
 
 // forward has the leader answer. If it returns an error it has written nothing.
 func (h *Handler) forward(x exchange, leader raft.ServerID) error {
+	x.turn.end()
 	ctx := x.Context()
 	if !changes(x.Request) { // a transfer changes the leader, and its answer is still wanted
 		var cancel context.CancelFunc
@@ -50,9 +51,7 @@ func (h *Handler) forward(x exchange, leader raft.ServerID) error {
 	if err != nil {
 		return unreachable(leader, err)
 	}
-	x.w.Header().Set("Content-Type", resp.Header.Get("Content-Type"))
-	x.w.WriteHeader(resp.StatusCode)
-	_, _ = x.w.Write(body) // the client has gone
+	x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
 	return nil
 }
 

@@ -22,6 +22,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/document"
 )
 
 // Options connect a Handler to the application.
@@ -52,13 +53,14 @@ func TokenForChanges(token string) Authorizer {
 	}
 }
 
-// Handler serves /ui and the routes under /v1/autopilot/, /v1/operator/ and /v1/sys/storage/raft/autopilot/.
+// Handler serves /ui and the routes under /v1/autopilot/, /v1/operator/ and /v1/sys/storage/raft/.
 type Handler struct {
 	pilot   *autopilot.Autopilot
 	options Options
 	mux     *http.ServeMux
 	peers   *http.Client
 	mirror  mirror
+	readers readers
 }
 
 // NewHandler returns a Handler for an autopilot. Call its Run too.
@@ -73,6 +75,7 @@ func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
 		o.Transport = &http.Transport{IdleConnTimeout: time.Minute}
 	}
 	h := &Handler{pilot: pilot, options: o, mux: http.NewServeMux(), peers: &http.Client{Transport: o.Transport, CheckRedirect: noRedirect}}
+	h.readers = newReaders()
 	h.routeAPI()
 	h.routeConsul()
 	h.routeVault()
@@ -89,7 +92,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 const (
-	maxBody = 1 << 20
+	// maxBody is also the limit of a query. No read has a use for a body.
+	maxBody, maxReadBody = 1 << 20, 1 << 10
+	// writeTimeout frees a reply that its client does not take.
+	writeTimeout = 30 * time.Second
 	// changeTimeout bounds the wait for a change. A removal may wait for a leave hook.
 	changeTimeout = 25 * time.Second
 )
@@ -99,13 +105,25 @@ type exchange struct {
 	*http.Request
 	w    http.ResponseWriter
 	body []byte
+	turn *turn
 }
 
 func reply[T any](x exchange, status int, body T) error {
-	x.w.Header().Set("Content-Type", "application/json")
+	data, err := json.Marshal(body)
+	if err == nil {
+		x.send(status, "application/json", append(data, '\n'))
+	}
+	return err
+}
+
+func (x exchange) send(status int, contentType string, body []byte) {
+	x.turn.end()
+	if server, _ := x.Context().Value(http.ServerContextKey).(*http.Server); server != nil && server.WriteTimeout == 0 {
+		_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(writeTimeout)) // not every writer has one
+	}
+	x.w.Header().Set("Content-Type", contentType)
 	x.w.WriteHeader(status)
-	_ = json.NewEncoder(x.w).Encode(body) // the client has gone
-	return nil
+	_, _ = x.w.Write(body) // the client has gone
 }
 
 // A dialect writes an error as one family of clients expects it.
@@ -114,21 +132,26 @@ type dialect func(x exchange, status int, err error)
 // handle adds a route. If serve finds that this server does not lead, the request goes to the one that does.
 func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) error) {
 	h.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
-		x := exchange{Request: r, w: w}
+		x := exchange{Request: r, w: w, turn: new(turn)}
+		defer x.turn.end()
 		if changes(r) {
 			ctx, cancel := context.WithTimeout(r.Context(), changeTimeout)
 			defer cancel()
 			x.Request = r.WithContext(ctx)
 		}
 		err := h.admit(&x)
+		if err == nil && !changes(r) {
+			err = x.turn.take(r.Context(), h.readers.answers)
+		}
 		if err == nil {
 			err = serve(x)
 		}
+		x.turn.end()
 		if follower := (autopilot.NotLeaderError{}); errors.As(err, &follower) && h.mayForward(x, follower.Leader) {
 			err = h.forward(x, follower.Leader)
 		}
 		if err != nil {
-			refuse(x, statusOf(err), err)
+			refuse(x, statusOf(err), shortError{err})
 		}
 	})
 }
@@ -144,9 +167,16 @@ func (h *Handler) admit(x *exchange) (err error) {
 	if !h.options.Authorize(x.Request, tokenOf(x.Request), changes(x.Request)) {
 		return failure(http.StatusForbidden, "permission denied: the token is missing or wrong, or this server allows no changes")
 	}
-	x.body, err = io.ReadAll(http.MaxBytesReader(x.w, x.Body, maxBody))
+	if len(x.URL.RawQuery) > maxBody {
+		return failure(http.StatusRequestURITooLong, "the query is larger than 1 MiB")
+	}
+	most, inWords := int64(maxBody), "1 MiB"
+	if !changes(x.Request) {
+		most, inWords = maxReadBody, "1 KiB, and a read takes none"
+	}
+	x.body, err = io.ReadAll(http.MaxBytesReader(x.w, x.Body, most))
 	if errors.As(err, new(*http.MaxBytesError)) {
-		return failure(http.StatusRequestEntityTooLarge, "the body is larger than 1 MiB")
+		return failure(http.StatusRequestEntityTooLarge, "the body is larger than %s", inWords)
 	} else if err != nil {
 		return badRequest("reading the body: %w", err)
 	}
@@ -163,6 +193,12 @@ func tokenOf(r *http.Request) string {
 	}
 	return cmp.Or(r.Header.Get("X-Consul-Token"), r.Header.Get("X-Vault-Token"))
 }
+
+// A shortError does not give a client back all of a long text that it sent.
+type shortError struct{ error }
+
+func (e shortError) Error() string { return document.Shorten(e.error.Error()) }
+func (e shortError) Unwrap() error { return e.error }
 
 // A statusError is an error with its HTTP status.
 type statusError struct {

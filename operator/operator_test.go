@@ -129,7 +129,7 @@ func TestBadRequestsChangeNothing(t *testing.T) {
 		{`^400 LastContactThreshold must be positive`, consul, `{"LastContactThreshold": "0s"}`},
 		{`^400 the body must be a JSON object`, consul, `null`},
 		{`^200 false`, consul + "?cas=99", `{}`},
-		{`^400 {"errors":\["min_quorum must be`, vault, `{"min_quorum": "0"}`},
+		{`^400 {"errors":\["last_contact_threshold must be`, vault, `{"last_contact_threshold": "-1s"}`},
 		{`^400 .*server_stabilization_time: \\"soon`, vault, `{"server_stabilization_time": "soon"}`},
 		{`^400 .*max_trailing_logs: \\"null\\" is not valid: it must be a whole number`, vault, `{"max_trailing_logs": "null"}`},
 		{`^400 .*the body is empty`, own, " "},

@@ -12,6 +12,7 @@ func (h *Handler) routePage() {
 	for route, file := range map[string]string{"GET /ui": "ui/page.html", "GET /ui/page.css": "ui/page.css", "GET /ui/page.js": "ui/page.js"} {
 		h.handle(route, refuseAPI, func(x exchange) error {
 			x.w.Header().Set("Content-Security-Policy", "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'")
+			x.turn.end()
 			http.ServeFileFS(x.w, x.Request, page, file)
 			return nil
 		})

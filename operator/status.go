@@ -98,14 +98,34 @@ func (h *Handler) fetch(ctx context.Context, after string) (Status, error) {
 
 // next returns this leader's State once its cursor is not after, or when wait is over.
 func (h *Handler) next(ctx context.Context, after string, wait time.Duration) (autopilot.State, error) {
-	waiting, cancel := context.WithTimeout(ctx, wait)
+	h.awaitChange(ctx, after, wait)
+	return h.state(ctx)
+}
+
+func (h *Handler) awaitChange(ctx context.Context, after string, wait time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	for s, err := range h.pilot.Subscribe(waiting) {
+	for s, err := range h.pilot.Subscribe(ctx) {
 		if err != nil || current(s).Cursor != after {
-			break
+			return
 		}
 	}
-	return h.state(ctx)
+}
+
+// poll is next for a request. One too many is answered after a pause, as a refusal would let idle
+// polls cut the followers off from the State.
+func (h *Handler) poll(x exchange, after string, wait time.Duration) (autopilot.State, error) {
+	if after != "" {
+		if x.turn.take(x.Context(), h.readers.polls) == nil {
+			h.awaitChange(x.Context(), after, wait)
+		} else {
+			signal.Sleep(x.Context(), min(wait, mirrorWait))
+		}
+		if err := x.turn.take(x.Context(), h.readers.answers); err != nil {
+			return autopilot.State{}, err
+		}
+	}
+	return h.state(x.Context())
 }
 
 // Status returns this server's own knowledge, and asks no other: the State if it leads, and else
@@ -164,10 +184,13 @@ func (h *Handler) getState(x exchange) error {
 		return reply(x, http.StatusOK, h.Status())
 	}
 
-	s, err := h.next(x.Context(), after, wait)
+	s, err := h.poll(x, after, wait)
 	if err == nil {
 		return reply(x, http.StatusOK, current(s))
+	} else if errors.Is(err, errBusy) {
+		return err
 	}
+	x.turn.end()
 	if leader := leaderIn(err); h.mayForward(x, leader) {
 		if err = h.forward(x, leader); err == nil {
 			return nil

@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -26,6 +27,9 @@ func (h *Handler) routeVault() {
 	h.handle("GET"+prefix+"configuration", refuseVault, h.vaultGetConfig)
 	h.handle("POST"+prefix+"configuration", refuseVault, h.vaultMergeConfig)
 	h.handle("PUT"+prefix+"configuration", refuseVault, h.vaultMergeConfig)
+	h.handle("GET /v1/sys/storage/raft/configuration", refuseVault, h.vaultPeers)
+	h.handle("POST /v1/sys/storage/raft/remove-peer", refuseVault, h.vaultRemovePeer)
+	h.handle("PUT /v1/sys/storage/raft/remove-peer", refuseVault, h.vaultRemovePeer)
 }
 
 func (h *Handler) vaultGetConfig(x exchange) error {
@@ -54,10 +58,13 @@ var vaultNames = strings.NewReplacer("MinQuorum", "min_quorum", "LastContactThre
 func (h *Handler) vaultMergeConfig(x exchange) error {
 	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
 		err := readSettings(x.body, map[string]func(json.RawMessage) error{
-			"cleanup_dead_servers": truth(&c.CleanupDeadServers), "max_trailing_logs": whole(&c.MaxTrailingLogs), "min_quorum": whole(&c.MinQuorum),
-			"last_contact_threshold":             duration(&c.LastContactThreshold, "s"),
-			"dead_server_last_contact_threshold": duration(&c.DeadServerThreshold, "s"),
-			"server_stabilization_time":          duration(&c.ServerStabilizationTime, "s"),
+			"cleanup_dead_servers":               truth(&c.CleanupDeadServers),
+			"max_trailing_logs":                  unlessZero(&c.MaxTrailingLogs, whole),
+			"min_quorum":                         unlessZero(&c.MinQuorum, whole),
+			"last_contact_threshold":             unlessZero(&c.LastContactThreshold, seconds),
+			"dead_server_last_contact_threshold": unlessZero(&c.DeadServerThreshold, seconds),
+			"server_stabilization_time":          unlessZero(&c.ServerStabilizationTime, seconds),
+			"dr_operation_token":                 ignored,
 			"disable_upgrade_migration":          negated(&c.UpgradeMigration),
 		})
 		if invalid := c.Validate(); err == nil && invalid != nil {
@@ -65,6 +72,59 @@ func (h *Handler) vaultMergeConfig(x exchange) error {
 		}
 		return err
 	}))
+}
+
+// unlessZero leaves a setting as it is for a zero, which Vault's client sends for each that is not set.
+func unlessZero[T comparable](to *T, read func(*T) func(json.RawMessage) error) func(json.RawMessage) error {
+	return func(raw json.RawMessage) (err error) {
+		var given T
+		if unquoted(raw) != "" {
+			err = read(&given)(raw)
+		}
+		*to = cmp.Or(given, *to)
+		return err
+	}
+}
+
+func seconds(to *time.Duration) func(json.RawMessage) error { return duration(to, "s") }
+
+// ignored is for dr_operation_token, which opens a Vault that is a standby for disaster recovery.
+// It is a secret, so no error may quote it.
+func ignored(json.RawMessage) error { return nil }
+
+func (h *Handler) vaultPeers(x exchange) error {
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	type peer struct {
+		ID              raft.ServerID      `json:"node_id"`
+		Address         raft.ServerAddress `json:"address"`
+		Leader          bool               `json:"leader"`
+		ProtocolVersion string             `json:"protocol_version"`
+		Voter           bool               `json:"voter"`
+	}
+	var data struct {
+		Config struct {
+			Servers []peer `json:"servers"`
+			Index   uint64 `json:"index"` // raft does not tell
+		} `json:"config"`
+	}
+	for _, m := range h.pilot.Members() {
+		data.Config.Servers = append(data.Config.Servers, peer{m.ID, m.Address, m.ID == s.Leader, "3", m.Suffrage == raft.Voter})
+	}
+	return replyVault(x, data)
+}
+
+func (h *Handler) vaultRemovePeer(x exchange) error {
+	var id string
+	if err := readSettings(x.body, map[string]func(json.RawMessage) error{"server_id": text(&id), "dr_operation_token": ignored}); err != nil {
+		return badRequest("%w", err)
+	}
+	if id == "" {
+		return badRequest("server_id must name one server")
+	}
+	return done(x, h.pilot.Remove(x.Context(), raft.ServerID(id)))
 }
 
 type vaultServer struct {

@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/document"
 )
 
 // Consul and Vault describe a State with the same facts under other names. These are in Consul's;
@@ -154,17 +155,23 @@ func negated(to *bool) func(json.RawMessage) error {
 }
 
 func text(to *string) func(json.RawMessage) error {
-	return func(raw json.RawMessage) error { return json.Unmarshal(raw, to) }
+	return func(raw json.RawMessage) error {
+		err := json.Unmarshal(raw, to)
+		if len(*to) > document.MaxName {
+			return fmt.Errorf("it is longer than %d KiB", document.MaxName>>10)
+		}
+		return err
+	}
 }
 
-// duration reads a Go duration, or a bare number of some unit.
+// duration reads a Go duration, days, or a bare number of some unit.
 func duration(to *time.Duration, unit string) func(json.RawMessage) error {
 	return func(raw json.RawMessage) (err error) {
 		value := unquoted(raw)
 		if n, err := strconv.ParseFloat(value, 64); err == nil {
 			value = strconv.FormatFloat(n, 'f', -1, 64) + unit
 		}
-		*to, err = time.ParseDuration(value)
+		*to, err = document.ParseDuration(value)
 		return err
 	}
 }

@@ -61,6 +61,9 @@ type entry struct {
 }
 
 func filterOf(u *url.URL) (func(Instance) bool, error) {
+	if len(u.Path)+len(u.RawQuery) > 8<<10 { // each tag is looked for in each instance
+		return nil, errors.New("the path and the query are longer than 8 KiB")
+	}
 	values, err := url.ParseQuery(u.RawQuery)
 	if err != nil {
 		return nil, fmt.Errorf("the query: %w", err)

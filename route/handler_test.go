@@ -53,13 +53,14 @@ func TestInstancesOverHTTP(t *testing.T) {
 		}
 	}
 	for path, want := range map[string]string{
-		"nothing":          `200 []`,
-		"web":              `200 [{"service":"web","node":"web1","address":"10.0.0.1","port":80,"weights":{"passing":1,"warning":1},"status":"passing","weight":1}]`,
-		"db?passing=maybe": `400 {"error":"passing must be true or false, not \"maybe\""}`,
-		"db/x":             `400 {"error":"the path \"/db/x\" should be one service's name"}`,
-		"db?pasing":        `400 {"error":"\"pasing\" is none of passing, tag and all"}`,
-		"db?all&passing":   `400 {"error":"all and passing cannot be used together"}`,
-		"db?tag=%zz":       `400 {"error":"the query: invalid URL escape \"%zz\""}`,
+		"nothing":                              `200 []`,
+		"web":                                  `200 [{"service":"web","node":"web1","address":"10.0.0.1","port":80,"weights":{"passing":1,"warning":1},"status":"passing","weight":1}]`,
+		"db?passing=maybe":                     `400 {"error":"passing must be true or false, not \"maybe\""}`,
+		"db?" + strings.Repeat("tag=a&", 2000): `400 {"error":"the path and the query are longer than 8 KiB"}`,
+		"db/x":                                 `400 {"error":"the path \"/db/x\" should be one service's name"}`,
+		"db?pasing":                            `400 {"error":"\"pasing\" is none of passing, tag and all"}`,
+		"db?all&passing":                       `400 {"error":"all and passing cannot be used together"}`,
+		"db?tag=%zz":                           `400 {"error":"the query: invalid URL escape \"%zz\""}`,
 	} {
 		assert.Equal(t, want, answer("GET", path))
 	}

@@ -8,8 +8,8 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
+	"unicode/utf8"
 )
 
 type jsonFlag struct {
@@ -62,14 +62,23 @@ func writeSection(w *bytes.Buffer, title string, rows [][]string) {
 		return
 	}
 	w.WriteString(plain(title) + "\n")
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	// A wider cell pushes the rest of its own row aside, or every row would be padded to its size.
+	const widest = 120
+	widths := map[int]int{}
 	for _, row := range rows {
 		for i := range row {
 			row[i] = plain(row[i])
+			if width := utf8.RuneCountInString(row[i]); width <= widest && i < len(row)-1 {
+				widths[i] = max(widths[i], width)
+			}
 		}
-		_, _ = io.WriteString(table, "  "+strings.Join(row, "\t")+"\n") // a bytes.Buffer does not fail
 	}
-	_ = table.Flush()
+	for _, row := range rows {
+		for i, cell := range row[:len(row)-1] {
+			fmt.Fprintf(w, "  %-*s", widths[i], cell)
+		}
+		w.WriteString("  " + row[len(row)-1] + "\n")
+	}
 	w.WriteString("\n")
 }
 

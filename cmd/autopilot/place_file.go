@@ -8,6 +8,8 @@ import (
 	"github.com/autopilot/autopilot/placement"
 )
 
+const maxHosts, maxShards = 50_000, 250_000
+
 // A placementFile is the input of place. docs/placement.md has its keys.
 type placementFile struct {
 	hosts  []placement.Host
@@ -15,30 +17,30 @@ type placementFile struct {
 }
 
 func readPlacementFile(r io.Reader) (f placementFile, err error) {
-	root, err := doc.Parse(r)
+	root, err := doc.LargeFile.Parse(r)
 	if err != nil {
 		return f, err
 	}
 	var hosts, shards doc.Value
 	err = root.Fields(
-		doc.Key("hosts", func(v doc.Value) error { hosts = v; return eachOnce(v, f.readHost) }),
-		doc.Key("shards", func(v doc.Value) error { shards = v; return eachOnce(v, f.readShard) }),
+		doc.Key("hosts", func(v doc.Value) error { hosts = v; return eachOnce(v, maxHosts, f.readHost) }),
+		doc.Key("shards", func(v doc.Value) error { shards = v; return eachOnce(v, maxShards, f.readShard) }),
 	)
 	switch {
 	case err != nil:
 		return f, err
-	case hosts.Node == nil:
+	case !hosts.Given():
 		return f, root.Errorf(`"hosts" is missing`)
-	case shards.Node == nil:
+	case !shards.Given():
 		return f, root.Errorf(`"shards" is missing`)
 	}
 	return f, nil
 }
 
 // eachOnce reads a list in which every item has an ID of its own.
-func eachOnce(list doc.Value, read func(doc.Value) (id string, err error)) error {
+func eachOnce(list doc.Value, most int, read func(doc.Value) (id string, err error)) error {
 	seen := map[string]doc.Value{}
-	return list.Each(func(v doc.Value) error {
+	return list.EachOf(most, func(v doc.Value) error {
 		id, err := read(v)
 		switch first, twice := seen[id]; {
 		case err != nil:
@@ -85,7 +87,7 @@ func (f *placementFile) readShard(v doc.Value) (string, error) {
 	err := v.Fields(
 		doc.Key("id", doc.Text(&s.ID)),
 		doc.Key("tags", doc.Tags(&s.Tags)),
-		doc.Key("replicas", func(v doc.Value) error { return v.Each(readReplica) }),
+		doc.Key("replicas", func(v doc.Value) error { return v.EachOf(maxHosts, readReplica) }),
 	)
 	f.shards = append(f.shards, s)
 	return s.ID, err

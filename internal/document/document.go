@@ -1,119 +1,140 @@
-// Package document reads the YAML and JSON files that people write. Every error is one line that
-// names the place.
+// Package document reads the YAML and JSON files that people write. Every error is one short line
+// that names the place. Time and memory grow in line with the input, which has limits.
 package document
 
 import (
 	"bytes"
-	"cmp"
+	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
+	"iter"
 	"strings"
-
-	"go.yaml.in/yaml/v3"
+	"unicode/utf16"
 )
 
-const maxSize = 64 << 20
+// The limits of every document. docs/limits.md states them.
+const (
+	maxSize = 64 << 20
+	maxKeys = 1000
+	// MaxName is for an ID, an address, a key and any other single value.
+	MaxName = 4 << 10
+	// maxText is for a tag's value and a message.
+	maxText = 64 << 10
+	// MaxItems is for a list, unless its reader gives another.
+	MaxItems = 10_000
+)
+
+// A Kind of document has its own limits for YAML, whose parser builds all of it before any can be read.
+type Kind struct {
+	yamlSize, yamlValues int
+	plain                bool // it has no anchors and no merges
+}
+
+// The kinds of document.
+var (
+	Request   = Kind{yamlSize: 1 << 20, yamlValues: 25_000, plain: true}
+	File      = Kind{yamlSize: 16 << 20, yamlValues: 500_000}
+	LargeFile = Kind{yamlSize: 32 << 20, yamlValues: 3_500_000}
+)
+
+// Load returns the text of a file in UTF-8, without a byte-order mark.
+func Load(r io.Reader) ([]byte, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
+	var order binary.ByteOrder
+	switch {
+	case err != nil:
+		return nil, err
+	case len(data) > maxSize:
+		return nil, errors.New("the file is larger than 64 MiB")
+	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
+		order = binary.LittleEndian
+	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
+		order = binary.BigEndian
+	default:
+		return bytes.TrimPrefix(data, []byte("\ufeff")), nil
+	}
+	if len(data)%2 != 0 || len(data) > File.yamlSize {
+		return nil, fmt.Errorf("the file is in UTF-16, and is cut short or larger than %d MiB", File.yamlSize>>20)
+	}
+	units := make([]uint16, len(data)/2-1)
+	for i := range units {
+		units[i] = order.Uint16(data[2+2*i:])
+	}
+	return []byte(string(utf16.Decode(units))), nil
+}
 
 // Parse reads one document, in YAML or JSON.
-func Parse(r io.Reader) (Value, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
+func (k Kind) Parse(r io.Reader) (Value, error) {
+	text, err := Load(r)
 	if err != nil {
 		return Value{}, err
 	}
-	if len(data) > maxSize {
-		return Value{}, errors.New("the file is larger than 64 MiB")
-	}
-	if text := bytes.TrimPrefix(data, []byte("\ufeff")); json.Valid(text) {
-		return newValue(readJSON(text), ""), nil
-	}
-	var root *yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF) && root == nil:
-			return Value{}, errors.New("the file is empty")
-		case errors.Is(err, io.EOF):
-			return newValue(root, ""), checkAliases(root)
-		case err != nil:
-			return Value{}, syntaxError(err)
-		case isNull(document.Content[0]):
-		case root != nil:
-			return Value{}, fmt.Errorf("line %d: a second document; the file must have one", document.Line)
-		default:
-			root = document.Content[0]
-		}
-	}
+	return k.ParseText(text)
 }
 
-// checkAliases refuses a small file that stands for a huge one, or an endless one.
-func checkAliases(root *yaml.Node) error {
-	const most = 10_000_000
-	added, anchors := 0, map[*yaml.Node]int{}
-	var size func(n *yaml.Node) int
-	size = func(n *yaml.Node) int {
-		if n.Kind == yaml.AliasNode {
-			total := cmp.Or(anchors[n.Alias], most+1) // it has no size yet if it holds this alias
-			added = min(added+total, most+1)
-			return total
-		}
-		total := 1
-		for _, child := range n.Content {
-			total = min(total+size(child), most+1)
-		}
-		if n.Anchor != "" {
-			anchors[n] = total
-		}
-		return total
+// ParseText is Parse for what Load has returned. The Value keeps the text.
+func (k Kind) ParseText(text []byte) (Value, error) {
+	if json.Valid(text) {
+		return jsonRoot(text), nil
 	}
-	if size(root); added > most {
-		return errors.New("the file's aliases stand for more than 10 million values")
-	}
-	return nil
+	return k.parseYAML(text)
 }
 
-// syntaxError explains the parser's words for the commonest slip.
-func syntaxError(err error) error {
-	text := strings.TrimPrefix(err.Error(), "yaml: ")
-	if strings.Contains(text, "cannot start any token") {
-		text += ", such as a tab used to indent, ` or @"
-	}
-	return fmt.Errorf("neither YAML nor JSON: %s", text)
-}
+type shape uint8
 
-func isNull(n *yaml.Node) bool { return n.ShortTag() == "!!null" }
+const (
+	absent shape = iota
+	null
+	single
+	list
+	mapping
+)
 
-// A Value is a node of the document that knows its place.
+// A Value is a part of the document that knows its place. The zero Value stands for one that is left out.
 type Value struct {
-	*yaml.Node
+	Line int
 	Path string
+
+	shape    shape
+	text     string
+	merges   bool            // it is YAML's key <<
+	children iter.Seq[Value] // a mapping's are keys and values in turn
 }
 
-func newValue(n *yaml.Node, path string) Value {
-	if n.Kind == yaml.AliasNode {
-		n = n.Alias
+// Given reports whether v is from a document.
+func (v Value) Given() bool { return v.shape != absent }
+
+// IsList reports whether v is a list.
+func (v Value) IsList() bool { return v.shape == list }
+
+// Each reads the items of a list of up to MaxItems. Null is an empty one.
+func (v Value) Each(read func(Value) error) error { return v.EachOf(MaxItems, read) }
+
+// EachOf is Each with another limit.
+func (v Value) EachOf(most int, read func(Value) error) error {
+	if v.shape == null {
+		return nil
 	}
-	return Value{n, path}
-}
-
-// Each reads the items of a list. Null is an empty one.
-func (v Value) Each(read func(Value) error) error {
-	if v.Kind != yaml.SequenceNode && !isNull(v.Node) {
+	if v.shape != list {
 		return v.Errorf("expected a list, such as [a, b]")
 	}
-	for i, n := range v.Content {
-		if err := read(newValue(n, fmt.Sprintf("%s[%d]", v.Path, i))); err != nil {
-			return err
+	n := 0
+	for range v.children {
+		if n++; n > most {
+			return v.Errorf("more than %d items", most)
 		}
 	}
+	n = 0
+	for item := range v.children {
+		item.Path = fmt.Sprintf("%s[%d]", v.Path, n)
+		if err := read(item); err != nil {
+			return err
+		}
+		n++
+	}
 	return nil
-}
-
-func (v Value) child(key string, n *yaml.Node) Value {
-	return newValue(n, strings.TrimPrefix(v.Path+"."+key, "."))
 }
 
 // Errorf returns an error that begins with the place of v.
@@ -122,73 +143,14 @@ func (v Value) Errorf(format string, args ...any) error {
 	if v.Path != "" {
 		place += ": " + v.Path
 	}
-	return fmt.Errorf("%s: %s", place, fmt.Sprintf(format, args...))
+	return errors.New(Shorten(place + ": " + fmt.Sprintf(format, args...)))
 }
 
-// entries returns the keys and values of a map, with its merge keys resolved.
-func (v Value) entries() (map[string]yaml.Node, error) {
-	if isNull(v.Node) {
-		return nil, nil
+// Shorten cuts the middle out of a message that quotes a long text.
+func Shorten(message string) string {
+	const head, tail = 300, 600
+	if len(message) <= head+tail {
+		return message
 	}
-	if v.Kind != yaml.MappingNode {
-		return nil, v.Errorf("expected keys and values")
-	}
-	// The library looks for repeated keys in quadratic time.
-	const most = 1000
-	if len(v.Content) > 2*most {
-		return nil, v.Errorf("more than %d keys", most)
-	}
-	var entries map[string]yaml.Node
-	err := v.Decode(&entries)
-	if typeErr := new(yaml.TypeError); errors.As(err, &typeErr) {
-		return nil, errors.New(typeErr.Errors[0])
-	} else if err != nil {
-		return nil, v.Errorf("%s", strings.TrimPrefix(err.Error(), "yaml: "))
-	}
-	return entries, nil
-}
-
-// A Field is a key that a map may have.
-type Field struct {
-	Key  string
-	Read func(Value) error
-}
-
-// Key returns a Field.
-func Key(key string, read func(Value) error) Field { return Field{key, read} }
-
-// Fields reads a map in the order of the fields. A key set to null counts as left out; one
-// with nothing after it may be a slip, and is read.
-func (v Value) Fields(fields ...Field) error {
-	entries, err := v.entries()
-	if err != nil {
-		return err
-	}
-	known := make([]string, len(fields))
-	for i, f := range fields {
-		known[i] = f.Key
-	}
-	for _, key := range slices.Sorted(maps.Keys(entries)) {
-		if n := entries[key]; !slices.Contains(known, key) {
-			return Value{v.keyNode(key, &n), v.Path}.Errorf("unknown key %q; the keys are %s", key, strings.Join(known, ", "))
-		}
-	}
-	for _, f := range fields {
-		if n, given := entries[f.Key]; given && (!isNull(&n) || n.Value == "") {
-			if err := f.Read(v.child(f.Key, &n)); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-// keyNode returns where a key stands, or its value if the key was merged in.
-func (v Value) keyNode(key string, merged *yaml.Node) *yaml.Node {
-	for pair := range slices.Chunk(v.Content, 2) {
-		if pair[0].Value == key {
-			return pair[0]
-		}
-	}
-	return merged
+	return strings.ToValidUTF8(message[:head]+"…"+message[len(message)-tail:], "")
 }

@@ -1,23 +1,25 @@
 package document
 
 import (
-	"maps"
 	"math"
-	"slices"
+	"regexp"
 	"strconv"
 	"strings"
 	"time"
-
-	"go.yaml.in/yaml/v3"
 )
 
 // scalar reads the text of a value as it was typed, so that 007 and 1.10 stay what they are.
-func scalar(read func(v Value, text string) error) func(Value) error {
+func scalar(read func(v Value, text string) error) func(Value) error { return scalarOf(MaxName, read) }
+
+func scalarOf(most int, read func(v Value, text string) error) func(Value) error {
 	return func(v Value) error {
-		if v.Kind != yaml.ScalarNode {
+		if v.shape != single && v.shape != null {
 			return v.Errorf("expected a single value")
 		}
-		return read(v, strings.TrimSpace(v.Value))
+		if len(v.text) > most {
+			return v.Errorf("it is longer than %d KiB", most>>10)
+		}
+		return read(v, strings.TrimSpace(v.text))
 	}
 }
 
@@ -35,7 +37,7 @@ func Text[T ~string](to *T) func(Value) error {
 // Optional reads text that may be empty.
 func Optional[T ~string](to *T) func(Value) error {
 	return scalar(func(v Value, s string) error {
-		if !isNull(v.Node) {
+		if v.shape != null {
 			*to = T(s)
 		}
 		return nil
@@ -44,8 +46,8 @@ func Optional[T ~string](to *T) func(Value) error {
 
 // Verbatim reads a message, with the blanks around it.
 func Verbatim(to *string) func(Value) error {
-	return scalar(func(v Value, _ string) error {
-		*to = v.Value
+	return scalarOf(maxText, func(v Value, _ string) error {
+		*to = v.text
 		return nil
 	})
 }
@@ -64,9 +66,8 @@ func Texts[T ~string](to *[]T) func(Value) error {
 // OneOf reads one of some words, in any letter case.
 func OneOf[T ~string](to *T, words ...T) func(Value) error {
 	return scalar(func(v Value, s string) error {
-		bare := strings.NewReplacer("-", "", "_", "", " ", "").Replace // raft itself prints "Nonvoter"
 		for _, word := range words {
-			if strings.EqualFold(bare(s), bare(string(word))) {
+			if sameWord(s, string(word)) { // raft itself prints "Nonvoter"
 				*to = word
 				return nil
 			}
@@ -88,6 +89,15 @@ func Boolean(to *bool) func(Value) error {
 		}
 		return nil
 	})
+}
+
+// Negated reads a Boolean, and stores the reverse.
+func Negated(to *bool) func(Value) error {
+	return func(v Value) error {
+		err := Boolean(to)(v)
+		*to = !*to
+		return err
+	}
 }
 
 // Integer reads a whole number.
@@ -123,7 +133,7 @@ func Positive(to *float64) func(Value) error {
 // Duration reads a time of 0 or more, with its unit.
 func Duration(to *time.Duration) func(Value) error {
 	return scalar(func(v Value, s string) (err error) {
-		if *to, err = time.ParseDuration(s); err == nil && *to >= 0 {
+		if *to, err = ParseDuration(s); err == nil && *to >= 0 {
 			return nil
 		}
 		if _, notNumber := strconv.ParseFloat(s, 64); notNumber == nil {
@@ -132,25 +142,33 @@ func Duration(to *time.Duration) func(Value) error {
 		if err == nil {
 			return v.Errorf("the duration %s is negative", s)
 		}
-		return v.Errorf("%q is no duration, such as 500ms, 30s, 5m or 1h30m", s)
+		return v.Errorf("%q is no duration, such as 500ms, 30s, 5m, 1h30m or 1d", s)
 	})
+}
+
+var days = regexp.MustCompile(`^(\d{1,9}(?:\.\d{1,9})?)d(\d.*)?$`)
+
+// ParseDuration is time.ParseDuration with days of 24 hours, as in 1d or 1d12h.
+func ParseDuration(text string) (time.Duration, error) {
+	if m := days.FindStringSubmatch(text); m != nil {
+		if d, err := time.ParseDuration(strings.Repeat(m[1]+"h", 24) + m[2]); err == nil { // a sum, so that it finds an overflow
+			return d, nil
+		}
+	}
+	return time.ParseDuration(text)
 }
 
 // Tags reads a map of texts.
 func Tags(to *map[string]string) func(Value) error {
 	return func(v Value) error {
-		entries, err := v.entries()
-		if err != nil {
-			return err
-		}
-		*to = make(map[string]string, len(entries))
-		for _, key := range slices.Sorted(maps.Keys(entries)) {
-			n, tag := entries[key], ""
-			if err := Optional(&tag)(v.child(strconv.Quote(key), &n)); err != nil {
-				return err
-			}
-			(*to)[key] = tag
-		}
-		return nil
+		*to = map[string]string{}
+		return v.Pairs(func(key string, v Value) error {
+			return scalarOf(maxText, func(v Value, tag string) error {
+				if (*to)[key] = tag; v.shape == null {
+					(*to)[key] = ""
+				}
+				return nil
+			})(v)
+		})
 	}
 }
