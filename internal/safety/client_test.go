@@ -1,7 +1,6 @@
 package safety_test
 
 import (
-	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -14,7 +13,6 @@ import (
 // A client writes through whoever leads, at a steady rate: it does not wait for one write before the next.
 type client struct {
 	began time.Time
-	stop  func()
 
 	mu           sync.Mutex
 	acknowledged []string
@@ -22,9 +20,7 @@ type client struct {
 }
 
 func (s *simulation) startClient() *client {
-	ctx, cancel := context.WithCancel(context.Background())
-	c := &client{began: s.start.Add(s.idle), stop: cancel}
-	s.t.Cleanup(cancel)
+	ctx, c := s.t.Context(), &client{began: s.start.Add(s.idle)}
 	go func() {
 		time.Sleep(time.Until(c.began))
 		for n := 0; ctx.Err() == nil; n++ {
@@ -94,20 +90,22 @@ func (s *simulation) outage(end time.Time) (o outage) {
 	return o
 }
 
-// checkWrites requires every server to have every write that was acknowledged.
+// checkWrites requires every server to come to have every write that has been acknowledged so far.
 func (s *simulation) checkWrites() {
-	s.client.stop()
-	time.Sleep(time.Second)
 	s.client.mu.Lock()
 	acknowledged := slices.Clone(s.client.acknowledged)
 	s.client.mu.Unlock()
 	s.count("acknowledged writes", len(acknowledged))
-	for _, srv := range s.servers {
-		applied := map[string]bool{}
-		for _, command := range s.c.Node(srv.ID).FSM.(*raft.MockFSM).Logs() {
-			applied[string(command)] = true
+	limit := time.Now().Add(toResume)
+	for _, id := range s.ids() {
+		for lacking := acknowledged; len(lacking) > 0; {
+			require.True(s.t, time.Now().Before(limit), "%s lacks the acknowledged writes %v", id, lacking)
+			time.Sleep(100 * time.Millisecond)
+			applied := map[string]bool{}
+			for _, command := range s.c.Node(id).FSM.(*raft.MockFSM).Logs() {
+				applied[string(command)] = true
+			}
+			lacking = slices.DeleteFunc(slices.Clone(acknowledged), func(command string) bool { return applied[command] })
 		}
-		lost := slices.DeleteFunc(slices.Clone(acknowledged), func(command string) bool { return applied[command] })
-		require.Empty(s.t, lost, "%s lacks acknowledged writes", srv.ID)
 	}
 }

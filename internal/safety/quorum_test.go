@@ -37,7 +37,7 @@ func (s *simulation) watchWrites() {
 }
 
 // soundMajority returns servers that none of the faults has touched or parted, and that have been a
-// majority of the voters all along, by the newest log among them.
+// majority of the voters all along, by the newest log among them when that time began.
 func (s *simulation) soundMajority(window faults) []*cluster.Node {
 	nodes := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return window.harm(n.ID, anyHarm) })
 	for subset := 1<<len(nodes) - 1; subset > 0; subset-- {
@@ -47,13 +47,16 @@ func (s *simulation) soundMajority(window faults) []*cluster.Node {
 				group = append(group, n)
 			}
 		}
-		newest := slices.MaxFunc(group, compareLogs)
+		then := time.Now().Add(-patience)
+		newest := slices.MaxFunc(group, func(a, b *cluster.Node) int {
+			return s.truth.lastBefore(a.ID, then).compare(s.truth.lastBefore(b.ID, then))
+		})
 		outnumbered := func(members []raft.Server) bool {
 			return !most(members, func(v raft.Server) bool {
 				return slices.ContainsFunc(group, func(n *cluster.Node) bool { return n.ID == v.ID && n.Address == v.Address })
 			})
 		}
-		if !slices.ContainsFunc(s.truth.configurationsSince(newest.ID, time.Now().Add(-patience)), outnumbered) {
+		if !slices.ContainsFunc(s.truth.configurationsSince(newest.ID, then), outnumbered) {
 			return group
 		}
 	}
@@ -91,8 +94,8 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	now := s.truth.inForce()
 	ailing := now.harm(leader.ID, badDisk|badFSM)
 	switch {
-	case slices.ContainsFunc(sound, s.truth.loops):
-		return "raft sends one of it the same snapshot again and again"
+	case s.wedged(leader, sound) != nil:
+		return "raft cannot bring a voter up to date after compaction"
 	case ailing && window.harm("", paused):
 		return "an operator has paused the autopilot"
 	case ailing && slices.ContainsFunc(state.Holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign && !h.Until.IsZero() }):
@@ -108,6 +111,19 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 		return "the leader is cut off from a part of it, and keeps the rest from voting"
 	}
 	return ""
+}
+
+// wedged returns a voter of the group that raft v1.7.3 cannot bring up to date until the leader has a newer
+// snapshot, and so has committed more. Either it is sent the same one without end, or the leader has backed
+// off to entries that it has compacted, as happens while its disk is full.
+func (s *simulation) wedged(leader *cluster.Node, group []*cluster.Node) *cluster.Node {
+	for _, n := range group {
+		ahead := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && compareLogs(n, leader) < 0
+		if slices.Contains(voterIDs(membersOf(leader)), n.ID) && (s.truth.loops(n) || ahead && s.truth.history().harm(n.ID, badDisk)) {
+			return n
+		}
+	}
+	return nil
 }
 
 // stranded reports whether none of a group could be elected by the others, and says why for each. Raft
@@ -154,12 +170,16 @@ func refusal(candidate *cluster.Node, voter raft.Server, group []*cluster.Node) 
 // cause. That it can elect nobody may happen only where a server was destroyed or moved.
 func (s *simulation) lostForGood() bool {
 	up := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() })
-	if i := slices.IndexFunc(up, s.truth.loops); i >= 0 {
-		s.explainLoss("raft sends a voter the same snapshot without end", "it is %s", up[i].ID)
-		return true
+	if leader := s.leader(); leader != nil {
+		n := s.wedged(leader, up)
+		if n != nil {
+			s.explainLoss("raft cannot bring a voter up to date after compaction", "%s has a snapshot at %d, and the leader %s at %d",
+				n.ID, stat(n, "last_snapshot_index"), leader.ID, stat(leader, "last_snapshot_index"))
+		}
+		return n != nil
 	}
 	why, stranded := s.stranded(up)
-	if !stranded || s.leader() != nil {
+	if !stranded {
 		return false
 	}
 	var culprits faults

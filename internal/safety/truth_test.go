@@ -1,6 +1,7 @@
 package safety_test
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"sync"
@@ -141,6 +142,22 @@ func (t *truth) firstWrite(id raft.ServerID, met func(write) bool) (write, bool)
 	return write{}, false
 }
 
+func (w write) compare(o write) int {
+	return cmp.Or(cmp.Compare(w.term, o.term), cmp.Compare(w.index, o.index))
+}
+
+// lastBefore returns the newest entry that a server had stored before a moment.
+func (t *truth) lastBefore(id raft.ServerID, then time.Time) (last write) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, w := range t.writes[id] {
+		if w.at.Before(then) && w.compare(last) > 0 {
+			last = w
+		}
+	}
+	return last
+}
+
 // loops reports whether raft sends a server one snapshot again and again. Version 1.7.3 does when more
 // entries than TrailingLogs follow the snapshot there, until the leader has committed enough for a new one.
 func (t *truth) loops(n *cluster.Node) bool {
@@ -165,14 +182,9 @@ func (t *truth) noteProof(leader *cluster.Node) {
 // is the earliest that the autopilot may have taken for it.
 func (t *truth) proof(leader raft.ServerID) (p write, earliest uint64) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
 	p = t.proofs[leader]
-	for _, w := range t.writes[leader] {
-		if w.at.Before(p.at) && w.term == p.term {
-			earliest = max(earliest, w.index)
-		}
-	}
-	return p, earliest + 1
+	t.mu.Unlock()
+	return p, t.lastBefore(leader, p.at).index + 1
 }
 
 // holders returns since when each of the members has had an entry on its disk.

@@ -1,7 +1,6 @@
 package safety_test
 
 import (
-	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -29,9 +28,9 @@ func (s *simulation) watchVerdicts() {
 	history := s.truth.history()
 	lasting, recent := history.throughout(then), history.since(then.Add(-toResume))
 	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(threshold)) })
-	busy := slices.ContainsFunc(s.truth.configurationsSince(leader.ID, then), func(members []raft.Server) bool {
-		return !most(members, func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
-	})
+	// A backlog counts only for as long as most voters are known to have none, which a new one is not at once.
+	busy := len(s.truth.configurationsSince(leader.ID, then)) > 1 ||
+		!most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
 	for _, srv := range state.Servers {
 		n := s.c.Node(srv.ID)
 		reached := !recent.part(leader.ID, srv.ID) && !recent.harm(srv.ID, down|slowLink) && !recent.harm(leader.ID, slowLink) && srv.WatchedSince.Before(then)
