@@ -94,7 +94,7 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	now := s.truth.inForce()
 	ailing := now.harm(leader.ID, badDisk|badFSM)
 	switch {
-	case s.wedged(leader, sound) != nil:
+	case !ailing && s.wedged(leader, sound) != nil:
 		return "raft cannot bring a voter up to date after compaction"
 	case ailing && window.harm("", paused):
 		return "an operator has paused the autopilot"

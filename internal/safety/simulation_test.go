@@ -251,7 +251,7 @@ func (s *simulation) converge() bool {
 			s.relist(id) // a removal may have dropped it
 		}
 		s.runUntil(time.Since(s.start) + 250*time.Millisecond)
-		if lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
+		if lasted(s.start.Add(storm+lull), 2*patience) && lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
 			return false
 		}
 		var state autopilot.State

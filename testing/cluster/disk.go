@@ -102,14 +102,14 @@ func (s *store) Create(v raft.SnapshotVersion, index, term uint64, c raft.Config
 	return sink{inner, sync.OnceValue(func() error { return s.keep(snapshot, index, term) })}, err
 }
 
-// keep refuses a snapshot that is older than the disk's own. Raft v1.7.3 may send one to a follower that
-// has compacted its log, which then panics, and would take every node of the process with it.
+// keep refuses a snapshot that is older than the disk's own, unless the log has the entries between them.
+// Raft v1.7.3 may send one, and the follower then panics, which would take every node with it.
 func (s *store) keep(snapshot *raft.InmemSnapshotStore, index, term uint64) error {
 	err := s.write(true, func() error {
 		d := s.node.disk
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if index < d.index {
+		if index < d.index && (s.GetLog(index+1, new(raft.Log)) != nil || s.GetLog(d.index, new(raft.Log)) != nil) {
 			return errOldSnapshot
 		}
 		d.snapshot, d.index = snapshot, index
