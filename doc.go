@@ -5,6 +5,7 @@
 //
 //	mon := monitor.Wrap(transport)
 //	watched, err := mon.WatchDisk(logs, stable)
+//	err = mon.SetIdentity("orders-prod")
 //	r, err := raft.NewRaft(conf, fsm, watched, stable, snaps, mon.Transport())
 //	pilot, err := autopilot.New(r, delegate, mon)
 //	go pilot.Run(ctx) // on every server; it acts only while this one leads

@@ -57,7 +57,7 @@ func whyNoLeader(s *Standing, hasMembers, awaiting bool) string {
 	switch {
 	case len(empty) > 0:
 		causes = append(causes, fmt.Sprintf("%s started with an empty disk, and may have forgotten acknowledged writes; "+
-			"such a vote counts only once every voter is up", strings.Join(empty, " and ")))
+			"such a vote counts only if every voter is up and grants", strings.Join(empty, " and ")))
 	case len(causes) == 0 && hasMembers:
 		return "no leader has reached it, and it has won no election"
 	case len(causes) == 0:

@@ -135,9 +135,9 @@ func TestHalfRefilledVoterDoesNotCountItsOwnVote(t *testing.T) {
 		write(t, c, 300)
 		require.NoError(t, c.Apply([]byte("key")))
 		halfRefilled(t, c)
-		c.Restart("c")
+		term := c.Restart("c").Raft.CurrentTerm()
 		time.Sleep(time.Minute)
-		require.Empty(t, leaders(c))
+		require.Equal(t, term, c.Node("c").Raft.CurrentTerm())
 
 		c.Restart("a")
 		assert.True(t, hasKey(t, c))

@@ -48,6 +48,8 @@ type Options struct {
 	Pipes bool
 	// UnwatchedDisks leaves out the calls of Monitor.WatchDisk and SetIdentity.
 	UnwatchedDisks bool
+	// Unformed has Start return before there is a leader, so that faults can hit the first election.
+	Unformed bool
 	// Raft changes raft's default configuration.
 	Raft func(*raft.Config)
 	// FSM makes the state machine of a node that starts. The default is a *raft.MockFSM.
@@ -132,7 +134,9 @@ func Start(t TB, o Options) *Cluster {
 			c.check(err)
 		}
 	}
-	c.Leader()
+	if !o.Unformed {
+		c.Leader()
+	}
 	return c
 }
 
