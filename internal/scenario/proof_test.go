@@ -77,7 +77,7 @@ func TestSlowDiskAndSlowDelegateDoNotKeepADrainingLeaderChoosing(t *testing.T) {
 			time.Sleep(time.Duration(takes.Load()))
 			return l.KnownServers(ctx)
 		}}
-	}}, nil, func(t *testing.T, c *cluster.Cluster) {
+	}}, nil, func(_ *testing.T, c *cluster.Cluster) {
 		takes.Store(int64(400 * time.Millisecond))
 		defer time.Sleep(time.Second)
 		defer takes.Store(0)
