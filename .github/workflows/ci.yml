@@ -22,4 +22,5 @@ jobs:
           cache-dependency-path: |
             go.sum
             peers/go.sum
+      - uses: mamba-org/setup-micromamba@v2 # for vault and consul
       - run: .ci/run

@@ -34,7 +34,7 @@ type checkCommand struct {
 	jsonFlag
 }
 
-func (c checkCommand) Run(e *env, client operator.Client) error {
+func (c checkCommand) Run(e *env, client *source) error {
 	if len(c.Stop) == 0 {
 		return errors.New("--stop names no server")
 	}
@@ -58,18 +58,26 @@ func (c checkCommand) Run(e *env, client operator.Client) error {
 		if err != nil {
 			return err
 		}
-		return c.tell(e, v)
+		return c.tell(e, v, client.caveats())
 	}
 }
 
-func (c checkCommand) tell(e *env, v operator.Verdict) (err error) {
+func (c checkCommand) tell(e *env, v operator.Verdict, notes caveats) (err error) {
 	switch {
 	case c.JSON:
-		err = writeJSON(e.out, v)
+		err = writeJSON(e.out, struct {
+			operator.Verdict
+			caveats
+		}{v, notes})
 	case v.Safe:
 		err = e.say("safe: %s", v.Reason)
 	default:
 		err = e.say("not safe: %s", v.Reason)
+	}
+	if err == nil && !c.JSON && notes.Source != "" {
+		w := bytes.NewBufferString("\n")
+		notes.write(w)
+		err = e.show(w)
 	}
 	if err == nil && !v.Safe {
 		return errNo
@@ -83,10 +91,13 @@ type forecastCommand struct {
 	jsonFlag
 }
 
-func (c forecastCommand) Run(e *env, client operator.Client) error {
+func (c forecastCommand) Run(e *env, client *source) error {
 	whatIf := autopilot.WhatIf{Stop: trimmed(c.Stop)}
 	if len(c.Set) > 0 {
-		stored, err := edited(e, client, c.Set)
+		stored, err := client.Config(e.ctx)
+		if err == nil {
+			stored.Config, err = edited(stored.Config, c.Set)
+		}
 		if err != nil {
 			return err
 		}
@@ -97,10 +108,11 @@ func (c forecastCommand) Run(e *env, client operator.Client) error {
 		return err
 	}
 	if c.JSON {
-		return writePlanJSON(e.out, outlook)
+		return writePlanJSON(e.out, outlook, client.caveats())
 	}
 	var w bytes.Buffer
 	writeTimeline(&w, outlook)
+	client.caveats().write(&w)
 	return e.show(&w)
 }
 
@@ -108,7 +120,7 @@ type exportCommand struct {
 	JSON bool `help:"Accepted; the file is JSON in any case."`
 }
 
-func (exportCommand) Run(e *env, client operator.Client) error {
+func (exportCommand) Run(e *env, client *source) error {
 	s, err := currentState(e, client)
 	if err != nil {
 		return err

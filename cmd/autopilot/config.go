@@ -20,7 +20,7 @@ type configCommand struct {
 
 type configGet struct{ jsonFlag }
 
-func (c configGet) Run(e *env, client operator.Client) error {
+func (c configGet) Run(e *env, client *source) error {
 	stored, err := client.Config(e.ctx)
 	if err != nil {
 		return err
@@ -50,7 +50,10 @@ type configSet struct {
 }
 
 func (c configSet) Run(e *env, client operator.Client) error {
-	stored, err := edited(e, client, c.Settings)
+	stored, err := client.Config(e.ctx)
+	if err == nil {
+		stored.Config, err = edited(stored.Config, c.Settings)
+	}
 	if err == nil {
 		err = client.SetConfig(e.ctx, stored)
 	}
@@ -60,28 +63,26 @@ func (c configSet) Run(e *env, client operator.Client) error {
 	return e.say("set %s", strings.Join(c.Settings, " "))
 }
 
-// edited returns the cluster's Config with some settings changed.
-func edited(e *env, client operator.Client, settings []string) (stored operator.StoredConfig, err error) {
+// edited returns a Config with some settings changed.
+func edited(c autopilot.Config, settings []string) (autopilot.Config, error) {
 	var fields []string
 	for _, setting := range settings {
 		key, value, ok := strings.Cut(setting, "=")
 		if !ok {
-			return stored, fmt.Errorf("%q is not KEY=VALUE", setting)
+			return c, fmt.Errorf("%q is not KEY=VALUE", setting)
 		}
 		key = strings.ReplaceAll(key, "-", "_")
 		field, _ := json.Marshal(map[string]string{key: value}) // strings always marshal
-		if key == "drained" {
+		if strings.EqualFold(key, "drained") {
 			field, _ = json.Marshal(map[string][]string{key: splitIDs(value)})
 		}
 		fields = append(fields, string(field[1:len(field)-1]))
 	}
-	if stored, err = client.Config(e.ctx); err != nil {
-		return stored, err
+	c, err := clusterfile.ReadConfig(strings.NewReader("{"+strings.Join(fields, ",")+"}"), c)
+	if err != nil {
+		return c, errors.New(strings.TrimPrefix(err.Error(), "line 1: "))
 	}
-	if stored.Config, err = clusterfile.ReadConfig(strings.NewReader("{"+strings.Join(fields, ",")+"}"), stored.Config); err != nil {
-		return stored, errors.New(strings.TrimPrefix(err.Error(), "line 1: "))
-	}
-	return stored, nil
+	return c, nil
 }
 
 // splitIDs reads a,b and also ["a", "b"], which is how config get prints it.

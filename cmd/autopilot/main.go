@@ -73,7 +73,7 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	}
 	parser := kong.Must(&c, kong.Name("autopilot"), kong.Writers(stdout, stderr), kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
 		kong.Description("Shows what a raft cluster's autopilot does and why, and steers it. Changes need $AUTOPILOT_TOKEN."),
-		kong.Exit(func(int) { helped = true }), kong.BindToProvider(c.Remote.client))
+		kong.Exit(func(int) { helped = true }), kong.BindToProvider(c.Remote.client), kong.BindToProvider(c.Remote.source))
 	if len(args) == 0 {
 		args = []string{"--help"}
 	}

@@ -3,8 +3,10 @@ package main
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,29 +14,82 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/internal/document"
+	"github.com/autopilot/autopilot/internal/foreign"
 )
 
 type planCommand struct {
-	File string `arg:"" help:"A cluster file in YAML or JSON, or - for standard input."`
+	File   string   `arg:"" help:"A cluster file, the autopilot state that Consul or Vault prints, or - for standard input."`
+	Config string   `placeholder:"FILE" help:"Settings to apply, in our words or as Consul or Vault prints them."`
+	Set    []string `sep:"none" placeholder:"KEY=VALUE" help:"Suppose this setting. Repeatable."`
 	jsonFlag
 }
 
+// load returns the text of a file, and what to call it in an error.
+func (e *env) load(path string) (text []byte, name string, err error) {
+	in, name, err := e.open(path)
+	if err != nil {
+		return nil, name, err
+	}
+	defer in.Close()
+	if text, err = document.Load(in); err != nil {
+		err = fmt.Errorf("%s: %w", name, err)
+	}
+	return text, name, err
+}
+
+// configured returns a Config with the settings of --config.
+func (c planCommand) configured(e *env, config autopilot.Config) (autopilot.Config, error) {
+	if c.Config == "" {
+		return config, nil
+	}
+	text, name, err := e.load(c.Config)
+	if err != nil {
+		return config, err
+	}
+	if config, err = foreign.ReadConfig(text, config); err != nil {
+		err = fmt.Errorf("%s: %w", name, err)
+	}
+	return config, err
+}
+
+// read takes a text for a report of Consul's or Vault's only if it is no cluster file.
+func (c planCommand) read(e *env, text []byte, name string) (cluster clusterfile.Cluster, notes caveats, err error) {
+	if cluster, err = clusterfile.Read(bytes.NewBuffer(text)); err == nil {
+		cluster.State.Config, err = c.configured(e, cluster.State.Config)
+		return cluster, notes, err
+	}
+	report, theirErr := foreign.Read(text)
+	if errors.Is(theirErr, foreign.ErrNoReport) {
+		theirErr = err
+	}
+	if theirErr != nil {
+		return cluster, notes, fmt.Errorf("%s: %w", name, theirErr)
+	}
+	config, err := c.configured(e, report.Config())
+	config = report.WithTags(config)
+	cluster.State, cluster.Down = report.Facts(config)
+	return cluster, caveats{report.Product(), report.Notes(config, c.Config != "")}, err
+}
+
 func (c planCommand) Run(e *env) error {
-	in, name, err := e.open(c.File)
+	file, name, err := e.load(c.File)
 	if err != nil {
 		return err
 	}
-	defer in.Close()
-	cluster, err := clusterfile.Read(in)
+	cluster, notes, err := c.read(e, file, name)
+	if err == nil {
+		cluster.State.Config, err = edited(cluster.State.Config, c.Set)
+	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", name, err)
+		return err
 	}
 	outlook, err := cluster.Forecast(nil)
 	if err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	if c.JSON {
-		return writePlanJSON(e.out, outlook)
+		return writePlanJSON(e.out, outlook, notes)
 	}
 
 	var text bytes.Buffer
@@ -47,6 +102,7 @@ func (c planCommand) Run(e *env) error {
 		text.WriteString("If it were resumed now:\n\n")
 		writeTimeline(&text, outlook)
 	}
+	notes.write(&text)
 	return e.show(&text)
 }
 
@@ -63,6 +119,7 @@ type planJSON struct {
 	Zones                      []autopilot.Zone                     `json:"zones,omitempty"`
 	Upgrade                    autopilot.Upgrade                    `json:"upgrade"`
 	Warnings                   map[raft.ServerID]string             `json:"warnings,omitempty"`
+	caveats
 }
 
 type stepJSON struct {
@@ -80,13 +137,14 @@ type holdJSON struct {
 	Reason string           `json:"reason"`
 }
 
-func writePlanJSON(w io.Writer, o autopilot.Outlook) error {
+func writePlanJSON(w io.Writer, o autopilot.Outlook, notes caveats) error {
 	end := o.End
+	notes.Notes = append(notes.Notes, unusedTags(end)...)
 	p := planJSON{
 		Steps: []stepJSON{}, Held: []holdJSON{}, Leader: end.Leader,
 		Voters: end.With(autopilot.Voter), NonVoters: end.With(autopilot.NonVoter), FailureTolerance: end.FailureTolerance,
 		OptimisticFailureTolerance: end.OptimisticFailureTolerance, Zones: end.Zones, Upgrade: end.Upgrade,
-		NodeTypes: map[raft.ServerID]autopilot.NodeType{}, Warnings: map[raft.ServerID]string{},
+		NodeTypes: map[raft.ServerID]autopilot.NodeType{}, Warnings: map[raft.ServerID]string{}, caveats: notes,
 	}
 	for _, s := range end.Servers {
 		if p.NodeTypes[s.ID] = s.NodeType; s.Warning != "" {
@@ -159,10 +217,24 @@ func summary(s autopilot.State) [][]string {
 	for _, z := range s.Zones {
 		rows = append(rows, []string{"zone " + z.Name, fmt.Sprintf("%s; can lose %d", describe(s, z.Servers), z.FailureTolerance)})
 	}
+	for _, note := range unusedTags(s) {
+		rows = append(rows, []string{"warning", note})
+	}
 	if u := s.Upgrade; u.Reason != "" {
 		rows = append(rows, []string{strings.TrimSpace("upgrade " + u.TargetVersion), fmt.Sprintf("%s: %s", u.Status, u.Reason)})
 	}
 	return rows
+}
+
+// unusedTags points out a setting that names a tag which no server has, as a misspelt one does nothing.
+func unusedTags(s autopilot.State) (notes []string) {
+	for _, setting := range [][2]string{{"zone_tag", s.Config.ZoneTag}, {"version_tag", s.Config.VersionTag}} {
+		has := func(srv autopilot.ServerState) bool { return srv.Tags[setting[1]] != "" }
+		if setting[1] != "" && !slices.ContainsFunc(s.Servers, has) {
+			notes = append(notes, fmt.Sprintf("%s is %q, and no server has that tag", setting[0], setting[1]))
+		}
+	}
+	return notes
 }
 
 // describe lists servers, with what sets any of them apart.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -16,7 +17,7 @@ import (
 
 // remote has the flags that lead to a live cluster.
 type remote struct {
-	Addr       string `env:"AUTOPILOT_ADDR" default:"127.0.0.1:8500" placeholder:"URL" help:"Any server of the cluster (${default})."`
+	Addr       string `env:"AUTOPILOT_ADDR" default:"127.0.0.1:8500" placeholder:"URL" help:"Any server of the cluster, or a Consul or Vault to look at (${default})."`
 	CACert     string `name:"ca-cert" env:"AUTOPILOT_CACERT" placeholder:"FILE" help:"Trust only the certificates in this PEM file."`
 	ClientCert string `env:"AUTOPILOT_CLIENT_CERT" and:"client" placeholder:"FILE" help:"A certificate to show the server."`
 	ClientKey  string `env:"AUTOPILOT_CLIENT_KEY" and:"client" placeholder:"FILE" help:"Its key."`
@@ -54,8 +55,12 @@ func (r *remote) client() (operator.Client, error) {
 	}, nil
 }
 
+type statusReader interface {
+	Status(context.Context) (operator.Status, error)
+}
+
 // currentState returns the leader's State, and never an old one.
-func currentState(e *env, c operator.Client) (autopilot.State, error) {
+func currentState(e *env, c statusReader) (autopilot.State, error) {
 	status, err := c.Status(e.ctx)
 	if err == nil && status.Notice != "" {
 		err = errors.New(status.Notice)

@@ -20,7 +20,7 @@ type statusCommand struct {
 	Watch bool `help:"Show it again at each change, until interrupted."`
 }
 
-func (c statusCommand) Run(e *env, client operator.Client) error {
+func (c statusCommand) Run(e *env, client *source) error {
 	status, err := client.Status(e.ctx)
 	if err != nil {
 		return err
@@ -31,7 +31,7 @@ func (c statusCommand) Run(e *env, client operator.Client) error {
 			_, _ = io.WriteString(e.out, "\x1b[H\x1b[2J") // the next write reports any error
 		}
 		if redraw || status.Cursor != shown {
-			if err := c.show(e, status); err != nil {
+			if err := c.show(e, status, client.caveats()); err != nil {
 				return err
 			}
 		}
@@ -45,9 +45,12 @@ func (c statusCommand) Run(e *env, client operator.Client) error {
 	}
 }
 
-func (c statusCommand) show(e *env, status operator.Status) error {
+func (c statusCommand) show(e *env, status operator.Status, notes caveats) error {
 	if c.JSON {
-		return writeJSON(e.out, status)
+		return writeJSON(e.out, struct {
+			operator.Status
+			caveats
+		}{status, notes})
 	}
 	var w bytes.Buffer
 	if status.Notice != "" {
@@ -63,6 +66,7 @@ func (c statusCommand) show(e *env, status operator.Status) error {
 	if s := status.State; s != nil {
 		writeState(&w, *s)
 	}
+	notes.write(&w)
 	return e.show(&w)
 }
 
@@ -175,12 +179,16 @@ type explanation struct {
 	Holds  []autopilot.Hold      `json:"holds"`
 	Steps  []autopilot.Step      `json:"steps"`
 	Next   []autopilot.Step      `json:"next"`
+	caveats
 }
 
-func (c whyCommand) Run(e *env, client operator.Client) error {
+func (c whyCommand) Run(e *env, client *source) error {
 	s, err := currentState(e, client)
 	if err != nil {
 		return err
+	}
+	if client.report != nil {
+		c.ID, _ = client.report.Resolve(c.ID)
 	}
 	other := func(step autopilot.Step) bool { return step.ID != c.ID }
 	steps := slices.DeleteFunc(slices.Clone(s.Steps), other)
@@ -196,7 +204,13 @@ func (c whyCommand) Run(e *env, client operator.Client) error {
 		return err
 	}
 	outlook.Steps = slices.DeleteFunc(outlook.Steps, other)
-	x := explanation{srv, vote(s, srv), slices.DeleteFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID != c.ID }), steps, outlook.Steps}
+	x := explanation{srv, vote(s, srv), s.Holds, steps, outlook.Steps, client.caveats()}
+	if x.Source != "" { // it tells of no holds, so these are the ones that our rules would be left with
+		if x.Holds = outlook.End.Holds; srv.Suffrage == autopilot.NonVoter && srv.Stable && srv.Eligible {
+			x.Vote = fmt.Sprintf("none, and %s does not tell why", x.Source)
+		}
+	}
+	x.Holds = slices.DeleteFunc(x.Holds, func(h autopilot.Hold) bool { return h.ID != c.ID })
 	if c.JSON {
 		return writeJSON(e.out, x)
 	}
@@ -225,6 +239,7 @@ func (c whyCommand) Run(e *env, client operator.Client) error {
 	writeHolds(&w, s, x.Holds)
 	writeSteps(&w, s, x.Steps)
 	writeSection(&w, "To come, if nothing else changes", timeline(outlook))
+	x.write(&w)
 	return e.show(&w)
 }
 

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"os"
 	"strings"
 	"unicode/utf16"
 )
@@ -41,7 +42,7 @@ var (
 
 // Load returns the text of a file in UTF-8, without a byte-order mark.
 func Load(r io.Reader) ([]byte, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
+	data, err := readAll(r)
 	var order binary.ByteOrder
 	switch {
 	case err != nil:
@@ -63,6 +64,25 @@ func Load(r io.Reader) ([]byte, error) {
 		units[i] = order.Uint16(data[2+2*i:])
 	}
 	return []byte(string(utf16.Decode(units))), nil
+}
+
+// readAll reads up to a byte past the limit. A buffer that has to grow takes twice the size of a file.
+func readAll(r io.Reader) ([]byte, error) {
+	size := 0
+	switch sized := r.(type) {
+	case *bytes.Buffer:
+		return sized.Next(maxSize + 1), nil
+	case *os.File:
+		if info, err := sized.Stat(); err == nil {
+			size = int(min(info.Size(), maxSize))
+		}
+	}
+	if size == 0 {
+		return io.ReadAll(io.LimitReader(r, maxSize+1))
+	}
+	data := bytes.NewBuffer(make([]byte, 0, size+1+bytes.MinRead))
+	_, err := data.ReadFrom(io.LimitReader(r, maxSize+1))
+	return data.Bytes(), err
 }
 
 // Parse reads one document, in YAML or JSON.
