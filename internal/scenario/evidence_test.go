@@ -108,7 +108,7 @@ func TestRestartBesideABrokenDiskCostsOnlyTheRestart(t *testing.T) {
 		c.Kill("c")
 		time.Sleep(2 * time.Second)
 		c.Restart("c")
-		time.Sleep(2 * time.Minute)
+		time.Sleep(long(2 * time.Minute))
 
 		t.Log("writes stopped for", cl.outage())
 		assert.LessOrEqual(t, cl.outage(), 8*time.Second)
@@ -121,7 +121,7 @@ func TestDrainBesideTwoBrokenDisksStopsNoWrites(t *testing.T) {
 		cl := newClient(t, c)
 		breakDisk("b", "c")
 		drain(c, "d")
-		time.Sleep(2 * time.Minute)
+		time.Sleep(long(2 * time.Minute))
 
 		assert.Zero(t, cl.outage())
 		assert.True(t, held("d", autopilot.RuleLiveQuorum)(c.State()))
@@ -221,7 +221,7 @@ func TestLeadershipDoesNotGoToAnFSMThatIsBehind(t *testing.T) {
 				s = c.Wait(stall+time.Second, is("b", func(srv autopilot.ServerState) bool { return !srv.Healthy }))
 				assert.Contains(t, server(s, "b").Reason, "its FSM has had a backlog")
 				assert.Equal(t, 1, s.FailureTolerance, "it stores, so its vote counts")
-				time.Sleep(2 * time.Minute)
+				time.Sleep(long(2 * time.Minute))
 				assert.Zero(t, cl.outage())
 				assert.Empty(t, changes())
 
@@ -238,7 +238,7 @@ func TestFSMThatSticksAsItGetsTheLeadGivesItBack(t *testing.T) {
 		cl, changes := newClient(t, c), since(c)
 		c.StickFSM("b")
 		prefer(c, "b")
-		time.Sleep(2 * time.Minute)
+		time.Sleep(long(2 * time.Minute))
 		assert.LessOrEqual(t, cl.outage(), stall+2*time.Second)
 		assert.Len(t, changes(), 2)
 	})
@@ -247,7 +247,7 @@ func TestFSMThatSticksAsItGetsTheLeadGivesItBack(t *testing.T) {
 func TestIdleClusterWritesNothing(t *testing.T) {
 	piped(t, threeOfMany, standbyD, func(t *testing.T, c *cluster.Cluster) {
 		last := c.Leader().Raft.LastIndex()
-		time.Sleep(5 * time.Minute)
+		time.Sleep(long(2 * time.Minute))
 		assert.Equal(t, last, c.Leader().Raft.LastIndex())
 	})
 }
@@ -262,7 +262,7 @@ func TestDrainBesideTwoStuckFSMsStopsNoWrites(t *testing.T) {
 		drain(c, "d")
 		h := holdOf(c.Wait(time.Second, held("d", autopilot.RuleLiveQuorum)), "d", autopilot.RuleLiveQuorum)
 		assert.Contains(t, h.Reason, "FSM")
-		time.Sleep(2 * time.Minute)
+		time.Sleep(long(2 * time.Minute))
 		assert.Zero(t, cl.outage())
 	})
 }

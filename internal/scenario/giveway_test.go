@@ -47,7 +47,7 @@ func TestAilingLeaderGivesWay(t *testing.T) {
 				fault(c)
 				time.Sleep(stall)
 				assert.Equal(t, term, c.State().Term, "not before StallThreshold")
-				time.Sleep(2 * time.Minute)
+				time.Sleep(long(2 * time.Minute))
 
 				t.Log("writes stopped for", cl.outage())
 				assert.LessOrEqual(t, cl.outage(), 15*time.Second)

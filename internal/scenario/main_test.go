@@ -18,6 +18,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -35,6 +36,15 @@ func virtual(t *testing.T, o cluster.Options, test func(*testing.T, *cluster.Clu
 		}()
 		test(t, c)
 	})
+}
+
+// long is a time for which a test only watches. It is cut short under the race detector, which makes each
+// virtual second cost eight times as much. CI also runs without it.
+func long(d time.Duration) time.Duration {
+	if racy.Detector {
+		return d / 4
+	}
+	return d
 }
 
 // writing has a client write throughout a test, and checks at the end that every write that was

@@ -144,7 +144,7 @@ func TestZoneThatDiesDuringTheSwapCostsNoLeader(t *testing.T) {
 
 // flapping takes c1 down for 1 s in every 12, for ten minutes.
 func flapping(c *cluster.Cluster) {
-	for range 50 {
+	for range long(10*time.Minute) / (12 * time.Second) {
 		next := time.Now().Add(12 * time.Second)
 		c.Kill("c1")
 		time.Sleep(time.Second)
@@ -173,7 +173,7 @@ func TestZoneKeepsItsVoteThroughBlipsOfItsLink(t *testing.T) {
 			assert.Equal(t, server(s, "b1").UnresponsiveSince.Add(stabilization), holdOf(s, "b1", autopilot.RuleGrace).Until)
 			assert.Equal(t, holdOf(s, "b1", autopilot.RuleGrace).Until, holdOf(s, "a2", autopilot.RuleGrace).Until, "the promotion is held too")
 			c.Heal()
-			time.Sleep(100 * time.Second)
+			time.Sleep(long(100 * time.Second))
 		}
 		assert.Empty(t, changes())
 
