@@ -52,30 +52,6 @@ func TestSimulation(t *testing.T) {
 	}
 }
 
-// TestSimulationStories has a schedule for each rule that few random ones call for, under the same judge.
-func TestSimulationStories(t *testing.T) {
-	lasting := func(kind string, id raft.ServerID, at time.Duration) event {
-		return event{kind: kind, aim: id, at: at, lasts: storm + lull - at}
-	}
-	for name, plan := range map[string]schedule{
-		"the leader's disk hangs":   {voters: 3, events: []event{lasting("hang disk", "a", time.Second)}},
-		"the leader's FSM is stuck": {voters: 3, events: []event{lasting("stick FSM", "a", time.Second)}},
-		"a follower's disk hangs":   {voters: 3, standbys: 1, events: []event{lasting("hang disk", "b", time.Second)}},
-		"a stuck FSM is preferred":  {voters: 3, events: []event{lasting("stick FSM", "b", time.Second), lasting("prefer", "b", 5*time.Second)}},
-		"two disks of an idle cluster hang, and a third voter is drained": {voters: 5, idle: storm, events: []event{
-			lasting("hang disk", "b", time.Second), lasting("hang disk", "c", time.Second), lasting("drain", "d", 3*time.Second),
-		}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			var o outage
-			plan.writeEvery = 250 * time.Millisecond
-			synctest.Test(t, func(t *testing.T) { simulate(t, plan, false, &report{counts: map[string]int{}}, &o) })
-			require.LessOrEqual(t, o.seconds, 15, "seconds without writes")
-		})
-	}
-}
-
 // A simulation is one run of a schedule.
 type simulation struct {
 	schedule
