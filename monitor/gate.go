@@ -121,6 +121,7 @@ func (m *Monitor) finisher(command any, record history.Record, caller history.Id
 		}
 	case *raft.AppendEntriesRequest:
 		if isHeartbeat(req) {
+			m.book().ForgetAnswers()
 			return m.heartbeatFinisher(req, own, caller)
 		}
 		if !record.Empty && (caller.Name == "" || record.Final() || record.Identity == caller) {

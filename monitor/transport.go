@@ -59,7 +59,9 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 		return err
 	}
 	p := m.peer(id, target, req.Term)
-	if !isHeartbeat(req) {
+	if isHeartbeat(req) {
+		m.book().ForgetAnswers()
+	} else {
 		m.noteLeading(req.Term)
 	}
 	req = p.outgoing(req)

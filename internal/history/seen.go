@@ -86,6 +86,13 @@ func (b *Book) NoteAnswer(id raft.ServerID, a Answer) {
 	b.changed.Raise()
 }
 
+// ForgetAnswers is for when there is a leader. What was found before must not pass for news when it is lost.
+func (b *Book) ForgetAnswers() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	clear(b.voters)
+}
+
 // AnswerOf returns what NoteAnswer was last given for a server.
 func (b *Book) AnswerOf(id raft.ServerID) Answer {
 	b.mu.Lock()
