@@ -101,9 +101,13 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	if gauged, ok := r.(backlog.Raft); ok {
 		a.gauge = backlog.NewGauge(gauged)
 	}
+	members := func() []raft.Server { return raftops.Members(r) }
 	if wrapped, ok := m.(link.Holder); ok {
 		a.link = link.Of(wrapped)
-		a.link.SetMembers(func() []raft.Server { return raftops.Members(r) })
+		a.link.SetMembers(members)
+	}
+	if gossip, ok := d.(link.Holder); ok {
+		link.Of(gossip).SetMembers(members)
 	}
 	return a, nil
 }

@@ -44,7 +44,8 @@ func countZones(s *State) int {
 		}
 		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.watchedTooBriefly(srv))
 		// A stale server's tags may have gone with its record, or the list may be wrong about it.
-		doubtful := srv.Stale && (srv.Zone == "" || s.departing(srv))
+		// Gossip has none for a member that it has not heard of, and lists it as failed.
+		doubtful := srv.Stale && (srv.Zone == "" || s.departing(srv)) || srv.Status == StatusFailed && srv.Zone == "" && len(srv.Tags) == 0
 		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !doubtful
 	}
 	n := 0

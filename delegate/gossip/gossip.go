@@ -2,6 +2,8 @@
 //
 // Each server announces its own record. One that stops answering is failed, and is pruned after
 // DeadServerThreshold; one that calls Leave has left, and is pruned at once.
+//
+// With [New] and [Gossip.Start] the cluster also gets an identity, which keeps other clusters out.
 package gossip
 
 import (
@@ -12,16 +14,20 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/memberlist"
 	"github.com/hashicorp/raft"
 	"github.com/hashicorp/serf/serf"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/signal"
+	"github.com/autopilot/autopilot/monitor"
 )
 
 // Options describe this server's part in the gossip.
@@ -39,6 +45,8 @@ type Options struct {
 	Join []string
 	// Key encrypts the gossip and keeps out whoever lacks it. It has 16, 24 or 32 bytes.
 	Key []byte
+	// OtherKeys are accepted too, so that Key can be changed one server at a time.
+	OtherKeys [][]byte
 	// Store has the Config. Without one, the default is used.
 	Store autopilot.ConfigStore
 	// Alone reports whether this server is the whole cluster, and so has nobody to sync with.
@@ -53,25 +61,46 @@ type Options struct {
 // Gossip is this server's view of the others. It is also a raft.ServerAddressProvider, with which a
 // cluster elects a leader even when every server has restarted at a new address.
 type Gossip struct {
+	linkEnd //nolint:unused // by it, the autopilot tells of raft's members
+
 	options Options
+	id      raft.ServerID
+	monitor *link.Link // nil without an identity
 	serf    *serf.Serf
+	running atomic.Bool
 	changed signal.Signal
 	synced  atomic.Bool
 	left    atomic.Bool
-	closed  chan struct{}
-	close   func() error
+	rejoin  atomic.Bool     // it has found its cluster, which refused it before
+	life    context.Context // ends with Close
+	end     context.CancelFunc
+	door    door
 
-	joining  sync.Mutex // a join that ends after Leave would announce this server as back
-	updating sync.Mutex // one announcement at a time; it guards options.Self
-	started  time.Time
+	settling  sync.Mutex // Bootstrap against learning an identity
+	joining   sync.Mutex // a join that ends after Leave would announce this server as back
+	updating  sync.Mutex // one announcement at a time; it guards options.Self and announced
+	started   time.Time
+	announced allegiance
 
 	mu      sync.RWMutex
 	members map[string]*member // by serf name
 	byID    map[raft.ServerID]*member
+	pruned  map[raft.ServerID]bool // those of raft's members that gossip has not heard of
 }
 
-// Start begins to gossip. It returns at once, and joins in the background.
+type linkEnd = link.End //nolint:unused // likewise
+
+// Start begins to gossip, without an identity. It returns at once, and joins in the background.
 func Start(o Options) (*Gossip, error) {
+	g := New(o)
+	if err := g.start(); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// New returns a Gossip that is silent until its Start, and can be given to raft's transport before.
+func New(o Options) *Gossip {
 	if o.Store == nil {
 		o.Store = autopilot.MemoryStore(autopilot.DefaultConfig())
 	}
@@ -79,31 +108,52 @@ func Start(o Options) (*Gossip, error) {
 		o.Logger = hclog.NewNullLogger()
 	}
 	o.Self.Tags = maps.Clone(o.Self.Tags)
-	g := &Gossip{options: o, started: time.Now(), closed: make(chan struct{})}
+	g := &Gossip{options: o, id: o.Self.ID, started: time.Now(), pruned: map[raft.ServerID]bool{}}
+	g.life, g.end = context.WithCancel(context.Background())
+	return g
+}
+
+// Start begins to gossip, and sees to it that the cluster has an identity, which mon stores and enforces.
+// Call it once, after mon.WatchDisk and before raft.NewRaft. It returns at once, and joins in the background.
+//
+// A server that has no state and others to join takes no call from raft until it has learnt their identity.
+// A cluster that has none gets one from its leader.
+func (g *Gossip) Start(mon *monitor.Monitor) error {
+	switch {
+	case g.running.Load() || g.life.Err() != nil:
+		return errors.New("gossip: it has been started already")
+	case mon == nil || !link.Of(mon).History.Opened():
+		return errors.New("gossip: Start needs a Monitor whose WatchDisk has been called, to store the cluster's identity")
+	}
+	g.monitor = link.Of(mon)
+	g.door.book = &g.monitor.History
+	return g.start()
+}
+
+var errNotStarted = errors.New("gossip: it has not been started")
+
+func (g *Gossip) start() error {
 	events := make(chan serf.Event, 64)
 	conf, err := g.serfConfig(events)
 	if err == nil {
 		g.serf, err = serf.Create(conf)
 	}
 	if err != nil {
-		return nil, fmt.Errorf("gossip: %w", err)
+		return fmt.Errorf("gossip: %w", err)
 	}
-	g.close = sync.OnceValue(func() error {
-		defer close(g.closed)
-		return g.serf.Shutdown()
-	})
+	g.running.Store(true)
 	g.refresh()
 	go g.watch(events)
 	go g.keepJoining()
-	return g, nil
+	if g.monitor != nil {
+		g.door.book.MakeIdentityWhenLeading()
+		go g.keepAnnouncing()
+	}
+	return nil
 }
 
 func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	o := &g.options
-	tags, err := encode(o.Self, g.started)
-	if err != nil {
-		return nil, err
-	}
 	for _, address := range o.Join {
 		if _, _, err := net.SplitHostPort(address); err != nil {
 			return nil, fmt.Errorf("the address to join: %w", err)
@@ -129,16 +179,32 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	if bind.Port() == 0 {
 		conf.NodeName += "-" + rand.Text()[:6]
 	}
-	conf.Tags, conf.EventCh = tags, events
+	conf.EventCh = events
 	conf.EnableNameConflictResolution, conf.DisableCoordinates = false, true
 	conf.ReconnectInterval = 5 * time.Second
-	conf.Logger = o.Logger.StandardLogger(&hclog.StandardLoggerOptions{InferLevels: true})
+	conf.Logger = serfLogger(o.Logger)
 	m := conf.MemberlistConfig
 	m.BindAddr, m.BindPort = bind.Addr().String(), int(bind.Port())
 	m.AdvertiseAddr, m.AdvertisePort = advertise.Addr().String(), int(advertise.Port())
 	m.SecretKey, m.Logger = o.Key, conf.Logger
+	if len(o.OtherKeys) > 0 {
+		if m.Keyring, err = memberlist.NewKeyring(o.OtherKeys, o.Key); err != nil {
+			return nil, fmt.Errorf("the other keys: %w", err)
+		}
+	}
+	if g.monitor != nil {
+		told := slices.ContainsFunc(o.Join, func(a string) bool { return a != advertise.String() && a != bind.String() })
+		g.door.open(conf.NodeName, told)
+		g.announced = g.door.allegiance()
+	}
+	if conf.Tags, err = g.tags(o.Self, g.announced); err != nil {
+		return nil, err
+	}
 	if o.Tune != nil {
 		o.Tune(conf)
+	}
+	if g.monitor != nil {
+		g.door.next, conf.Merge = conf.Merge, &g.door
 	}
 	return conf, nil
 }
@@ -173,68 +239,27 @@ func (g *Gossip) watch(events <-chan serf.Event) {
 			if len(outdated) == 0 {
 				outdated <- struct{}{}
 			}
-		case <-g.closed:
+		case <-g.life.Done():
 			return
 		}
 	}
-}
-
-// keepJoining tries every second while this server knows no other, and then now and again, so that
-// groups that formed apart or gave each other up find together.
-func (g *Gossip) keepJoining() {
-	const soon, later = time.Second, 30 * time.Second
-	for last := (time.Time{}); !g.left.Load(); {
-		changed := g.changed.Next()
-		if since := time.Since(last); since >= later || since >= soon && len(g.peers()) == 0 {
-			last = time.Now()
-			g.join(g.options.Join)
-		}
-		// Joining may have reached only this server, and news of a peer is not yet all that it knows.
-		if !g.synced.Load() && g.join(g.peers()) {
-			g.refresh()
-			g.synced.Store(true)
-			g.changed.Raise()
-		}
-		select {
-		case <-changed:
-		case <-time.After(soon):
-		case <-g.closed:
-			return
-		}
-	}
-}
-
-// join reports whether it exchanged its whole list with any of the addresses.
-func (g *Gossip) join(addresses []string) bool {
-	g.joining.Lock()
-	defer g.joining.Unlock()
-	if len(addresses) == 0 || g.left.Load() {
-		return false
-	}
-	n, err := g.serf.Join(addresses, true)
-	if err != nil {
-		g.options.Logger.Debug("could not join", "addresses", addresses, "error", err)
-	}
-	return n > 0
-}
-
-// peers returns the gossip addresses of the others that are alive.
-func (g *Gossip) peers() (addresses []string) {
-	for _, m := range g.serf.Members() {
-		if a := addressOf(m); m.Status == serf.StatusAlive && a != g.Addr() {
-			addresses = append(addresses, a)
-		}
-	}
-	return addresses
 }
 
 func addressOf(m serf.Member) string { return net.JoinHostPort(m.Addr.String(), fmt.Sprint(m.Port)) }
 
-// Addr returns the address that others can join.
-func (g *Gossip) Addr() string { return addressOf(g.serf.LocalMember()) }
+// Addr returns the address that others can join, once it has been started.
+func (g *Gossip) Addr() string {
+	if !g.running.Load() {
+		return ""
+	}
+	return addressOf(g.serf.LocalMember())
+}
 
 // Update changes this server's record, to drain it or set a tag, and announces it. Its ID stays.
 func (g *Gossip) Update(edit func(*autopilot.Server)) error {
+	if !g.running.Load() {
+		return errNotStarted
+	}
 	g.updating.Lock()
 	defer g.updating.Unlock()
 	self := g.options.Self
@@ -244,7 +269,7 @@ func (g *Gossip) Update(edit func(*autopilot.Server)) error {
 	if self.ID != g.options.Self.ID {
 		return errors.New("gossip: a server cannot change its ID")
 	}
-	tags, err := encode(self, g.started)
+	tags, err := g.tags(self, g.announced)
 	if err == nil {
 		err = g.serf.SetTags(tags)
 	}
@@ -259,6 +284,9 @@ func (g *Gossip) Update(edit func(*autopilot.Server)) error {
 // Leave tells the others that this server is going for good, so that it is pruned at once. Keep
 // raft running until it has been, and do not let it lead: it has no list any more. For a restart, call only Close.
 func (g *Gossip) Leave() error {
+	if !g.running.Load() {
+		return errNotStarted
+	}
 	g.left.Store(true)
 	g.joining.Lock()
 	defer g.joining.Unlock()
@@ -274,7 +302,13 @@ func (g *Gossip) Leave() error {
 }
 
 // Close stops gossiping without a goodbye. The others find this server failed until it is back.
-func (g *Gossip) Close() error { return g.close() }
+func (g *Gossip) Close() error {
+	defer g.end()
+	if !g.running.Load() {
+		return nil
+	}
+	return g.serf.Shutdown()
+}
 
 // Config implements autopilot.Delegate.
 func (g *Gossip) Config(ctx context.Context) (autopilot.Config, error) {

@@ -13,12 +13,14 @@ import (
 	"github.com/hashicorp/serf/serf"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // A member is one process that has announced itself. A server that moved has two for a while.
 type member struct {
 	autopilot.Server // no ID if its tags have never been readable
 	started          time.Time
+	allegiance       allegiance
 	problem          string // with its latest tags
 	forgotten        bool   // pruned, and not listed until it is alive again
 }
@@ -32,24 +34,60 @@ func (g *Gossip) refresh() {
 	defer g.mu.Unlock()
 	members, byID := map[string]*member{}, map[raft.ServerID]*member{}
 	for _, sm := range g.serf.Members() {
-		m := new(member)
-		if old := g.members[sm.Name]; old != nil {
-			*m = *old
+		members[sm.Name] = g.read(sm)
+	}
+	// Serf forgets a failed member after a day, and DeadServerThreshold may be longer.
+	for name, m := range g.members {
+		if members[name] == nil && m.Status == autopilot.StatusFailed && !m.forgotten && g.byID[m.ID] == m && g.mayBeInRaft(m.ID) {
+			members[name] = m
+		} else if members[name] == nil && m.forgotten {
+			g.pruned[m.ID] = true
 		}
-		if s, started, err := decode(sm.Tags); err == nil {
-			m.Server, m.started, m.problem = s, started, ""
-		} else if m.problem != err.Error() {
-			m.problem = err.Error()
-			g.options.Logger.Warn("ignoring the tags of a member", "member", sm.Name, "error", err)
-		}
-		m.Status = statusOf(sm.Status)
-		m.forgotten = m.forgotten && !m.alive()
-		members[sm.Name] = m
+	}
+	maps.DeleteFunc(members, func(name string, m *member) bool { return name != g.door.self && g.door.foreign(m.allegiance) })
+	for _, m := range members {
 		if other := byID[m.ID]; m.ID != "" && (other == nil || m.outranks(other)) {
 			byID[m.ID] = m
 		}
 	}
 	g.members, g.byID = members, byID
+}
+
+func (g *Gossip) read(sm serf.Member) *member {
+	m := new(member)
+	if old := g.members[sm.Name]; old != nil {
+		*m = *old
+	}
+	if s, started, err := decode(sm.Tags); err == nil {
+		m.Server, m.started, m.problem = s, started, ""
+	} else if m.problem != err.Error() {
+		m.problem = err.Error()
+		g.options.Logger.Warn("ignoring the tags of a member", "member", sm.Name, "error", err)
+	}
+	m.Status, m.allegiance = statusOf(sm.Status), allegianceIn(sm.Tags)
+	if m.alive() && g.door.displaced(sm.Name, m.started) {
+		m.Status = autopilot.StatusFailed
+	}
+	m.forgotten = m.forgotten && !m.alive()
+	return m
+}
+
+// raftMembers returns raft's configuration, or nil if there is no autopilot to tell.
+func (g *Gossip) raftMembers() []raft.Server {
+	members := link.Of(g).Members()
+	if members == nil && g.monitor != nil {
+		return g.monitor.Members()
+	}
+	return members
+}
+
+func (g *Gossip) mayBeInRaft(id raft.ServerID) bool {
+	members := g.raftMembers()
+	return members == nil || hasID(members, id)
+}
+
+func hasID(servers []raft.Server, id raft.ServerID) bool {
+	return slices.ContainsFunc(servers, func(s raft.Server) bool { return s.ID == id })
 }
 
 // outranks reports whether m speaks for its ID in place of another process with that ID. Of two that
@@ -75,17 +113,28 @@ func statusOf(s serf.MemberStatus) autopilot.Status {
 
 // KnownServers implements autopilot.Delegate. It fails until this server has exchanged its list
 // with another, so that a leader that has just restarted removes nobody. Two live processes with
-// one ID are both listed, which has the autopilot hold that server.
+// one ID are both listed, which has the autopilot hold that server. A member of raft's that gossip
+// has not heard of is listed as failed: after a cold start it may only be late.
 func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
+	if !g.running.Load() {
+		return nil, errNotStarted
+	}
 	switch state := g.serf.State(); {
 	case state != serf.SerfAlive:
 		return nil, fmt.Errorf("gossip: this server is no longer gossiping (%s)", state)
 	case !g.synced.Load() && (g.options.Alone == nil || !g.options.Alone()):
 		return nil, errors.New("gossip: this server has not joined the others yet")
 	}
-	g.mu.RLock()
-	defer g.mu.RUnlock()
+	members := g.raftMembers()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	maps.DeleteFunc(g.pruned, func(id raft.ServerID, _ bool) bool { return g.byID[id] != nil || !hasID(members, id) })
 	var servers []autopilot.Server
+	for _, s := range members {
+		if g.byID[s.ID] == nil && !g.pruned[s.ID] {
+			servers = append(servers, autopilot.Server{ID: s.ID, Address: s.Address, Status: autopilot.StatusFailed})
+		}
+	}
 	for _, m := range g.members {
 		if m.ID != "" && !m.forgotten && (m.alive() || g.byID[m.ID] == m) {
 			servers = append(servers, m.record())
@@ -129,10 +178,12 @@ func (g *Gossip) ServerAddr(id raft.ServerID) (raft.ServerAddress, error) {
 func (g *Gossip) RemoveFailedServer(_ context.Context, s autopilot.Server) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	m := g.byID[s.ID]
-	if m != nil && m.alive() {
+	switch m := g.byID[s.ID]; {
+	case m == nil:
+		g.pruned[s.ID] = true
+	case m.alive():
 		return errors.New("it is alive in the gossip; have it leave, or stop it")
-	} else if m != nil {
+	default:
 		m.forgotten = true
 	}
 	return nil

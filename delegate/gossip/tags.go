@@ -7,9 +7,11 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hashicorp/memberlist"
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/history"
 )
 
 // A record travels as serf tags: these, and the application's own as they are. Tags with the prefix
@@ -23,7 +25,57 @@ const (
 	tagReadReplica = prefix + "replica"
 	tagDrain       = prefix + "drain"
 	tagPriority    = prefix + "priority"
+	tagCluster     = prefix + "cluster"
+	tagStage       = prefix + "stage"
 )
+
+// An allegiance is what a server announces of its cluster. A released server announces nothing, and
+// nor does one whose cluster has no final identity yet.
+type allegiance struct{ cluster, stage string }
+
+const (
+	// stageNew is that of a server with no state, which belongs to no cluster yet.
+	stageNew = "new"
+	// stageFounding is that of a server that has bootstrapped a cluster, until that has had a leader.
+	stageFounding = "founding"
+)
+
+func allegianceIn(tags map[string]string) allegiance {
+	a := allegiance{tags[tagCluster], tags[tagStage]}
+	if history.CheckName(a.cluster) != nil {
+		a.cluster = ""
+	}
+	return a
+}
+
+// tags returns what to announce. A server that has no identity yet leaves room for one.
+func (g *Gossip) tags(s autopilot.Server, a allegiance) (map[string]string, error) {
+	tags, err := encode(s, g.started)
+	if err != nil || g.monitor == nil {
+		return tags, err
+	}
+	tags[tagCluster], tags[tagStage] = cmp.Or(a.cluster, history.NewName()), stageFounding
+	size := 4 // serf's mark, and msgpack's for the map
+	for key, value := range tags {
+		size += packedSize(key) + packedSize(value)
+	}
+	if size > memberlist.MetaMaxSize {
+		return nil, fmt.Errorf("with the cluster's identity this server's record has %d bytes, and the limit is %d", size, memberlist.MetaMaxSize)
+	}
+	for key, value := range map[string]string{tagCluster: a.cluster, tagStage: a.stage} {
+		if tags[key] = value; value == "" {
+			delete(tags, key)
+		}
+	}
+	return tags, nil
+}
+
+func packedSize(text string) int {
+	if len(text) < 32 {
+		return 1 + len(text)
+	}
+	return 3 + len(text)
+}
 
 func encode(s autopilot.Server, started time.Time) (map[string]string, error) {
 	if err := s.Validate(); err != nil {

@@ -79,6 +79,7 @@ type Book struct {
 
 type store struct {
 	raft.StableStore
+	logs raft.LogStore
 	turn chan struct{} // held for a write; a mutex would stop virtual time
 }
 
@@ -98,7 +99,7 @@ func (b *Book) Open(logs raft.LogStore, stable raft.StableStore) error {
 		return fmt.Errorf("reading raft's state: %w", err)
 	}
 	b.record.Store(&r)
-	b.store.Store(&store{stable, make(chan struct{}, 1)})
+	b.store.Store(&store{stable, logs, make(chan struct{}, 1)})
 	// Bootstrapping writes one entry in term 1, which never has a leader. A wiped server may do it again.
 	return b.Update(func(r *Record) { r.Empty = r.Empty || term <= 1 && last <= 1 })
 }
@@ -113,6 +114,16 @@ func unlessMissing(err error) error {
 
 // Opened reports whether the Book has a store.
 func (b *Book) Opened() bool { return b.store.Load() != nil }
+
+// Blank reports whether the server has no state: it has not bootstrapped, and no leader has sent it any.
+func (b *Book) Blank() bool {
+	r, s := b.Record(), b.store.Load()
+	if s == nil || !r.Empty || r.Partial {
+		return false
+	}
+	last, err := s.logs.LastIndex()
+	return err == nil && last == 0
+}
 
 // Record returns what was last stored.
 func (b *Book) Record() (r Record) {

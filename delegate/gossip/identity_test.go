@@ -1,0 +1,228 @@
+package gossip_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	"github.com/hashicorp/serf/serf"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/delegate/gossip"
+	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/link"
+	"github.com/autopilot/autopilot/monitor"
+)
+
+// A node gossips with an identity. It has no raft until withRaft.
+type node struct {
+	*gossip.Gossip
+	*history.Book
+	id        raft.ServerID
+	mon       *monitor.Monitor
+	store     *raft.InmemStore
+	logs      raft.LogStore
+	transport *raft.InmemTransport
+}
+
+// What a node may have on its disk, besides an identity.
+const blank, unnamed = "", "state from before identities"
+
+func startNode(t *testing.T, disk string, o gossip.Options) *node {
+	t.Helper()
+	n := &node{Gossip: gossip.New(o), id: o.Self.ID, store: raft.NewInmemStore()}
+	_, n.transport = raft.NewInmemTransport(o.Self.Address)
+	n.mon = monitor.Wrap(n.transport)
+	n.Book = &link.Of(n.mon).History
+	if disk != blank {
+		require.NoError(t, n.store.SetUint64([]byte("CurrentTerm"), 5))
+	}
+	var err error
+	n.logs, err = n.mon.WatchDisk(n.store, n.store)
+	require.NoError(t, err)
+	if disk != blank && disk != unnamed {
+		require.NoError(t, n.mon.SetIdentity(disk))
+	}
+	require.NoError(t, n.Start(n.mon))
+	t.Cleanup(func() { assert.NoError(t, n.Close()) })
+	return n
+}
+
+func (n *node) withRaft(t *testing.T) *raft.Raft {
+	c := raft.DefaultConfig()
+	c.LocalID, c.Logger = n.id, hclog.NewNullLogger()
+	r, err := raft.NewRaft(c, new(raft.MockFSM), n.logs, n.store, raft.NewInmemSnapshotStore(), n.mon.Transport())
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, r.Shutdown().Error()) })
+	return r
+}
+
+func eventually(t *testing.T, what string, met func() bool) {
+	t.Helper()
+	require.Eventually(t, met, 30*time.Second, 10*time.Millisecond, what)
+}
+
+func (n *node) learns(t *testing.T, identity string) {
+	t.Helper()
+	eventually(t, "it has "+identity, func() bool { return n.Record().Name == identity && !n.Awaiting() })
+}
+
+func (n *node) seesStranger(t *testing.T, identity string) {
+	t.Helper()
+	eventually(t, "a stranger", func() bool { s := n.Strangers(); return len(s) > 0 && s[0].Identity == identity })
+}
+
+func (n *node) knows(id raft.ServerID) bool { _, known := n.Server(id); return known }
+
+func TestNewcomerLearnsOnlyWhereItWasToldToJoin(t *testing.T) {
+	t.Parallel()
+	seed, giveUp := reserve(t)
+	o := options("b")
+	o.Join = []string{seed}
+	b := startNode(t, blank, o)
+	stranger, released := startNode(t, "theirs", options("x", b.Gossip)), start(t, options("y", b.Gossip))
+	lists(t, released, "b alive, y alive") // it has called, and cannot know better
+	assert.Never(t, func() bool { return !b.Awaiting() || b.knows("x") || b.knows("y") || stranger.knows("b") }, 1200*time.Millisecond, 10*time.Millisecond)
+	require.NoError(t, released.Close())
+
+	giveUp()
+	o = options("a")
+	o.Bind = seed
+	a := startNode(t, "ours", o)
+	b.learns(t, "ours")
+	lists(t, a.Gossip, "a alive, b alive")
+	b.seesStranger(t, "theirs")
+	stranger.seesStranger(t, "ours")
+	assert.False(t, b.knows("x") || stranger.knows("b"))
+}
+
+func TestNewcomerJoinsNeitherOfTwoClusters(t *testing.T) {
+	t.Parallel()
+	a, x := startNode(t, "ours", options("a")), startNode(t, "theirs", options("x"))
+	var log output
+	o := options("b", a.Gossip, x.Gossip)
+	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
+	b := startNode(t, blank, o)
+	eventually(t, "it says why", func() bool { return strings.Contains(log.String(), "lead to several clusters") })
+	require.True(t, b.Awaiting())
+	require.NoError(t, x.Close())
+	b.learns(t, "ours")
+}
+
+func TestHavingNoIdentityIsNoMismatch(t *testing.T) {
+	t.Parallel()
+	released := start(t, options("a"))
+	b := startNode(t, blank, options("b", released))
+	b.learns(t, "")
+	c := startNode(t, unnamed, options("c", released))
+	require.NoError(t, c.Book.Update(func(r *history.Record) { r.Name, r.Provisional = "unsure", true }))
+	d := startNode(t, "ours", options("d", c.Gossip))
+	for _, g := range []*gossip.Gossip{released, b.Gossip, c.Gossip, d.Gossip} {
+		lists(t, g, "a alive, b alive, c alive, d alive")
+	}
+	b.learns(t, "ours")
+	assert.Equal(t, "unsure", c.Record().Name, "one that has state takes an identity only from its leader")
+	assert.Empty(t, d.Strangers())
+}
+
+func TestServerWithoutAnIdentityIsNoBridge(t *testing.T) {
+	t.Parallel()
+	a := startNode(t, "ours", options("a"))
+	between := startNode(t, unnamed, options("b", a.Gossip))
+	lists(t, between.Gossip, "a alive, b alive")
+	x := startNode(t, "theirs", options("x", between.Gossip))
+	x.seesStranger(t, "ours")
+	between.seesStranger(t, "theirs")
+	assert.False(t, x.knows("a") || x.knows("b") || between.knows("x") || a.knows("x"))
+
+	// A released server takes in both clusters, and neither takes in the other from it.
+	released := start(t, options("c", a.Gossip, x.Gossip))
+	eventually(t, "it has both", func() bool { _, ours := released.Server("a"); _, theirs := released.Server("x"); return ours && theirs })
+	late := startNode(t, "ours", options("d", released))
+	lists(t, late.Gossip, "a alive, b alive, c alive, d alive")
+	assert.False(t, x.knows("a") || x.knows("d") || a.knows("x"))
+}
+
+func TestStrangerWithAMembersIDAndAddressIsNotThatMember(t *testing.T) {
+	t.Parallel()
+	address, giveUp := reserve(t)
+	giveUp()
+	slow := options("a")
+	slow.Tune = func(c *serf.Config) { quick(c); c.MemberlistConfig.ProbeInterval = time.Hour } // it misses nobody
+	a := startNode(t, "ours", slow)
+	o := options("b", a.Gossip)
+	o.Bind = address
+	for _, step := range [][2]string{{"ours", "alive"}, {"theirs", "failed"}, {"ours", "alive"}} {
+		time.Sleep(2 * time.Millisecond) // start times have a resolution of one
+		b := startNode(t, step[0], o)
+		lists(t, a.Gossip, "a alive, b "+step[1])
+		require.NoError(t, b.Close())
+	}
+}
+
+func TestEveryFirstVoterMayCallBootstrap(t *testing.T) {
+	t.Parallel()
+	voters := []raft.Server{{ID: "a", Address: "a:8300"}, {ID: "b", Address: "b:8300"}}
+	a := startNode(t, blank, options("a"))
+	r := a.withRaft(t)
+	early, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, a.Bootstrap(early, r, voters...), context.DeadlineExceeded)
+
+	b := startNode(t, blank, options("b", a.Gossip))
+	require.NoError(t, b.Bootstrap(t.Context(), b.withRaft(t), voters...))
+	require.True(t, b.Awaiting() && b.Blank())
+	require.NoError(t, a.Bootstrap(t.Context(), r, voters...))
+	require.True(t, a.Record().Final())
+	b.learns(t, a.Record().Name)
+	require.ErrorIs(t, a.Bootstrap(t.Context(), r, voters...), raft.ErrCantBootstrap)
+
+	require.NoError(t, a.Close())
+	wiped := startNode(t, blank, options("a", b.Gossip))
+	require.ErrorIs(t, wiped.Bootstrap(t.Context(), wiped.withRaft(t), voters[0]), raft.ErrCantBootstrap)
+	wiped.learns(t, b.Record().Name)
+}
+
+// This is also what a crash between Bootstrap's two writes leaves.
+func TestClusterThatRaftBootstrapsGetsAnIdentityFromItsLeader(t *testing.T) {
+	t.Parallel()
+	a := startNode(t, blank, options("a"))
+	b := startNode(t, blank, options("b", a.Gossip))
+	a.transport.Connect("b:8300", b.transport)
+	b.transport.Connect("a:8300", a.transport)
+	for _, n := range []*node{a, b} {
+		r := n.withRaft(t)
+		pilot, err := autopilot.New(r, n.Gossip, n.mon)
+		require.NoError(t, err)
+		go pilot.Run(t.Context())
+		if n == a {
+			require.NoError(t, r.BootstrapCluster(raft.Configuration{Servers: []raft.Server{{ID: "a", Address: "a:8300"}, {ID: "b", Address: "b:8300"}}}).Error())
+		}
+	}
+	eventually(t, "one final identity", func() bool { return a.Record().Final() && a.Record().Identity == b.Record().Identity })
+	startNode(t, blank, options("c", b.Gossip)).learns(t, a.Record().Name)
+}
+
+func TestMisuseOfNewIsNamed(t *testing.T) {
+	o := options("a")
+	o.Self.Tags = map[string]string{"big": strings.Repeat("x", 430)}
+	start(t, o) // it fits without an identity
+	g := gossip.New(o)
+	_, err := g.KnownServers(t.Context())
+	for _, err := range []error{err, g.Leave(), g.Update(func(*autopilot.Server) {})} {
+		require.ErrorContains(t, err, "not been started")
+	}
+	require.ErrorContains(t, g.Bootstrap(t.Context(), nil), "Start has been called")
+	_, transport := raft.NewInmemTransport("a")
+	mon, store := monitor.Wrap(transport), raft.NewInmemStore()
+	require.ErrorContains(t, g.Start(mon), "WatchDisk")
+	_, err = mon.WatchDisk(store, store)
+	require.NoError(t, err)
+	require.ErrorContains(t, g.Start(mon), "the limit is 512")
+	require.NoError(t, g.Close())
+}
