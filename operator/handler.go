@@ -29,6 +29,8 @@ import (
 type Options struct {
 	// Store has the Config that the Delegate returns. It is required.
 	Store autopilot.ConfigStore
+	// ID is this server's, which raft does not tell. `autopilot recover` needs it.
+	ID raft.ServerID
 	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests are
 	// forwarded nowhere else. Without it a follower only names the leader.
 	URL func(raft.ServerID) (string, error)

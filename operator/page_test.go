@@ -79,7 +79,7 @@ func TestPageFollowsTheCluster(t *testing.T) {
 
 	l.Kill("a1", "c1")
 	l.Stop("a1")
-	b.shows("There is no leader", "This server's raft configuration", "s old")
+	b.shows("There is no leader", "This server's raft configuration", "s old", "This server, b1", "last entry", "it cannot reach a1, c1", "✕ unreachable")
 	b.photograph(*screenshots, "no-leader")
 	l.Stop("b1")
 	b.shows("Lost contact with this server", "disconnected")

@@ -25,6 +25,9 @@ type Status struct {
 	Notice string `json:"notice,omitempty"`
 	// Members is this server's own raft configuration, given with a Notice.
 	Members []Member `json:"members,omitempty"`
+	// ID and Standing are this server's own, given with a Notice. The ID is that in its Options.
+	ID       raft.ServerID       `json:"id,omitempty"`
+	Standing *autopilot.Standing `json:"standing,omitempty"`
 	// Cursor changes when more than a clock or a log index does.
 	Cursor string `json:"cursor"`
 }
@@ -156,7 +159,8 @@ func (h *Handler) outdated(status Status, cause error) Status {
 	if errors.Is(cause, autopilot.NotLeaderError{}) {
 		status.Notice = "there is no leader, or this server cannot reach it"
 	}
-	status.Members = h.members()
+	standing := h.pilot.Standing()
+	status.Members, status.ID, status.Standing = h.members(), h.options.ID, &standing
 	return status
 }
 

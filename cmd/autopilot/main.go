@@ -29,6 +29,7 @@ type cli struct {
 	Export   exportCommand   `cmd:"" group:"Look" help:"Print the cluster as a cluster file for plan."`
 	Plan     planCommand     `cmd:"" group:"Look" help:"Tell what will happen to the cluster in a file, and when."`
 	Place    placeCommand    `cmd:"" group:"Look" help:"Tell where the replicas of the shards in a file should go."`
+	Recover  recoverCommand  `cmd:"" group:"Look" help:"After a lost quorum, tell which survivor to keep, and how. It changes nothing."`
 
 	Config   configCommand   `cmd:"" group:"Steer" help:"Read or change the Config."`
 	Drain    drainCommand    `cmd:"" group:"Steer" help:"Have a server hand over leadership and, if it can be spared, its vote."`

@@ -55,11 +55,7 @@ func (c statusCommand) show(e *env, status operator.Status, notes caveats) error
 	var w bytes.Buffer
 	if status.Notice != "" {
 		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", plain(status.Notice))
-		var rows [][]string
-		for _, m := range status.Members {
-			rows = append(rows, []string{string(m.ID), string(m.Address), string(m.Suffrage)})
-		}
-		if writeSection(&w, "This server's raft configuration", rows); status.State != nil {
+		if writeStanding(&w, status); status.State != nil {
 			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", brief(time.Duration(status.Age*float64(time.Second))))
 		}
 	}
@@ -80,6 +76,7 @@ func writeState(w *bytes.Buffer, s autopilot.State) {
 		})
 	}
 	writeSection(w, "Servers", rows)
+	writeStrangers(w, s.Strangers)
 	writeHolds(w, s, s.Holds)
 	writeSteps(w, s, s.Steps[max(0, len(s.Steps)-5):])
 }

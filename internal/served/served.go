@@ -18,7 +18,7 @@ type Servers struct {
 	servers sync.Map // of *httptest.Server, by ID
 }
 
-// Serve starts a server for each node that the cluster has now. It fills in the Store and the URL.
+// Serve starts a server for each node that the cluster has now. It fills in the ID, the Store and the URL.
 func Serve(t cluster.TB, c *cluster.Cluster, o operator.Options) *Servers {
 	t.Helper()
 	nodes := new(Servers)
@@ -32,6 +32,7 @@ func Serve(t cluster.TB, c *cluster.Cluster, o operator.Options) *Servers {
 	ctx, cancel := context.WithCancel(context.Background())
 	var mirrors sync.WaitGroup
 	for _, n := range c.Nodes() {
+		o.ID = n.ID
 		h, err := operator.NewHandler(n.Autopilot, o)
 		if err != nil {
 			t.Fatalf("serving %s: %v", n.ID, err)

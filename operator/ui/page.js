@@ -75,12 +75,29 @@ function upgrade(s) {
     u.target_version && bar));
 }
 
+const strangers = list => list?.length > 0 && section("Strangers: servers of another cluster, which are ignored",
+  rows(list.map(x => [el("span", "tag", "stranger"), el("b", "", x.address), el("span", "", `of the cluster ${x.identity}`)])));
+
+// standing is what the server knows by itself. One of an earlier release tells only its members.
+function standing(status) {
+  const own = status.standing, members = status.members ?? [];
+  const mute = own?.reason && members.some(m => m.id === status.id && m.suffrage !== "voter");
+  const facts = own && [["term", `${own.term}`], ["last entry", `${own.last_index}, of term ${own.last_term}`], ["cluster", own.identity], ["no leader", own.reason],
+    ["reach", mute && "not known: it has no vote, so it calls nobody"]].filter(([, value]) => value);
+  const remark = m => m.id === status.id ? "this server" : own?.unreachable?.includes(m.id) ? "✕ unreachable" : own?.empty_voters?.includes(m.id) && "✕ started empty";
+  return [
+    own && section(status.id ? `This server, ${status.id}` : "This server", rows(facts.map(([name, value]) => [el("b", "", name), el("span", "", value)]))),
+    section("This server's raft configuration",
+      rows(members.map(m => [el("span", "tag", m.suffrage), el("b", "", m.id), el("span", "", [m.address, remark(m)].filter(Boolean).join(" · "))]), "It has none.")),
+    strangers(own?.strangers)];
+}
+
 // Holds come before the servers: they are what an operator is here for.
 function cluster(s) {
   const holds = s.holds.map(h => [el("span", "tag", h.rule), el("b", "", `${h.action} ${h.id}`),
     el("span", "", h.reason, h.until && el("span", "soft", ` · ends in ${span(between(s.time, h.until))}`))]);
   const steps = s.steps.toReversed().map(x => [el("span", "soft", ago(between(x.time, s.time))), el("b", "", `${x.action} ${x.id}`), el("span", "", x.reason)]);
-  return [figures(s), upgrade(s), holds.length > 0 && section("Held: what it may not do, and why", rows(holds)), section("Servers", servers(s)),
+  return [figures(s), strangers(s.strangers), upgrade(s), holds.length > 0 && section("Held: what it may not do, and why", rows(holds)), section("Servers", servers(s)),
     section(`Steps that ${s.leader} has taken, newest first`, rows(steps, "None yet."))];
 }
 
@@ -101,8 +118,7 @@ function draw(status, lost, heard) {
   replace("notices", [
     lost && notice(true, "Lost contact with this server", `${lost}. Trying again. ${shown}`),
     !lost && status.notice && notice(true, "No current state", `${status.notice[0].toUpperCase()}${status.notice.slice(1)}. ${shown}`),
-    !lost && status.notice && section("This server's raft configuration",
-      rows((status.members ?? []).map(m => [el("span", "tag", m.suffrage), el("b", "", m.id), el("span", "", m.address)]), "It has none.")),
+    ...(!lost && status.notice ? standing(status) : []),
     !lost && status.notice && s && el("h2", "", "The last state it saw"),
     !outdated && s.servers.some(x => x.id === s.leader && x.stalled) && notice(true, "The leader is stalled", "No write succeeds until it recovers or another server leads."),
     !outdated && s.problem && notice(true, "The autopilot is changing nothing", s.problem),

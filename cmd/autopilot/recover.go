@@ -1,0 +1,229 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
+	"github.com/autopilot/autopilot/operator"
+)
+
+type recoverCommand struct {
+	Addresses []string `arg:"" name:"ADDR" help:"Every server that is left, with a vote or without, as for --addr."`
+	jsonFlag
+}
+
+// A survivor is what one server says of itself.
+type survivor struct {
+	ID       raft.ServerID      `json:"id"`
+	Asked    string             `json:"asked"`
+	Standing autopilot.Standing `json:"standing"`
+
+	members []operator.Member
+}
+
+func (s survivor) suffrage() autopilot.Suffrage { return suffrageIn(s.members, s.ID) }
+
+// A recovery keeps one log, and has the other survivors copy it.
+type recovery struct {
+	Survivors []survivor      `json:"survivors"` // the most recent log first
+	Keep      raft.ServerID   `json:"keep"`
+	Wipe      []raft.ServerID `json:"wipe"`
+	Lost      []raft.ServerID `json:"lost"`
+	// Peers is the peers.json for the server to keep.
+	Peers         []peer `json:"peers"`
+	MayLoseWrites bool   `json:"may_lose_writes"`
+}
+
+type peer struct {
+	ID      raft.ServerID      `json:"id"`
+	Address raft.ServerAddress `json:"address"`
+}
+
+func (c recoverCommand) Run(e *env, all *cli) error {
+	survivors, errs := make([]survivor, len(c.Addresses)), make([]error, len(c.Addresses))
+	var asking sync.WaitGroup
+	for i, address := range c.Addresses {
+		asking.Go(func() { survivors[i], errs[i] = askSurvivor(e, all.Remote, address) })
+	}
+	asking.Wait()
+	if err := cmp.Or(errs...); err != nil {
+		return err
+	}
+	r, err := planRecovery(survivors)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		return writeJSON(e.out, r)
+	}
+	var w bytes.Buffer
+	r.write(&w)
+	return e.show(&w)
+}
+
+func askSurvivor(e *env, r remote, address string) (survivor, error) {
+	r.Addr = address
+	client, err := r.client()
+	if err != nil {
+		return survivor{}, err
+	}
+	switch status, err := client.Status(e.ctx); {
+	case err != nil:
+		return survivor{}, fmt.Errorf("%w; it may have the most recent log, so start it, or leave it out if it is lost for good", err)
+	case status.Notice == "" || status.Standing != nil && status.Standing.Reason == "":
+		return survivor{}, fmt.Errorf("%s has a leader, so there is nothing to recover", address)
+	case status.Standing == nil:
+		return survivor{}, fmt.Errorf("%s does not tell its last entry; restart it with this release first", address)
+	case status.ID == "":
+		return survivor{}, fmt.Errorf("%s does not tell its ID; its program must set operator.Options.ID", address)
+	default:
+		return survivor{status.ID, address, *status.Standing, status.Members}, nil
+	}
+}
+
+// byLog puts first the log that raft would elect, which has every committed entry that any of them has.
+func byLog(a, b survivor) int {
+	votes := func(s survivor) int {
+		return slices.Index([]autopilot.Suffrage{autopilot.Voter, autopilot.NonVoter, autopilot.NonMember}, s.suffrage())
+	}
+	return cmp.Or(cmp.Compare(b.Standing.LastTerm, a.Standing.LastTerm), cmp.Compare(b.Standing.LastIndex, a.Standing.LastIndex),
+		cmp.Compare(votes(a), votes(b)), cmp.Compare(a.ID, b.ID))
+}
+
+func planRecovery(survivors []survivor) (recovery, error) {
+	slices.SortFunc(survivors, byLog)
+	byID, err := oneCluster(survivors)
+	if err != nil {
+		return recovery{}, err
+	}
+	keep := survivors[0]
+	r := recovery{Survivors: survivors, Keep: keep.ID, Wipe: []raft.ServerID{}, Lost: []raft.ServerID{}}
+	for _, s := range survivors {
+		if i := slices.IndexFunc(s.members, func(m operator.Member) bool { return m.ID == keep.ID }); i >= 0 && r.Peers == nil {
+			r.Peers = []peer{{keep.ID, s.members[i].Address}}
+		}
+		if s.ID != keep.ID {
+			r.Wipe = append(r.Wipe, s.ID)
+		}
+	}
+	switch {
+	case keep.Standing.LastIndex == 0:
+		return r, errors.New("no server here has a log, so there is nothing to recover; restore a backup")
+	case keep.Standing.LastTerm == 0:
+		return r, fmt.Errorf("%s does not tell the term of its last entry; its program must give the autopilot a Raft that has Stats", keep.Asked)
+	case r.Peers == nil:
+		return r, fmt.Errorf("%s has the most recent log, and no server here has it as a member; if it was removed, leave it out", keep.ID)
+	}
+
+	// The most recent log has the most recent configuration too.
+	var voters, present, sound, unasked []raft.ServerID
+	for _, m := range keep.members {
+		s, here := byID[m.ID]
+		if !here {
+			r.Lost = append(r.Lost, m.ID)
+		}
+		if m.Suffrage != autopilot.Voter {
+			continue
+		}
+		voters = append(voters, m.ID)
+		switch {
+		case here && !s.Standing.Empty:
+			sound = append(sound, m.ID)
+			fallthrough
+		case here:
+			present = append(present, m.ID)
+		case slices.ContainsFunc(survivors, func(s survivor) bool { return s.mayReach(m.ID) }):
+			unasked = append(unasked, m.ID)
+		}
+	}
+	majority := quorum.Majority(len(voters))
+	switch {
+	case len(sound) >= majority || len(present) == len(voters):
+		return r, fmt.Errorf("a majority is there: %s, of %d voters. They will elect a leader and lose nothing once they reach each other; "+
+			"autopilot status on each shows whom it cannot reach", listIDs(present), len(voters))
+	case len(unasked) > 0:
+		return r, fmt.Errorf("%s may be there: not every survivor finds it unreachable. Give its address too or, if it has only just gone, "+
+			"ask again in ten seconds", listIDs(unasked))
+	}
+	r.MayLoseWrites = len(voters)-len(sound) >= majority
+	return r, nil
+}
+
+// mayReach reports whether s asks a voter for its vote, and has not failed to reach it.
+func (s survivor) mayReach(id raft.ServerID) bool {
+	return s.suffrage() == autopilot.Voter && suffrageIn(s.members, id) == autopilot.Voter && !slices.Contains(s.Standing.Unreachable, id)
+}
+
+func oneCluster(survivors []survivor) (map[raft.ServerID]survivor, error) {
+	byID := map[raft.ServerID]survivor{}
+	var named survivor
+	for _, s := range survivors {
+		switch identity := s.Standing.Identity; {
+		case identity != "" && named.ID == "":
+			named = s
+		case identity != "" && identity != named.Standing.Identity:
+			return nil, fmt.Errorf("%s is of the cluster %s, and %s of %s, so their logs cannot be compared; name the servers of one",
+				named.Asked, named.Standing.Identity, s.Asked, identity)
+		}
+		if other, twice := byID[s.ID]; twice {
+			return nil, fmt.Errorf("%s and %s are both the server %s; name each once, by its own address", other.Asked, s.Asked, s.ID)
+		}
+		byID[s.ID] = s
+	}
+	return byID, nil
+}
+
+func (r recovery) write(w *bytes.Buffer) {
+	rows := [][]string{{"ID", "ASKED", "ROLE", "TERM", "LAST ENTRY"}}
+	for _, s := range r.Survivors {
+		entry := lastEntry(s.Standing)
+		if s.Standing.Empty {
+			entry += "; it started empty"
+		}
+		rows = append(rows, []string{string(s.ID), s.Asked, string(s.suffrage()), fmt.Sprint(s.Standing.Term), entry})
+	}
+	writeSection(w, "Survivors", rows)
+	fmt.Fprintf(w, "Keep %s: no survivor has a more recent log. Nothing has been changed.\n\n", plain(string(r.Keep)))
+
+	last := r.Survivors[0].Standing.LastIndex
+	risk := "No acknowledged write: the voters that are lost or empty are no majority."
+	if r.MayLoseWrites {
+		risk = fmt.Sprintf("Any write that was acknowledged and is not among the first %d entries of %s. The voters that are lost or empty are a majority.", last, r.Keep)
+	}
+	risks := [][]string{{risk}, {fmt.Sprintf("Entries up to %d that were never acknowledged take effect.", last)}}
+	if len(r.Lost) > 0 {
+		risks = append(risks, []string{fmt.Sprintf("Not asked, and taken for lost: %s. If any can be started, do that and ask again.", listIDs(r.Lost))})
+	}
+	writeSection(w, "What may be lost", risks)
+
+	peers, _ := json.Marshal(r.Peers) // strings
+	steps := [][]string{
+		{"1.", fmt.Sprintf("Stop %s, and copy the data of each. Keep every other server down.", listIDs(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
+		{"2.", fmt.Sprintf("Put this peers.json into the data folder of %s, and of no other:", r.Keep)},
+		{"", string(peers)},
+		{"3.", fmt.Sprintf("Start %s. It leads a cluster of one, which has a new identity.", r.Keep)},
+		{"4.", fmt.Sprintf("Start new servers with empty data folders, and have them join %s.", r.Keep)},
+	}
+	if len(r.Wipe) > 0 {
+		steps[4][1] = fmt.Sprintf("Empty the data folder of %s. Start each, and any new servers, and have them join %s.", listIDs(r.Wipe), r.Keep)
+	}
+	writeSection(w, "Steps", steps)
+}
+
+func listIDs(ids []raft.ServerID) string {
+	names := make([]string, len(ids))
+	for i, id := range ids {
+		names[i] = string(id)
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/operator"
+)
+
+// writeStanding shows what a server knows by itself. One of an earlier release tells only its members.
+func writeStanding(w *bytes.Buffer, status operator.Status) {
+	var own autopilot.Standing
+	if status.Standing != nil {
+		own = *status.Standing
+		facts := [][]string{{"term", fmt.Sprint(own.Term)}, {"last entry", lastEntry(own)}}
+		if own.Identity != "" {
+			facts = append(facts, []string{"cluster", own.Identity})
+		}
+		if own.Reason != "" {
+			facts = append(facts, []string{"no leader", own.Reason})
+		}
+		if own.Reason != "" && suffrageIn(status.Members, status.ID) == autopilot.NonVoter {
+			facts = append(facts, []string{"reach", "not known: it has no vote, so it calls nobody"})
+		}
+		writeSection(w, "This server", facts)
+	}
+	var rows [][]string
+	for _, m := range status.Members {
+		row := []string{string(m.ID), string(m.Address), string(m.Suffrage)}
+		switch {
+		case m.ID == status.ID:
+			row[2] += ", this server"
+		case slices.Contains(own.Unreachable, m.ID):
+			row[2] += ", ✕ unreachable"
+		case slices.Contains(own.EmptyVoters, m.ID):
+			row[2] += ", ✕ started empty"
+		}
+		rows = append(rows, row)
+	}
+	writeSection(w, "This server's raft configuration", rows)
+	writeStrangers(w, own.Strangers)
+}
+
+func lastEntry(s autopilot.Standing) string {
+	return fmt.Sprintf("%d, of term %d", s.LastIndex, s.LastTerm)
+}
+
+func suffrageIn(members []operator.Member, id raft.ServerID) autopilot.Suffrage {
+	if i := slices.IndexFunc(members, func(m operator.Member) bool { return m.ID == id }); i >= 0 {
+		return members[i].Suffrage
+	}
+	return autopilot.NonMember
+}
+
+func writeStrangers(w *bytes.Buffer, strangers []autopilot.Stranger) {
+	var rows [][]string
+	for _, s := range strangers {
+		rows = append(rows, []string{s.Address, "of the cluster " + s.Identity})
+	}
+	writeSection(w, "Strangers: servers of another cluster, which are ignored", rows)
+}
