@@ -76,7 +76,9 @@ func (s *server) tryBootstrap(ctx context.Context, f *flags) error {
 	if now, _ := s.alive(ctx); !slices.Equal(idsOf(now), idsOf(peers)) {
 		return errors.New("the servers in sight have changed")
 	}
-	return s.raft.BootstrapCluster(raft.Configuration{Servers: voters}).Error()
+	ctx, cancel := context.WithTimeout(ctx, time.Second) // it has met them, unless one has just gone
+	defer cancel()
+	return s.gossip.Bootstrap(ctx, s.raft, voters...)
 }
 
 func (s *server) firstVoters(f *flags, peers []autopilot.Server) (voters []raft.Server, err error) {

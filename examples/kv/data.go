@@ -9,14 +9,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
-	"go.etcd.io/bbolt"
 	bolterrors "go.etcd.io/bbolt/errors"
 )
 
@@ -58,12 +55,11 @@ func openData(dir string, id raft.ServerID, log hclog.Logger) (*data, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	// bbolt's lock is the folder's.
-	bolt, err := openBolt(raftboltdb.Options{Path: filepath.Join(dir, "raft.db"), BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	bolt, err := openLog(dir) // bbolt's lock is the folder's
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		return nil, fmt.Errorf("%s is in use by another process", dir)
 	} else if err != nil {
-		return nil, fmt.Errorf("opening %s: %w", dir, err)
+		return nil, err
 	}
 	d := &data{dir: dir, bolt: bolt}
 	if d.cache, err = raft.NewLogCache(512, bolt); err == nil {
@@ -71,6 +67,9 @@ func openData(dir string, id raft.ServerID, log hclog.Logger) (*data, error) {
 	}
 	if err == nil {
 		err = d.identify(id)
+	}
+	if err == nil {
+		err = d.checkSnapshots(log)
 	}
 	if err != nil {
 		d.close()
@@ -123,25 +122,4 @@ func (d *data) claim(path string, id raft.ServerID) error {
 	}
 	d.id = id
 	return os.Rename(f.Name(), path)
-}
-
-// recoverCluster replaces raft's configuration by the one in peers.json, if an operator has put
-// that file there after a lost quorum.
-func (d *data) recoverCluster(conf *raft.Config, transport raft.Transport) error {
-	path := filepath.Join(d.dir, "peers.json")
-	members, err := raft.ReadConfigJSON(path)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil
-	case err != nil:
-	case !slices.ContainsFunc(members.Servers, func(s raft.Server) bool { return s.ID == d.id }):
-		err = fmt.Errorf("it does not name this server, %q", d.id)
-	default:
-		err = raft.RecoverCluster(conf, newFSM(), d.bolt, d.bolt, d.snapshots, transport, members)
-	}
-	if err != nil {
-		return fmt.Errorf("recovering from %s: %w", path, err)
-	}
-	conf.Logger.Warn("recovered from peers.json", "servers", members.Servers)
-	return os.Remove(path) // or the next restart would undo every change since
 }

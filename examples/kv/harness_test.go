@@ -24,7 +24,13 @@ import (
 // TestMain makes the test binary a kv server when a test starts it as one.
 func TestMain(m *testing.M) {
 	if os.Getenv("KV_TEST_PROCESS") == "" {
-		os.Exit(m.Run())
+		var err error
+		if programs, err = os.MkdirTemp("", "kv-test"); err != nil {
+			panic(err)
+		}
+		defer os.RemoveAll(programs)
+		m.Run()
+		return
 	}
 	go func() { // it must not outlive the test
 		_, _ = io.Copy(io.Discard, os.Stdin)

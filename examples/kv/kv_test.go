@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
@@ -80,12 +81,17 @@ func TestOperatorsDecisionsOutlastLeadersAndRestarts(t *testing.T) {
 	leader.expect(http.StatusOK, "<title>autopilot", "GET", "/ui", "")
 }
 
-func refuses(t *testing.T, why, dir string, args ...string) {
+func refuses(t *testing.T, why, dir string, args ...string) (log string) {
 	t.Helper()
 	p := today.spawn(t, dir, args...)
-	<-p.exited
+	select {
+	case <-p.exited:
+	case <-time.After(time.Minute):
+		t.Fatalf("it runs, and should have said %q", why)
+	}
 	assert.False(t, p.cmd.ProcessState.Success())
 	assert.Contains(t, p.log.String(), why)
+	return p.log.String()
 }
 
 func TestNothingStartsASecondCluster(t *testing.T) {
@@ -160,6 +166,16 @@ func TestRecoveryWithPeersJSON(t *testing.T) {
 	const peers = `[{"id": %q, "address": %q}]`
 	write(t, survivor.dir, "peers.json", fmt.Sprintf(peers, "typo", survivor.raft))
 	refuses(t, "does not name this server", survivor.dir)
+	right := fmt.Sprintf(`the file must read [{"id":%q,"address":%q}]`, survivor.id, survivor.raft)
+	for text, why := range map[string]string{
+		`["127.0.0.1:8310", "127.0.0.1:8320"]`: "a list of addresses",
+		`{"id": "n1"}`:                         "cannot be read",
+		fmt.Sprintf(`[{"id": %q, "address": "a:1"}, {"id": "b", "address": "b:1"}]`, survivor.id): "names other servers too",
+		fmt.Sprintf(`[{"id": %q, "address": "a:1", "non_voter": true}]`, survivor.id):             "an address and a vote",
+	} {
+		write(t, survivor.dir, "peers.json", text)
+		assert.Contains(t, refuses(t, why, survivor.dir, "--raft", survivor.raft), right)
+	}
 	file := write(t, survivor.dir, "peers.json", fmt.Sprintf(peers, survivor.id, survivor.raft))
 	survivor = survivor.again().ready()
 	assert.NoFileExists(t, file)

@@ -16,9 +16,6 @@ import (
 
 	"github.com/alecthomas/kong"
 	"github.com/hashicorp/go-hclog"
-
-	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/clusterfile"
 )
 
 type flags struct {
@@ -30,7 +27,7 @@ type flags struct {
 	HTTP      string   `default:"127.0.0.1:8500" placeholder:"ADDR" help:"Where to listen for clients (${default})."`
 	Advertise string   `placeholder:"HOST" help:"The IP address or host name at which the others reach this server."`
 	Join      []string `placeholder:"ADDR" help:"The gossip address of another server. Repeatable; resolved again and retried."`
-	GossipKey string   `env:"KV_GOSSIP_KEY" placeholder:"BASE64" help:"16, 24 or 32 bytes that encrypt the gossip."`
+	GossipKey string   `env:"KV_GOSSIP_KEY" placeholder:"BASE64" help:"16, 24 or 32 bytes that encrypt the gossip. Further keys, after commas, are accepted too."`
 
 	Bootstrap       bool `xor:"bootstrap" help:"Start a new cluster with this server, unless it or a peer has state."`
 	BootstrapExpect int  `xor:"bootstrap" placeholder:"N" help:"Start a new cluster once N servers with this flag have met, unless one has state."`
@@ -61,29 +58,16 @@ func (f *flags) Validate() error {
 	return nil
 }
 
-// firstConfig returns the Config to store if the cluster has none yet.
-func (f *flags) firstConfig() (autopilot.Config, error) {
-	if f.Config == "" {
-		return autopilot.DefaultConfig(), nil
+// gossipKeys returns at least one, which may be empty.
+func (f *flags) gossipKeys() (keys [][]byte, err error) {
+	for text := range strings.SplitSeq(f.GossipKey, ",") {
+		key, err := base64.StdEncoding.DecodeString(strings.TrimSpace(text))
+		if err != nil {
+			return nil, fmt.Errorf("the gossip key is not base64: %w", err)
+		}
+		keys = append(keys, key)
 	}
-	file, err := os.Open(f.Config)
-	if err != nil {
-		return autopilot.Config{}, err
-	}
-	defer file.Close()
-	c, err := clusterfile.ReadConfig(file, autopilot.DefaultConfig())
-	if err != nil {
-		return c, fmt.Errorf("%s: %w", f.Config, err)
-	}
-	return c, nil
-}
-
-func (f *flags) gossipKey() ([]byte, error) {
-	key, err := base64.StdEncoding.DecodeString(strings.TrimSpace(f.GossipKey))
-	if err != nil {
-		return nil, fmt.Errorf("the gossip key is not base64: %w", err)
-	}
-	return key, nil
+	return keys, nil
 }
 
 func main() {

@@ -40,6 +40,7 @@ func await(ctx context.Context, f raft.Future) error {
 type configStore struct {
 	server *server
 	first  autopilot.Config
+	file   []byte // of --config
 }
 
 func (c *configStore) Load(context.Context) (autopilot.Config, uint64, error) {

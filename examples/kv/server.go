@@ -56,7 +56,7 @@ type server struct {
 func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
 	s := &server{log: log, fsm: newFSM(), client: &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64, IdleConnTimeout: time.Minute}}}
 	s.store = &configStore{server: s}
-	if s.store.first, err = f.firstConfig(); err != nil {
+	if err = s.store.readFile(f.Config); err != nil {
 		return err
 	}
 	if s.data, err = openData(f.Data, raft.ServerID(f.ID), log); err != nil {
@@ -76,7 +76,7 @@ func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
 	}
 	defer clients.Close()
 
-	if err := s.startGossip(f, peers, clients); err != nil {
+	if err := s.prepareGossip(f, peers, clients); err != nil {
 		return err
 	}
 	defer s.gossip.Close()
@@ -91,8 +91,8 @@ func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
 	return s.serve(ctx, f, clients)
 }
 
-func (s *server) startGossip(f *flags, peers, clients net.Listener) error {
-	key, err := f.gossipKey()
+func (s *server) prepareGossip(f *flags, peers, clients net.Listener) error {
+	keys, err := f.gossipKeys()
 	if err != nil {
 		return err
 	}
@@ -109,11 +109,12 @@ func (s *server) startGossip(f *flags, peers, clients net.Listener) error {
 	if f.BootstrapExpect > 0 {
 		self.Tags[tagExpect] = fmt.Sprint(f.BootstrapExpect)
 	}
-	s.gossip, err = gossip.Start(gossip.Options{
-		Self: self, Bind: f.Gossip, Advertise: f.Advertise, Join: f.Join, Key: key, Store: s.store, Logger: s.log.Named("gossip"),
+	s.gossip = gossip.New(gossip.Options{
+		Self: self, Bind: f.Gossip, Advertise: f.Advertise, Join: f.Join, Key: keys[0], OtherKeys: keys[1:],
+		Store: s.store, Logger: s.log.Named("gossip"),
 		Alone: func() bool { return s.isMember() && len(s.members()) == 1 },
 	})
-	return err
+	return nil
 }
 
 func (s *server) startRaft(peers *listener) (err error) {
@@ -123,11 +124,14 @@ func (s *server) startRaft(peers *listener) (err error) {
 	mon := monitor.Wrap(raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: peers, ServerAddressProvider: s.gossip, MaxPool: 3, Timeout: 10 * time.Second, Logger: conf.Logger,
 	}))
-	if err := s.data.recoverCluster(conf, mon.Transport()); err != nil {
-		return err
-	}
 	logs, err := mon.WatchDisk(s.data.cache, s.data.bolt)
 	if err != nil {
+		return err
+	}
+	if err := s.data.recoverCluster(conf, mon); err != nil {
+		return err
+	}
+	if err := s.gossip.Start(mon); err != nil {
 		return err
 	}
 	if s.raft, err = raft.NewRaft(conf, s.fsm, logs, s.data.bolt, s.data.snapshots, mon.Transport()); err != nil {
@@ -139,7 +143,7 @@ func (s *server) startRaft(peers *listener) (err error) {
 	}
 	// Anybody may look. Without a token, nobody may steer.
 	s.authorize = operator.TokenForChanges(strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")))
-	s.operator, err = operator.NewHandler(s.pilot, operator.Options{Store: s.store, URL: s.urlOf, Authorize: s.authorize})
+	s.operator, err = operator.NewHandler(s.pilot, operator.Options{ID: s.id, Store: s.store, URL: s.urlOf, Authorize: s.authorize})
 	return err
 }
 
@@ -151,7 +155,7 @@ func (s *server) serve(ctx context.Context, f *flags, clients net.Listener) erro
 	defer end()
 	failed := make(chan error, 3)
 	work.Go(func() { failed <- s.pilot.Run(life) })
-	work.Go(func() { s.store.storeFirst(life) })
+	work.Go(func() { s.store.storeFirst(life); s.store.warnOfFile(life) })
 	work.Go(func() { s.operator.Run(life) })
 	work.Go(func() { s.feed.Run(life) })
 	if s.dns != nil {

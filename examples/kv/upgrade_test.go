@@ -44,6 +44,7 @@ func TestRollingUpgrade(t *testing.T) {
 	phase("start the released kv")
 	u := &upgrade{fleet: &fleet{t: t, nodes: old.trio(t)}}
 	u.all = slices.Clone(u.nodes)
+	stranger := start(t, t.TempDir(), "--bootstrap", "--id", u.node(1).id)
 	u.storeConfig(upgradeSettings)
 	u.history = record(u.fleet)
 	u.checkLedBy(1)
@@ -64,6 +65,26 @@ func TestRollingUpgrade(t *testing.T) {
 			u.checkLedBy(i + 1) // which is still old
 		}
 	}
+
+	phase("gain an identity")
+	identity := u.node(0).identity()
+	for i := range 3 {
+		require.Equal(t, identity, u.node(i).identity())
+	}
+	stranger.stop(syscall.SIGKILL)
+	stranger = stranger.again("--join", u.node(0).gossip)
+	u.node(0).seesStranger(stranger.identity())
+	stranger.seesStranger(identity)
+	stranger.stop(syscall.SIGKILL)
+
+	phase("roll one back, and forward again")
+	for _, b := range []binary{old, today} {
+		p := u.node(0)
+		p.stop(syscall.SIGTERM)
+		u.set(0, b.start(t, p.dir, p.args...))
+		u.checkLedBy(0)
+	}
+	require.Equal(t, identity, u.node(0).identity())
 
 	phase("check")
 	u.history.stop()

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/clusterfile"
+)
+
+// readFile reads the Config to store if the cluster has none yet.
+func (c *configStore) readFile(path string) error {
+	if c.first = autopilot.DefaultConfig(); path == "" {
+		return nil
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	var text bytes.Buffer
+	if c.first, err = clusterfile.ReadConfig(io.TeeReader(file, &text), c.first); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	c.file = text.Bytes()
+	return nil
+}
+
+// warnOfFile names the settings in --config that the cluster does not go by. It waits for the leader's
+// Config, as this server's own copy may be an old one that it is still replaying.
+func (c *configStore) warnOfFile(ctx context.Context) {
+	const ignored = "--config is ignored, as the cluster has a Config already, and these settings differ"
+	for c.file != nil && sleep(ctx, 250*time.Millisecond) {
+		status := c.server.operator.Status()
+		if status.Notice != "" || status.State.Problem != "" {
+			continue
+		}
+		// Over the stored Config, so that only what the file names can differ.
+		wanted, err := clusterfile.ReadConfig(bytes.NewReader(c.file), status.State.Config)
+		if err != nil {
+			c.server.log.Warn(ignored, "error", err)
+		} else if inFile, stored := differences(wanted, status.State.Config); inFile != "" {
+			c.server.log.Warn(ignored, "file", inFile, "cluster", stored, "to_change_them", "autopilot config set "+inFile)
+		}
+		return
+	}
+}
+
+// differences returns the settings in which a and b differ, as arguments for a shell.
+func differences(a, b autopilot.Config) (ofA, ofB string) {
+	x, y := settingsOf(a), settingsOf(b)
+	for _, key := range slices.Sorted(maps.Keys(x)) {
+		if x[key] != y[key] {
+			ofA, ofB = ofA+" "+key+"="+x[key], ofB+" "+key+"="+y[key]
+		}
+	}
+	return strings.TrimSpace(ofA), strings.TrimSpace(ofB)
+}
+
+func settingsOf(c autopilot.Config) map[string]string {
+	var fields map[string]json.RawMessage
+	text, _ := json.Marshal(c) // a Config always marshals, to an object
+	_ = json.Unmarshal(text, &fields)
+	settings := map[string]string{"stall_threshold": "0s"} // the JSON leaves that out
+	for key, field := range fields {
+		value, list := string(field), []string{}
+		if json.Unmarshal(field, &list) == nil {
+			value = strings.Join(slices.Sorted(slices.Values(list)), ",")
+		} else {
+			_ = json.Unmarshal(field, &value) // a number or a boolean stays as it is
+		}
+		if strings.ContainsAny(value, " \t\n\"'`$&|;<>()[]{}*?!#~\\") {
+			value = "'" + strings.ReplaceAll(value, "'", `'\''`) + "'"
+		}
+		settings[key] = value
+	}
+	return settings
+}
