@@ -62,6 +62,18 @@ func TestHostileFilesGetShortRefusals(t *testing.T) {
 	}
 }
 
+func TestASmallPlacementFileCannotAskForMuch(t *testing.T) {
+	hosts := "hosts:\n- {id: special, tags: {edge: 1}}\n" + numbered("- id: h%d\n", 2500) + "shards:\n"
+	for shards, want := range map[string]string{
+		numbered("- {id: s%d, tags: {placement:member: 1, placement:cover: ''}}\n", 1000):   "more than 2000000 replicas",
+		numbered("- {id: s%d, tags: {placement:member: 1000}}\n", 2001):                     "more than 2000000 replicas",
+		"- {id: s, tags: {placement:vary: '" + numbered("k%d;", 9000) + "'}}":               "different filters and vary keys",
+		numbered("- {id: s%d, tags: {placement:member: 1, placement:cover: edge}}\n", 1000): "^$",
+	} {
+		assert.Regexp(t, want, invoke(hosts+shards, "place", "-").stderr)
+	}
+}
+
 func TestALongIDPadsNoOtherRow(t *testing.T) {
 	file := "leader: a\nservers:\n- id: a\n- {id: " + strings.Repeat("x", 4096) + ", lag: 999}\n" + numbered("- {id: s%d, lag: 999, suffrage: non-voter}\n", 500)
 	r := invoke(file, "plan", "-")

@@ -8,8 +8,6 @@ import (
 	"github.com/autopilot/autopilot/placement"
 )
 
-const maxHosts, maxShards = 50_000, 250_000
-
 // A placementFile is the input of place. docs/placement.md has its keys.
 type placementFile struct {
 	hosts  []placement.Host
@@ -34,7 +32,7 @@ func readPlacementFile(r io.Reader) (f placementFile, err error) {
 	case !shards.Given():
 		return f, root.Errorf(`"shards" is missing`)
 	}
-	return f, nil
+	return f, f.checkSize()
 }
 
 // eachOnce reads a list in which every item has an ID of its own.
