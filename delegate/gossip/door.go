@@ -30,6 +30,8 @@ type door struct {
 	// picky has a new server believe only those that it asks. Another cluster that has had a member at
 	// its address keeps calling.
 	picky bool
+	// seed is true while all that a picky server was told to join is itself. It can only be called.
+	seed bool
 	// leaning is the first identity that a server without one has met. It lets in no other, or it would
 	// carry each cluster's members to the other.
 	leaning string
@@ -140,7 +142,7 @@ func (d *door) admit(members []*serf.Member) error {
 	case d.leaning != "":
 		own = d.leaning
 	// A founder has lost no member yet, so it calls only where it was told to. Nobody may know its address.
-	case d.picky && !founding:
+	case d.picky && !d.seed && !founding:
 		text, _ := json.Marshal(identities) // strings
 		return errors.New(unasked + string(text))
 	case len(identities) > 1:
@@ -180,6 +182,12 @@ func (d *door) noteStrangers(members []*serf.Member) {
 			d.changed.Raise()
 		}
 	}
+}
+
+func (d *door) setSeed(seed bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.seed = seed
 }
 
 // learn takes the answer of the servers that a picky one has asked: an identity, or that they have none.

@@ -226,3 +226,15 @@ func TestMisuseOfNewIsNamed(t *testing.T) {
 	require.ErrorContains(t, g.Start(mon), "the limit is 512")
 	require.NoError(t, g.Close())
 }
+
+func TestWipedSeedThatJoinsOnlyItselfIsTakenBack(t *testing.T) {
+	t.Parallel()
+	own, giveUp := reserve(t)
+	o := options("a")
+	o.Bind, o.Join = own, []string{strings.Replace(own, "127.0.0.1", "localhost", 1)}
+	giveUp()
+	seed := startNode(t, blank, o)
+	b := startNode(t, "ours", options("b", seed.Gossip))
+	seed.learns(t, "ours")
+	lists(t, b.Gossip, "a alive, b alive")
+}

@@ -47,6 +47,7 @@ func (g *Gossip) keepJoining() {
 type joiner struct {
 	*Gossip
 	busy sync.Map // of the calls that are under way
+	own  sync.Map // of whether a name to join led only to this server
 
 	offersMu sync.Mutex
 	offers   map[string][]string // the identities found at an address
@@ -88,10 +89,19 @@ func (j *joiner) lookUp(name string) (addresses []string) {
 	if err != nil && j.life.Err() == nil {
 		j.options.Logger.Warn("could not resolve an address to join", "address", name, "error", err)
 	}
+	self, others := false, false
 	for _, ip := range ips {
-		addresses = append(addresses, net.JoinHostPort(ip, port))
+		address := net.JoinHostPort(ip, port)
+		if address == j.Addr() {
+			self = true
+			continue
+		}
+		addresses = append(addresses, address)
+		// A name such as localhost may have this server's other family of addresses too.
+		others = others || strings.Contains(ip, ":") == strings.HasPrefix(j.Addr(), "[")
 	}
-	return slices.DeleteFunc(addresses, func(a string) bool { return a == j.Addr() })
+	j.own.Store(name, self && !others)
+	return addresses
 }
 
 // join goes past serf, which would queue a message each time, even with nobody to send it to.
@@ -115,6 +125,7 @@ func (j *joiner) askForIdentity(names []string) {
 	case <-j.joinAll(names):
 	case <-time.After(500 * time.Millisecond): // a later answer counts in the next round
 	}
+	j.door.setSeed(!slices.ContainsFunc(j.options.Join, func(name string) bool { own, _ := j.own.Load(name); return own != true }))
 	j.offersMu.Lock()
 	defer j.offersMu.Unlock()
 	defer clear(j.offers)
