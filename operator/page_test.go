@@ -11,6 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -77,9 +79,14 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	assert.Equal(t, "0", b.eval("document.images.length"))
 	l.List.Drop(markup)
 
+	link.Of(l.Node("b1").Monitor).History.NoteStranger(history.Stranger{Address: "x:1", Identity: markup, At: time.Now()})
+	b.shows("Strangers", "x:1", "of the cluster "+markup)
+
 	l.Kill("a1", "c1")
 	l.Stop("a1")
 	b.shows("There is no leader", "This server's raft configuration", "s old", "This server, b1", "last entry", "it cannot reach a1, c1", "✕ unreachable")
+	assert.Contains(t, b.eval(`document.getElementById("notices").textContent`), "of the cluster "+markup)
+	assert.Equal(t, "0", b.eval("document.images.length"))
 	b.photograph(*screenshots, "no-leader")
 	l.Stop("b1")
 	b.shows("Lost contact with this server", "disconnected")

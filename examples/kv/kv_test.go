@@ -139,6 +139,7 @@ func TestBadFlagsAreNamed(t *testing.T) {
 	refuses(t, "without a port", dir, "--advertise", "localhost:1")
 	refuses(t, "the address to join", dir, "--join", "localhost")
 	refuses(t, "not base64", dir, "--gossip-key", "?")
+	refuses(t, "the other keys: key size", dir, "--gossip-key", "MDEyMzQ1Njc4OWFiY2RlZg==, c2hvcnQ=")
 	refuses(t, "--weights: the passing weight must be from 1 to 65535, not 0", dir, "--weights", "0/7")
 	refuses(t, "needs --dns", dir, "--dns-only-passing")
 	refuses(t, "--dns: dnsserver: address 127.0.0.1: missing port", dir, "--dns", "127.0.0.1")

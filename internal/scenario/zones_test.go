@@ -234,3 +234,16 @@ func TestTopologyIsSwitchedOnARunningCluster(t *testing.T) {
 		require.Equal(t, raft.ServerID("a2"), s.Leader)
 	})
 }
+
+// Gossip lists so the members that it has not heard of since a cold start.
+func TestFailedMembersWithoutTagsAreNoZones(t *testing.T) {
+	threeZones(t, cluster.Options{}, oneStandbyEach, func(t *testing.T, c *cluster.Cluster) {
+		changes := since(c)
+		c.Kill("b2", "c2")
+		for _, id := range []raft.ServerID{"b2", "c2"} {
+			c.List.Edit(id, func(s *autopilot.Server) { s.Status, s.Tags = autopilot.StatusFailed, nil })
+		}
+		time.Sleep(3 * stabilization)
+		assert.Empty(t, changes())
+	})
+}
