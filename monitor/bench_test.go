@@ -65,23 +65,21 @@ func BenchmarkCall(b *testing.B) {
 	}
 }
 
-// BenchmarkWrites has two clusters of three on TCP, one with the monitor and an autopilot, take
+// BenchmarkWrites has two clusters of three on TCP, one of them set up as the README has it, take
 // writes in short turns, so that both meet the same noise. It reports the median of their ratios.
 func BenchmarkWrites(b *testing.B) {
 	start := func(monitored bool) *raft.Raft {
-		m := monitor.Wrap(tcp(b))
-		trans := m.Transport()
-		if !monitored {
-			trans = tcp(b)
+		var members []*member
+		for _, id := range []raft.ServerID{"a", "b", "c"} {
+			if trans := tcp(b); monitored {
+				members = append(members, startMember(b, id, trans, named("orders-prod")))
+			} else {
+				r := startRaft(b, id, trans, raft.NewInmemStore(), new(raft.MockFSM))
+				members = append(members, &member{Raft: r, self: raft.Server{ID: id, Address: trans.LocalAddr()}})
+			}
 		}
-		r := startLeader(b, trans)
-		for _, id := range []raft.ServerID{"b", "c"} {
-			require.NoError(b, r.AddVoter(id, follower(b, tcp, id, nil), 0, 0).Error())
-		}
-		if monitored {
-			manage(b, r, m)
-		}
-		return r
+		form(b, members...)
+		return members[0].Raft
 	}
 	const writers, each = 32, 50
 	turn := func(r *raft.Raft) float64 {

@@ -31,7 +31,7 @@ type member struct {
 
 func (m *member) book() *history.Book { return &link.Of(m.monitor).History }
 
-func watched(t *testing.T, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
+func watched(t testing.TB, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
 	m := monitor.Wrap(trans)
 	logs, err := m.WatchDisk(store, store)
 	require.NoError(t, err)
@@ -39,7 +39,7 @@ func watched(t *testing.T, trans raft.Transport, store *raft.InmemStore) (*monit
 }
 
 // startMember starts a server. Without setUp it has no WatchDisk, as in an earlier release.
-func startMember(t *testing.T, id raft.ServerID, trans raft.Transport, setUp func(*monitor.Monitor) error) *member {
+func startMember(t testing.TB, id raft.ServerID, trans raft.Transport, setUp func(*monitor.Monitor) error) *member {
 	store := raft.NewInmemStore()
 	m, logs := &member{monitor: monitor.Wrap(trans), fsm: new(raft.MockFSM), self: raft.Server{ID: id, Address: trans.LocalAddr()}}, raft.LogStore(store)
 	if setUp != nil {
@@ -55,7 +55,7 @@ func startMember(t *testing.T, id raft.ServerID, trans raft.Transport, setUp fun
 	return m
 }
 
-func (m *member) manage(t *testing.T) {
+func (m *member) manage(t testing.TB) {
 	config := autopilot.DefaultConfig()
 	config.Paused = true
 	list := cluster.NewList(config)
@@ -82,7 +82,7 @@ func inVirtualTime(t *testing.T, test func(*testing.T, network)) {
 }
 
 // form bootstraps the first member with all of them as voters, and returns when it leads.
-func form(t *testing.T, members ...*member) {
+func form(t testing.TB, members ...*member) {
 	var servers []raft.Server
 	for _, m := range members {
 		servers = append(servers, m.self)
@@ -90,7 +90,9 @@ func form(t *testing.T, members ...*member) {
 	require.NoError(t, members[0].BootstrapCluster(raft.Configuration{Servers: servers}).Error())
 	eventually(t, func() bool { return members[0].Apply([]byte(members[0].self.Address), 0).Error() == nil })
 	for _, m := range members {
-		m.manage(t)
+		if m.monitor != nil {
+			m.manage(t)
+		}
 	}
 }
 
