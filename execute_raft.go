@@ -114,6 +114,11 @@ func (s submitter) commit(ctx context.Context, action Action, to contact.Endpoin
 	}
 	ctx, cancel := call.WithTimeout(ctx)
 	defer cancel()
+	if action == ActionPromote {
+		// Raft sends the entry before it counts the new voter, and drops an acknowledgement that comes in
+		// between. If the majority needs that one, the change commits only with the next entry.
+		defer time.AfterFunc(time.Second, func() { _ = s.writeBarrier(ctx) }).Stop()
+	}
 	return raftops.Commit(ctx, s.raft, raftops.Change{Command: command, ID: to.ID, Address: to.Address}, index)
 }
 

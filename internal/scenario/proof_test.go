@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	metrics "github.com/hashicorp/go-metrics/compat"
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -96,5 +97,35 @@ func TestRequestThatRaftHasIsNotReportedAsHeld(t *testing.T) {
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		assert.False(t, errors.As(err, new(autopilot.Hold)), err)
 		c.Wait(10*time.Second, gone("e"))
+	})
+}
+
+// A dawdler holds raft's loop up just after it has sent out an entry.
+type dawdler struct{ metrics.BlackholeSink }
+
+func (*dawdler) AddSampleWithLabels(key []string, _ float32, _ []metrics.Label) {
+	if key[len(key)-1] == "dispatchLog" {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+// The test is not parallel, as raft's metrics are global.
+func TestPromotionCommitsThoughRaftMissesTheNewVotersAcknowledgement(t *testing.T) {
+	use := func(sink metrics.MetricSink) {
+		_, err := metrics.NewGlobal(&metrics.Config{FilterDefault: true, TimerGranularity: time.Millisecond}, sink)
+		require.NoError(t, err)
+	}
+	use(new(dawdler))
+	defer use(new(metrics.BlackholeSink))
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		lead(t, c, "a")
+		standby(c, "d")
+		c.Slow("b", 5*time.Millisecond)
+		c.Kill("c") // too late to be missed, so that the four voters need d
+		pause(c, false)
+		c.Wait(time.Second, is("d", voting))
+		promotion := c.Leader().Raft.LastIndex()
+		time.Sleep(2 * time.Second)
+		assert.GreaterOrEqual(t, c.Leader().Raft.CommitIndex(), promotion)
 	})
 }
