@@ -25,8 +25,8 @@ import (
 )
 
 // These mostly wait for elections, so they all run at once, which t.Parallel would not have them do.
+// So many processes would starve another test's, so none runs beside them.
 func TestOneHistory(t *testing.T) {
-	t.Parallel()
 	var all sync.WaitGroup
 	defer all.Wait()
 	for name, test := range map[string]func(*testing.T){
