@@ -94,12 +94,17 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	now := s.truth.inForce()
 	ailing := now.harm(leader.ID, badDisk|badFSM)
 	switch {
-	case !ailing && s.wedged(leader, sound) != nil:
+	case !ailing && s.wedgedVoter(leader, sound) != nil:
 		return "raft cannot bring a voter up to date after compaction"
 	case ailing && window.harm("", paused):
 		return "an operator has paused the autopilot"
 	case ailing && slices.ContainsFunc(state.Holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign && !h.Until.IsZero() }):
 		return "the leader has given way once already"
+	case now.harm(leader.ID, badFSM) && now.harm("", distorted) && len(state.Servers) > 0 && !slices.ContainsFunc(sound, func(n *cluster.Node) bool {
+		srv, _ := state.Server(n.ID)
+		return srv.Suffrage == autopilot.Voter && !srv.Stale && !srv.Failed
+	}):
+		return "the list disowns every voter that the leader could give way to"
 	// Giving way takes a StallThreshold, and a little more.
 	case lasted(s.truth.queue(leader).full, patience-autopilot.DefaultStallThreshold-3*time.Second):
 		return "the leader's FSM blocked raft's loop before it could give way"
@@ -113,13 +118,17 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 	return ""
 }
 
-// wedged returns a voter of the group that raft v1.7.3 cannot bring up to date until the leader has a newer
-// snapshot, and so has committed more. Either it is sent the same one without end, or the leader has backed
-// off to entries that it has compacted, as happens while its disk is full.
-func (s *simulation) wedged(leader *cluster.Node, group []*cluster.Node) *cluster.Node {
+// wedged reports whether raft v1.7.3 cannot bring a server up to date until the leader has a newer snapshot,
+// and so has committed more. Either it is sent the same one without end, or the leader has backed off to
+// entries that it has compacted, as happens while its disk is full.
+func (s *simulation) wedged(leader, n *cluster.Node) bool {
+	ahead := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && compareLogs(n, leader) < 0
+	return s.truth.loops(n) || ahead && s.truth.history().harm(n.ID, badDisk)
+}
+
+func (s *simulation) wedgedVoter(leader *cluster.Node, group []*cluster.Node) *cluster.Node {
 	for _, n := range group {
-		ahead := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && compareLogs(n, leader) < 0
-		if slices.Contains(voterIDs(membersOf(leader)), n.ID) && (s.truth.loops(n) || ahead && s.truth.history().harm(n.ID, badDisk)) {
+		if slices.Contains(voterIDs(membersOf(leader)), n.ID) && s.wedged(leader, n) {
 			return n
 		}
 	}
@@ -171,7 +180,7 @@ func refusal(candidate *cluster.Node, voter raft.Server, group []*cluster.Node) 
 func (s *simulation) lostForGood() bool {
 	up := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() })
 	if leader := s.leader(); leader != nil {
-		n := s.wedged(leader, up)
+		n := s.wedgedVoter(leader, up)
 		if n != nil {
 			s.explainLoss("raft cannot bring a voter up to date after compaction", "%s has a snapshot at %d, and the leader %s at %d",
 				n.ID, stat(n, "last_snapshot_index"), leader.ID, stat(leader, "last_snapshot_index"))

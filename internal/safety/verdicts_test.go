@@ -28,7 +28,7 @@ func (s *simulation) watchVerdicts() {
 	}
 	history := s.truth.history()
 	lasting, recent := history.throughout(then), history.since(then.Add(-toResume))
-	_, wrote := s.truth.firstWrite(leader.ID, func(w write) bool { return w.at.After(then) && w.at.Before(then.Add(threshold)) })
+	wrote := s.truth.lastBefore(leader.ID, then.Add(threshold)).index > s.truth.lastBefore(leader.ID, then).index
 	// A backlog counts only for as long as most voters are known to have none, which a new one is not at once.
 	busy := len(s.truth.configurationsSince(leader.ID, then)) > 1 ||
 		!most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
@@ -46,7 +46,7 @@ func (s *simulation) watchVerdicts() {
 		// Raft v1.7.3 drops the new voter's acknowledgement if that comes before it has noted the promotion.
 		case srv.Stalled && n == leader && !recent.harm(srv.ID, anyHarm) && time.Now().Before(s.client.began) && s.promoting(leader):
 			s.count("seconds for which raft left a promotion uncommitted in an idle cluster", 1)
-		case (srv.Stalled || srv.Backlogged) && !recent.harm(srv.ID, anyHarm):
+		case (srv.Backlogged || srv.Stalled && !s.wedged(leader, n)) && !recent.harm(srv.ID, anyHarm):
 			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
 		}
 	}
