@@ -6,7 +6,6 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 const (
@@ -43,17 +42,8 @@ func (s *simulation) watchVerdicts() {
 		// A heartbeat of a new term waits for the disk.
 		case srv.Healthy && !busy && !recent.harm(srv.ID, badDisk) && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
 			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
-		// Raft v1.7.3 drops the new voter's acknowledgement if that comes before it has noted the promotion.
-		case srv.Stalled && n == leader && !recent.harm(srv.ID, anyHarm) && time.Now().Before(s.client.began) && s.promoting(leader):
-			s.count("seconds for which raft left a promotion uncommitted in an idle cluster", 1)
 		case (srv.Backlogged || srv.Stalled && !s.wedged(leader, n)) && !recent.harm(srv.ID, anyHarm):
 			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
 		}
 	}
-}
-
-// promoting reports whether the latest change is a promotion that has yet to commit.
-func (s *simulation) promoting(leader *cluster.Node) bool {
-	changes := s.c.Changes()
-	return len(changes) > 0 && changes[len(changes)-1].Action == autopilot.ActionPromote && leader.Raft.CommitIndex() < leader.Raft.LastIndex()
 }
