@@ -40,6 +40,8 @@ func TestWipes(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				w := &wiper{t: t, random: rand.New(rand.NewPCG(uint64(seed), 0)), last: map[raft.ServerID]position{}}
 				w.run()
+				w.mu.Lock()
+				defer w.mu.Unlock()
 				wiped.Add(int64(len(w.wiped)))
 				written.Add(int64(len(w.written)))
 				wipedAgain.Add(int64(min(1, w.wipedAgain)))
