@@ -18,12 +18,15 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
+	"github.com/autopilot/autopilot/internal/ports"
 )
 
 var (
 	_ autopilot.Notifier         = (*gossip.Gossip)(nil)
 	_ raft.ServerAddressProvider = (*gossip.Gossip)(nil)
 )
+
+var free = ports.Range{First: 24000}
 
 func quick(c *serf.Config) {
 	m := c.MemberlistConfig
@@ -32,7 +35,7 @@ func quick(c *serf.Config) {
 }
 
 func options(id raft.ServerID, join ...*gossip.Gossip) gossip.Options {
-	o := gossip.Options{Self: autopilot.Server{ID: id, Address: raft.ServerAddress(id + ":8300")}, Bind: "127.0.0.1:0", Tune: quick}
+	o := gossip.Options{Self: autopilot.Server{ID: id, Address: raft.ServerAddress(id + ":8300")}, Bind: free.Next(), Tune: quick}
 	for _, g := range join {
 		o.Join = append(o.Join, g.Addr())
 	}

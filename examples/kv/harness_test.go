@@ -19,6 +19,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot/internal/ports"
 )
 
 // TestMain makes the test binary a kv server when a test starts it as one.
@@ -74,14 +76,16 @@ type process struct {
 // A binary is the path of a kv program.
 type binary string
 
-var today = binary(os.Args[0])
+var (
+	today = binary(os.Args[0])
+	free  = ports.Range{First: 20000}
+)
 
 // spawn runs kv on free loopback ports, unless args name others.
 func (b binary) spawn(t *testing.T, dir string, args ...string) *process {
 	t.Helper()
 	p := &process{t: t, dir: dir, args: args, exited: make(chan struct{})}
-	const free = "127.0.0.1:0"
-	p.cmd = exec.Command(string(b), slices.Concat([]string{"--data", dir, "--raft", free, "--gossip", free, "--http", free}, args)...)
+	p.cmd = exec.Command(string(b), slices.Concat([]string{"--data", dir, "--raft", free.Next(), "--gossip", free.Next(), "--http", free.Next()}, args)...)
 	p.cmd.Env, p.cmd.Stderr = append(os.Environ(), "KV_TEST_PROCESS=1", "AUTOPILOT_TOKEN="+token, "GORACE=atexit_sleep_ms=0"), &p.log
 	_, err := p.cmd.StdinPipe()
 	require.NoError(t, err)

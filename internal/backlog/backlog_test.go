@@ -27,7 +27,7 @@ func TestLevels(t *testing.T) {
 		"slower than two writes a second":  {600 * ms, 500 * ms, 1, backlog.Moving},
 		"slower than 250 writes a second":  {5 * ms, 4 * ms, 1, backlog.Moving},
 		"slower than batches that come in": {3 * ms, 25 * ms, 10, backlog.Moving},
-		"stuck":                            {stuck, 500 * ms, 1, backlog.Stuck},
+		"stuck":                            {stuck, 490 * ms, 1, backlog.Stuck}, // a write at the instant of a look blurs it
 		"stuck, with raft's queue full":    {stuck, 10 * ms, 1, backlog.Stuck},
 	} {
 		t.Run(name, func(t *testing.T) {
