@@ -65,11 +65,3 @@ func whyNoLeader(s *Standing, hasMembers, awaiting bool) string {
 	}
 	return strings.Join(causes, "; ")
 }
-
-func idList(ids []raft.ServerID) string {
-	names := make([]string, len(ids))
-	for i, id := range ids {
-		names[i] = string(id)
-	}
-	return strings.Join(names, ", ")
-}

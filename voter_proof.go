@@ -2,8 +2,9 @@ package autopilot
 
 import (
 	"fmt"
-	"strings"
 	"time"
+
+	"github.com/hashicorp/raft"
 )
 
 // The guard goes by what servers last replied. One may have died since, or have a disk that hangs and
@@ -88,17 +89,17 @@ func (t trial) unproven(s *State, p *proof) string {
 	if t.backedBy(s, witness) {
 		return ""
 	}
-	var missing []string
+	var missing []raft.ServerID
 	for i := range s.Servers {
 		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) {
-			missing = append(missing, string(srv.ID))
+			missing = append(missing, srv.ID)
 		}
 	}
 	verb := "have"
 	if len(missing) == 1 {
 		verb = "has"
 	}
-	return fmt.Sprintf("%s %s not %s; if that lasts, look for a disk that is slow, full or hung", strings.Join(missing, ", "), verb, deed)
+	return fmt.Sprintf("%s %s not %s; if that lasts, look for a disk that is slow, full or hung", idList(missing), verb, deed)
 }
 
 // configReplicated reports whether the last change has reached every responsive voter, and not just

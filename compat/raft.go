@@ -1,13 +1,13 @@
 package autopilot
 
 import (
-	"strconv"
 	"time"
 
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/backlog"
+	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // Raft is the least that New needs of a *raft.Raft. A wrapper should embed the *raft.Raft: with
@@ -59,7 +59,7 @@ func (polledRaft) DeregisterObserver(*raft.Observer) {}
 // VerifyLeader only hastens heartbeats for the core, which does not look at the answer.
 func (polledRaft) VerifyLeader() raft.Future { return answered{} }
 
-func (r polledRaft) CurrentTerm() uint64 { return figure(r.Stats(), "term") }
+func (r polledRaft) CurrentTerm() uint64 { return raftops.Figure(r.Stats(), "term") }
 
 func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
 	address := r.Leader()
@@ -71,8 +71,8 @@ func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
 	return address, ""
 }
 
-func (r polledRaft) AppliedIndex() uint64 { return figure(r.Stats(), "applied_index") }
-func (r polledRaft) CommitIndex() uint64  { return figure(r.Stats(), "commit_index") }
+func (r polledRaft) AppliedIndex() uint64 { return raftops.Figure(r.Stats(), "applied_index") }
+func (r polledRaft) CommitIndex() uint64  { return raftops.Figure(r.Stats(), "commit_index") }
 
 // ReloadableConfig has raft's default timeouts, as Stats does not tell them.
 func (polledRaft) ReloadableConfig() raft.ReloadableConfig {
@@ -84,16 +84,11 @@ func (polledRaft) ReloadableConfig() raft.ReloadableConfig {
 func (r polledRaft) Barrier(timeout time.Duration) raft.Future {
 	last := r.LastIndex()
 	for end := time.Now().Add(timeout); time.Now().Before(end); time.Sleep(raftPoll / 10) {
-		if stats := r.Stats(); figure(stats, "applied_index") >= last && figure(stats, "fsm_pending") == 0 {
+		if stats := r.Stats(); raftops.Figure(stats, "applied_index") >= last && raftops.Figure(stats, "fsm_pending") == 0 {
 			return answered{}
 		}
 	}
 	return answered{raft.ErrEnqueueTimeout}
-}
-
-func figure(stats map[string]string, name string) uint64 {
-	n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
-	return n
 }
 
 type answered struct{ err error }

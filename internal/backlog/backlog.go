@@ -6,10 +6,10 @@ package backlog
 import (
 	"context"
 	"math"
-	"strconv"
 	"sync"
 	"time"
 
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -102,9 +102,7 @@ type queue struct {
 }
 
 func (g *Gauge) look() queue {
-	q := queue{committed: g.raft.CommitIndex(), queued: g.raft.AppliedIndex()}
-	q.batches, _ = strconv.ParseUint(g.raft.Stats()["fsm_pending"], 10, 64) // raft has written it
-	return q
+	return queue{committed: g.raft.CommitIndex(), queued: g.raft.AppliedIndex(), batches: raftops.Figure(g.raft.Stats(), "fsm_pending")}
 }
 
 // levelSince finds a backlog if a batch of an earlier queue still waits: more wait than have arrived since.

@@ -47,6 +47,12 @@ func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Futu
 	return true
 }
 
+// Figure returns one of the numbers in raft's Stats.
+func Figure(stats map[string]string, name string) uint64 {
+	n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
+	return n
+}
+
 // LastEntry returns the index and the term of a server's last entry, or of its snapshot if that is later.
 // The term is 0 if r does not show its Stats.
 func LastEntry(r interface{ LastIndex() uint64 }) (index, term uint64) {
@@ -55,12 +61,8 @@ func LastEntry(r interface{ LastIndex() uint64 }) (index, term uint64) {
 		return r.LastIndex(), 0
 	}
 	stats := shown.Stats()
-	figure := func(name string) uint64 {
-		n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
-		return n
+	if Figure(stats, "last_snapshot_index") > Figure(stats, "last_log_index") {
+		return Figure(stats, "last_snapshot_index"), Figure(stats, "last_snapshot_term")
 	}
-	if figure("last_snapshot_index") > figure("last_log_index") {
-		return figure("last_snapshot_index"), figure("last_snapshot_term")
-	}
-	return figure("last_log_index"), figure("last_log_term")
+	return Figure(stats, "last_log_index"), Figure(stats, "last_log_term")
 }
