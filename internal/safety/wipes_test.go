@@ -131,7 +131,7 @@ func (w *wiper) run() {
 	}
 }
 
-// stored also finds the limit that docs/history.md names, when a new leader stores its first entry.
+// stored also finds the limit that docs/identity.md names, when a new leader stores its first entry.
 func (w *wiper) stored(id raft.ServerID, index, term uint64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -149,7 +149,7 @@ func (w *wiper) halfWereWiped(n *cluster.Node) bool {
 	return 2*len(slices.DeleteFunc(voters, func(m raft.Server) bool { return !slices.Contains(w.wiped, m.ID) })) >= all
 }
 
-// wipeWhoDenies does what docs/history.md says where all are up and nobody is elected: a voter that is
+// wipeWhoDenies does what docs/identity.md says where all are up and nobody is elected: a voter that is
 // behind may not know the best candidate as a voter, and so denies it the last vote.
 func (w *wiper) wipeWhoDenies() {
 	if slices.ContainsFunc(w.c.Nodes(), func(n *cluster.Node) bool { return n.Raft.State() == raft.Leader }) {
