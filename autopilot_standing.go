@@ -11,6 +11,10 @@ import (
 // Standing returns what this server knows by itself. It works on any server, and without Run.
 func (a *Autopilot) Standing() Standing { return observeStanding(a.raft, &a.link.History) }
 
+// Steps returns the last 64 changes that this process made, oldest first, as State does. It works on
+// any server, so it also has the transfer that ended this one's leadership.
+func (a *Autopilot) Steps() []Step { return slices.Clone(a.memory.recentSteps()) }
+
 // settle is how long a cause must last to be logged. Every new cluster's servers are empty at first.
 const settle = 5 * time.Second
 
