@@ -52,7 +52,7 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	}
 	b := openBrowser(t, program, l.Of("b1").URL+"/ui")
 	b.resize(1000)
-	b.shows("✓ Healthy", "of 6 servers", "Can lose 1", "or 4 one by one", "standby", "● live")
+	b.shows("✓ Healthy", "of 6 members", "Can lose 1", "or 4 one by one", "standby", "● live")
 	b.photograph(*screenshots, "healthy")
 
 	l.Kill("c1", "c2")
@@ -84,10 +84,10 @@ func TestPageFollowsTheCluster(t *testing.T) {
 
 	l.Kill("a1", "c1")
 	l.Stop("a1")
-	b.shows("There is no leader", "This server's raft configuration", "s old", "This server, b1", "last entry", "it cannot reach a1, c1", "✕ unreachable")
+	b.shows("No leader", "This server's raft configuration", "s old", "This server, b1", "last entry", "it cannot reach a1, c1", "✕ unreachable")
 	assert.Contains(t, b.eval(`document.getElementById("notices").textContent`), "of the cluster "+markup)
 	assert.Equal(t, "0", b.eval("document.images.length"))
 	b.photograph(*screenshots, "no-leader")
 	l.Stop("b1")
-	b.shows("Lost contact with this server", "disconnected")
+	b.shows("Lost contact with this server")
 }

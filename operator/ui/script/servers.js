@@ -1,0 +1,70 @@
+// A card for each server, by zone.
+
+// Only a member has a health, as in the State's own healthy.
+const isUnhealthy = x => isMember(x) && !x.healthy;
+
+function servers(view) {
+  const all = byID(view.state.servers), zoneOf = x => x.zone ?? "";
+  const names = [...new Set(all.map(zoneOf))].sort(byName);
+  const content = names.join("") === "" ? all.map(x => server(view, x)) : names.map(name => zone(view, name, all.filter(x => zoneOf(x) === name)));
+  return section("servers", "Servers", el("div", "grid", content));
+}
+
+function zone(view, name, inside) {
+  return keyed(name, el("div", "zone",
+    el("div", "line", el("h3", "", name ? `zone ${name}` : "no zone"), name && zoneSummary(view.state, name, inside)),
+    inside.map(x => server(view, x))));
+}
+
+function zoneSummary(s, name, inside) {
+  const z = s.zones?.find(z => z.name === name);
+  if (!z) return el("b", "warn", "! no member that may vote");
+  if (!inside.some(x => x.healthy && z.servers.includes(x.id))) return el("b", "bad", "✕ lost");
+  return el("span", "soft", `${count(z.voters.length, "vote")} · can lose ${z.failure_tolerance}`);
+}
+
+function server(view, x) {
+  const s = view.state, leads = x.id === s.leader;
+  const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.draining && (drained(s, x) ? "drained" : "draining")].filter(Boolean);
+  return keyed(x.id, el("div", `card server ${x.suffrage} ${isUnhealthy(x) ? "unhealthy" : ""}`,
+    el("div", "line", el("h3", "", x.id), el("span", "tags", tags.map(text => tag(text)), tag(role(s, x), leads ? "leader" : ""))),
+    health(view, x),
+    remarks(view, x).filter(Boolean).map(([key, mood, ...text]) => keyed(key, el("p", mood, text))),
+    keyed("facts", el("p", "soft", facts(view, x).filter(Boolean).map((fact, i) => [i > 0 && " · ", fact])))));
+}
+
+function role(s, x) {
+  const roles = { "zone-standby": "standby", "zone-extra-voter": "voter, on loan", "read-replica": isVoter(x) ? "voter" : "read replica" };
+  return x.id === s.leader ? "leader" : isMember(x) ? roles[x.node_type] ?? x.suffrage : "not a member";
+}
+
+function health(view, x) {
+  if (!isMember(x)) return el("p", "warn", `… ${x.reason}`);
+  if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), x.reason);
+  if (x.stable) return el("p", "good", "✓ healthy");
+  return el("p", "warn", "… healthy, ", x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");
+}
+
+// drained tells whether a drain has done all that it can. A voter keeps its vote if no server can take it.
+function drained(s, x) {
+  if (!isVoter(x)) return true;
+  const held = s.holds.some(h => h.id === x.id && h.action !== "remove" || h.rule === "paused");
+  const successor = s.servers.some(y => y.suffrage === "non-voter" && y.eligible && y.healthy && !y.draining);
+  return x.id !== s.leader && !held && !successor && !s.problem;
+}
+
+function remarks(view, x) {
+  return [
+    x.draining && isVoter(x) && drained(view.state, x) && ["drain", "", "it keeps its vote, as no server can take it"],
+    x.backlogged && ["backlog", "warn", "… backlogged ",
+      x.backlogged_since ? since(view, x.backlogged_since) : "in a cluster where no majority is known to keep up, so it does not count"],
+    x.warning && ["warning", "warn", `! ${x.warning}`],
+  ];
+}
+
+function facts(view, x) {
+  const s = view.state;
+  return [x.raft_address ?? x.address, x.tags?.[s.config.version_tag] ?? x.version,
+    x.silent_since ? `silent ${since(view, x.silent_since)}` : x.unresponsive_since && `unresponsive ${since(view, x.unresponsive_since)}`,
+    x.id !== s.leader && isMember(x) && `lag ${x.lag}`];
+}
