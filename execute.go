@@ -62,6 +62,10 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 	if req != nil {
 		req.held.Store(nil)
 	}
+	if d.step.Action == ActionReserve {
+		e.reserve(s, d.step, req)
+		return false
+	}
 	steps := e.callbacks.prepare(o, d.steps(), req)
 	if steps == nil {
 		e.enter(attemptCalling, s.Time)

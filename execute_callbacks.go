@@ -46,13 +46,14 @@ func (c *callbacks) prepareRemoval(o *observation, step Step, req *request) []St
 	srv, w := o.state.find(step.ID), o.workFor(step.ID)
 	r := &w.removal
 	defer func() { c.log.Debug("removal", "id", step.ID, "phase", r.phase) }()
+	listed := w.listed && (!srv.Retired || !srv.wanted()) // a retired server may stay listed, as it is never added
 	switch {
-	case w.listed && r.unlist.Phase() != call.Succeeded:
+	case listed && r.unlist.Phase() != call.Succeeded:
 		c.callUnlist(srv, r, req)
-	case w.listed && srv.wanted() && !c.joinsOnRequest:
+	case listed && srv.wanted() && !c.joinsOnRequest:
 		r.unlist.Reject(errStillListed)
 		refuseIfFailed(req, unlistCall, &r.unlist)
-	case w.listed && srv.wanted() && req == nil:
+	case listed && srv.wanted() && req == nil:
 		r.unlist.Reject(errStillWanted)
 	case c.leaveHook == nil || r.phase == removalReady && !srv.voter():
 		return []Step{step}

@@ -198,6 +198,7 @@ func (f *forecast) elect() {
 func (f *forecast) end(upgrade Upgrade, holds []Hold) State {
 	s := f.state
 	s.Upgrade, s.Zones, s.Holds, s.Steps = upgrade, listZones(&s), append([]Hold{}, holds...), []Step{}
+	s.Risks = listRisks(&s)
 	s.Blocked = slices.DeleteFunc(s.Blocked, func(h Hold) bool {
 		return h.ID != "" && s.index(h.ID) < 0 || h.endedBy(s.Time)
 	})

@@ -13,13 +13,13 @@ import (
 
 // TestExhaustiveCheckCatchesEachMissingRule shows that the check in internal/safety can fail.
 func TestExhaustiveCheckCatchesEachMissingRule(t *testing.T) {
-	require.Len(t, autopilot.GuardRules(), 9)
+	require.Len(t, autopilot.GuardRules(), 10)
 	// Where to look, if not among the core clusters of up to four servers.
 	family := map[autopilot.Rule]string{
 		autopilot.RuleCleanupOff: "waits", autopilot.RuleGrace: "waits", autopilot.RuleAddressConflict: "addresses",
-		autopilot.RuleLastSpare: "drains", autopilot.RuleLeader: "waits",
+		autopilot.RuleLastSpare: "drains", autopilot.RuleReserved: "reservations", autopilot.RuleLeader: "waits",
 	}
-	servers := map[autopilot.Rule]int{autopilot.RuleLastSpare: 6, autopilot.RuleLeader: 3}
+	servers := map[autopilot.Rule]int{autopilot.RuleLastSpare: 6, autopilot.RuleReserved: 5, autopilot.RuleLeader: 3}
 	// What the check then says, if not the rule's name.
 	finding := map[autopilot.Rule]string{autopilot.RuleLeader: "is allowed and was left undone"} // it never hands over
 

@@ -68,7 +68,7 @@ func (w *serverWork) blocked(srv *ServerState, now time.Time) (Hold, bool) {
 		arrival = ActionAdd
 	}
 	due := arrival
-	if srv.member() && (!srv.wanted() || srv.Failed || w.removal.unlist.Phase() != call.Idle) {
+	if srv.member() && (!srv.wanted() || srv.Failed || srv.Retired || w.removal.unlist.Phase() != call.Idle) {
 		due = ActionRemove
 	}
 	if w.listed || w.removal.unlist.Busy() {

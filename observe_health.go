@@ -24,7 +24,7 @@ func deriveHealth(s *State) {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		zoned = zoned || srv.Zone != "" // it may have a role to lose
-		readRecord(&s.Config, srv)
+		readRecord(s, srv)
 		srv.Responsive = srv.member() && srv.Answering && !srv.Lagging && !srv.Stalled
 		srv.Healthy = srv.Responsive && srv.wanted() && !s.longBacklogged(srv)
 		srv.Failed = !srv.Stale && (!srv.Status.live() || srv.Status == StatusUnknown && srv.member() && !srv.Answering)
@@ -86,11 +86,15 @@ func (s *State) longBacklogged(srv *ServerState) bool {
 	return !srv.BackloggedSince.IsZero() && s.Time.Sub(srv.BackloggedSince) >= s.Config.stallThreshold()
 }
 
-// readRecord works out what a server's record means under a Config.
-func readRecord(c *Config, srv *ServerState) {
-	srv.Draining, srv.Zone = srv.Drain, ""
-	if len(c.Drained) > 0 && !srv.Drain {
-		_, srv.Draining = slices.BinarySearch(c.Drained, srv.ID)
+// readRecord works out what a server's record means under the Config.
+func readRecord(s *State, srv *ServerState) {
+	c := &s.Config
+	srv.Draining, srv.Retired, srv.Reserved, srv.Zone = srv.Drain, false, false, ""
+	if len(c.Drained)+len(c.Retired)+len(c.Reserved) > 0 {
+		_, drained := slices.BinarySearch(c.Drained, srv.ID)
+		_, reserved := s.reservation(srv.ID)
+		_, srv.Retired = slices.BinarySearch(c.Retired, srv.ID)
+		srv.Draining, srv.Reserved = srv.Drain || drained || srv.Retired, reserved && srv.member()
 	}
 	if c.ZoneTag != "" {
 		srv.Zone = srv.Tags[c.ZoneTag]
@@ -169,7 +173,7 @@ func stabilization(s *State, srv *ServerState, belowMinQuorum bool) time.Duratio
 
 // healthyVoterOrStandby reports whether srv is a healthy voter, or a healthy standby.
 func healthyVoterOrStandby(srv *ServerState) bool {
-	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.Draining)
+	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.sidelined())
 }
 
 // superseded reports whether srv is gone for good because one of the claimants has its address.
@@ -200,6 +204,8 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 	switch {
 	case srv.Healthy:
 		return ""
+	case srv.Retired && !srv.member():
+		return "it is retired, and is kept out of raft's configuration"
 	case !srv.Stale && srv.Status == StatusLeft:
 		return "it is listed as left"
 	case !srv.Stale && srv.Status == StatusFailed:

@@ -51,7 +51,7 @@ func (o *observer) reviewWork() {
 			continue
 		}
 		srv := &s.Servers[i]
-		if !srv.Failed && !o.requests.has(ActionRemove, srv.ID) {
+		if !srv.Failed && !srv.Retired && !o.requests.has(ActionRemove, srv.ID) {
 			if !w.removal.unlist.Busy() {
 				w.removal.handle(unlistOutdated)
 			}
@@ -78,5 +78,5 @@ func (o *observer) reviewWork() {
 // worthJoining reports whether srv is wanted, and not about to be removed.
 func worthJoining(s *State, srv *ServerState, requests *requestQueue) bool {
 	overdue := srv.Failed && !s.watchedTooBriefly(srv) && s.Time.Sub(srv.SilentSince) >= s.Config.DeadServerThreshold
-	return srv.wanted() && !srv.Superseded && !overdue && !requests.has(ActionRemove, srv.ID)
+	return srv.wanted() && !srv.Retired && !srv.Superseded && !overdue && !requests.has(ActionRemove, srv.ID)
 }

@@ -52,11 +52,11 @@ func (DefaultPromoter) NodeType(s Server) NodeType {
 // IsPotentialVoter accepts TypeVoter and the zone types.
 func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return mayVote(t) }
 
-// Propose chooses among the eligible servers that vote already, or are stable and not draining.
+// Propose chooses among the eligible servers that vote already, or are stable and neither draining nor reserved.
 func (DefaultPromoter) Propose(s State) Proposal {
 	candidates := make([]int, 0, len(s.Servers)) // positions in s.Servers
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.Draining) {
+		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.sidelined()) {
 			candidates = append(candidates, i)
 		}
 	}
@@ -73,7 +73,7 @@ func (DefaultPromoter) Propose(s State) Proposal {
 	for n, i := range candidates {
 		srv := &s.Servers[i]
 		p.Voters[n] = srv.ID
-		if leader != nil && srv.LeaderPriority > leader.LeaderPriority && srv.voter() && srv.Stable && !srv.Draining && !m.outgoing(srv.ID) {
+		if leader != nil && srv.LeaderPriority > leader.LeaderPriority && srv.voter() && srv.Stable && !srv.sidelined() && !m.outgoing(srv.ID) {
 			leader, p.Leader = srv, srv.ID
 		}
 	}
@@ -162,7 +162,7 @@ func (p *proposer) propose(state *State) Proposal {
 		p.scratch = append(p.scratch[:0], s.Servers...)
 		s.Servers, s.Config = p.scratch, s.Config.clone()
 	}
-	s.Holds, s.Blocked, s.Steps, s.Zones, s.Upgrade = nil, nil, nil, nil, Upgrade{}
+	s.Holds, s.Blocked, s.Steps, s.Zones, s.Risks, s.Upgrade = nil, nil, nil, nil, nil, Upgrade{}
 	proposal := p.Propose(s)
 	proposal.Upgrade.Status = cmp.Or(proposal.Upgrade.Status, UpgradeDisabled)
 	return proposal

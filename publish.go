@@ -43,9 +43,10 @@ func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submi
 	}
 	s := o.state
 	s.Revision, s.Zones, s.Upgrade, s.Holds, s.Steps = p.state.Revision, p.state.Zones, upgrade, holds, p.memory.recentSteps()
+	s.Risks = p.state.Risks
 	news := !p.published || p.merges != o.merges || !equalButForClocks(&p.state, &s)
 	if news {
-		s.Revision, s.Zones, p.merges = p.memory.revision.Add(1), listZones(&s), o.merges
+		s.Revision, s.Zones, s.Risks, p.merges = p.memory.revision.Add(1), listZones(&s), listRisks(&s), o.merges
 		logChanges(p.log, &p.state, &s)
 	}
 
@@ -99,7 +100,7 @@ func equalButForClocks(a, b *State) bool {
 		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Loading != y.Loading || x.Stale != y.Stale || x.Stable != y.Stable ||
 			x.Stalled != y.Stalled || x.Backlogged != y.Backlogged || x.Unproven != y.Unproven || x.DiskHung != y.DiskHung || x.DiskWorks != y.DiskWorks ||
 			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsJoinHook != y.AwaitsJoinHook ||
-			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded ||
+			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded || x.Reserved != y.Reserved ||
 			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress {
 			return false
 		}
@@ -120,6 +121,7 @@ func logChanges(log hclog.Logger, old, s *State) {
 	if u := s.Upgrade; u.Status != old.Upgrade.Status && u.Reason != "" {
 		log.Info("upgrade", "status", u.Status, "version", u.TargetVersion, "reason", u.Reason)
 	}
+	logRisks(log, old.Risks, s.Risks)
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		was := old.find(srv.ID)
@@ -143,6 +145,19 @@ func logChanges(log hclog.Logger, old, s *State) {
 			now = now[1:]
 		default:
 			was, now = was[1:], now[1:]
+		}
+	}
+}
+
+func logRisks(log hclog.Logger, old, risks []Risk) {
+	for _, r := range old {
+		if !slices.ContainsFunc(risks, func(now Risk) bool { return now.Kind == r.Kind }) {
+			log.Info("risk ended", "kind", r.Kind)
+		}
+	}
+	for _, r := range risks {
+		if !slices.Contains(old, r) {
+			log.Warn("risk", "kind", r.Kind, "reason", r.Reason)
 		}
 	}
 }

@@ -45,6 +45,7 @@ func reconcile(s *State, proposal Proposal) decision {
 	p.addAndReaddress()
 	p.moveVotes()
 	p.moveLeadership(proposal.Leader)
+	p.removeRetired()
 	p.prune()
 	return p.finish()
 }
@@ -54,7 +55,19 @@ func newPlanner(s *State, proposal Proposal) *planner {
 	p.proposed = make([]bool, len(s.Servers))
 	p.holds = make([]Hold, 0, p.unhealthy) // most of those are held for something
 	p.readProposal(proposal.Voters)
+	p.nextVoter = p.findNextVoter
 	return p
+}
+
+// findNextVoter returns a non-voter that is on its way to a vote, or nil.
+func (p *planner) findNextVoter() *ServerState {
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; !srv.voter() && srv.Healthy && srv.Eligible && !srv.Draining && !srv.Leaving &&
+			(p.proposed[i] || !srv.Stable || srv.Reserved) {
+			return srv
+		}
+	}
+	return nil
 }
 
 // readProposal marks the proposed voters. A proposal that nobody could serve is set aside whole.
@@ -83,6 +96,17 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 	}
 }
 
+// removeRetired comes after moveVotes, which gives a retired server's vote to any that can replace it.
+func (p *planner) removeRetired() {
+	for _, id := range p.state.Config.Retired {
+		if srv := p.state.find(id); srv != nil && srv.member() && !srv.Superseded && id != p.state.Leader {
+			if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
+				p.take(m, "it is retired")
+			}
+		}
+	}
+}
+
 // pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
 // first, as they cannot affect the quorum; stale before failed, as the application has let them go.
 func pruneClass(srv *ServerState) int {
@@ -108,7 +132,7 @@ func (p *planner) prune() {
 		srv := &p.state.Servers[i]
 		// Silence says nothing yet of a joiner, or of a server that has not been asked where it now is.
 		unheard := srv.wanted() && (p.state.watchedTooBriefly(srv) || srv.claimsAddress())
-		if pruneClass(srv) > 0 && !unheard && !srv.Superseded && srv.ID != p.state.Leader {
+		if pruneClass(srv) > 0 && !unheard && !srv.Superseded && !srv.Retired && srv.ID != p.state.Leader {
 			due = append(due, srv)
 		}
 	}
@@ -213,6 +237,10 @@ func (p *planner) finish() decision {
 	// A Promoter may change its mind at these times, with nothing held until then.
 	for i := range s.Servers {
 		srv := &s.Servers[i]
+		if srv.Reserved {
+			r, _ := s.reservation(srv.ID)
+			p.deadline = sooner(p.deadline, r.Until, s.Time)
+		}
 		if !srv.BackloggedSince.IsZero() {
 			p.deadline = sooner(p.deadline, srv.BackloggedSince.Add(s.Config.stallThreshold()), s.Time)
 		}

@@ -16,7 +16,7 @@ func (p *planner) addAndReaddress() {
 			gone = append(gone, srv)
 		case srv.member() && (srv.claimsAddress() || srv.ListConflict):
 			moved = append(moved, srv)
-		case !srv.member() && srv.wanted():
+		case !srv.member() && srv.wanted() && !srv.Retired:
 			joining = append(joining, srv)
 		}
 	}

@@ -39,7 +39,7 @@ func (p *planner) whyPreferred(srv *ServerState) string {
 }
 
 // leaderMustGo says why the leader should hand over, if it should, with the steps that wait for
-// that. It must go if it is draining, or if nothing but its leadership holds its removal or demotion.
+// that. It must go if it is draining or reserved, or if nothing but its leadership holds its removal or demotion.
 func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	i := p.state.index(p.state.Leader)
 	leader := &p.state.Servers[i]
@@ -54,22 +54,33 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	if !p.proposed[i] {
 		consider(ActionDemote, "the leader is to lose its vote: "+p.whyDemoted(leader))
 	}
-	if pruneClass(leader) > 0 {
+	if pruneClass(leader) > 0 || leader.Retired {
 		consider(ActionRemove, "the leader is to be removed")
 	}
-	if leader.Draining {
-		reason = "the leader is draining"
+	if leader.sidelined() {
+		reason = "the leader is " + whySidelined(leader)
 		if len(waiting) == 0 {
 			waiting = []Hold{{Action: ActionTransfer, ID: leader.ID, Rule: RuleLeader,
-				Reason: "it is draining, and no healthy voter that stays can take over yet"}}
+				Reason: "it is " + whySidelined(leader) + ", and no healthy voter that stays can take over yet"}}
 		}
 	}
 	return reason, waiting
 }
 
-// stays reports whether srv is to keep its vote.
+func whySidelined(srv *ServerState) string {
+	switch {
+	case srv.Retired:
+		return "retired"
+	case srv.Draining:
+		return "draining"
+	default:
+		return "reserved"
+	}
+}
+
+// stays reports whether srv is to keep its vote, and to keep running.
 func (p *planner) stays(srv *ServerState) bool {
-	return p.proposed[p.state.index(srv.ID)] && !srv.Draining
+	return p.proposed[p.state.index(srv.ID)] && !srv.sidelined()
 }
 
 // nextLeader returns the best placed of the voters that may take over from the leader, or nil. It is
@@ -105,7 +116,9 @@ func (p *planner) unfitToLead(id raft.ServerID, fit func(*ServerState) bool) (Ho
 	case !fit(&p.state.Servers[i]):
 		h.Rule, h.Reason = RuleNotStable, "its FSM has a backlog, so it would serve no writes yet"
 	case p.state.Servers[i].Draining:
-		h.Reason = "it is named as leader, but is draining"
+		h.Reason = "it is named as leader, but is " + whySidelined(&p.state.Servers[i])
+	case p.state.Servers[i].Reserved:
+		h = p.state.reservedHold(ActionTransfer, id)
 	case !p.proposed[i]:
 		h.Reason = "it is named as leader, but the Promoter does not want it to vote"
 	default:

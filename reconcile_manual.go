@@ -31,8 +31,23 @@ func planByHand(s *State, proposal Proposal, w wish) (decision, error) {
 		}
 	case s.Problem != "":
 		return decision{}, m.hold(RuleDelegate, s.Problem)
+	case action == ActionReserve:
+		return p.reserve(m, w.holder)
 	}
 	return p.takeOrRefuse(m, askedByHand)
+}
+
+// reserve allows one holder at a time. With two, the first to finish would release the server under the other.
+func (p *planner) reserve(m move, holder string) (decision, error) {
+	s, id := p.state, m.server.ID
+	if r, taken := s.reservation(id); taken && (holder == "" || holder != r.Holder) {
+		return decision{}, s.reservedHold(m.action, id)
+	}
+	safe, reason := s.SafeToStop(id)
+	if !safe {
+		return decision{}, m.hold(RuleLiveQuorum, reason)
+	}
+	return p.takeOrRefuse(m, reason)
 }
 
 // noWorseThanLeader reports whether srv is fit to lead, or would be if the whole cluster were not busy.
@@ -49,6 +64,8 @@ func (p *planner) addByHand(id raft.ServerID) (decision, error) {
 	switch {
 	case s.Problem != "":
 		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: s.Problem}
+	case srv != nil && srv.Retired && !srv.member():
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleRetired, Reason: "it is retired; undo that first"}
 	case srv == nil || !srv.wanted():
 		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: "it is not listed as alive or unknown; list it first"}
 	case srv.ListConflict:

@@ -35,7 +35,7 @@ func (p *planner) promote(outgoing *ServerState) bool {
 			continue
 		}
 		// A server that may be on its way to a vote is explained even before the Promoter asks for it.
-		switch h, unfit := unfitToVote(m); {
+		switch h, unfit := p.unfitToVote(m); {
 		case unfit && (p.proposed[i] || h.Rule == RuleNotStable && srv.member() && srv.wanted() && !srv.Failed):
 			p.note(h)
 		case !unfit && p.proposed[i]:
@@ -64,12 +64,14 @@ func (p *planner) whyPromoted(srv *ServerState) string {
 	}
 }
 
-func unfitToVote(m move) (Hold, bool) {
+func (p *planner) unfitToVote(m move) (Hold, bool) {
 	switch srv := m.server; {
 	case !srv.Eligible:
 		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but does not accept its node type"), true
 	case srv.Draining:
 		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but it is draining"), true
+	case srv.Reserved:
+		return p.state.reservedHold(m.action, srv.ID), true
 	case srv.ListConflict:
 		return m.hold(RuleListConflict, listedTwice), true
 	case !srv.Healthy:
@@ -150,6 +152,8 @@ func unresponsiveFirst(a, b *ServerState) int {
 
 func (p *planner) whyDemoted(srv *ServerState) string {
 	switch {
+	case srv.Retired:
+		return "it is retired"
 	case !srv.Eligible:
 		return fmt.Sprintf("its node type, %s, may not vote", srv.NodeType)
 	case !srv.Healthy:

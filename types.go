@@ -2,6 +2,7 @@ package autopilot
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -124,7 +125,8 @@ const (
 	ActionDemote    Action = "demote"
 	ActionTransfer  Action = "transfer" // leadership, to the server named
 	ActionRemove    Action = "remove"
-	ActionResign    Action = "resign" // the leader, whose disk hangs, goes silent so that another is elected
+	ActionResign    Action = "resign"  // the leader, whose disk hangs, goes silent so that another is elected
+	ActionReserve   Action = "reserve" // only in a Hold: a Reservation changes the Config, and is no Step
 )
 
 // Step is one change to the cluster.
@@ -143,6 +145,10 @@ type wish struct {
 	action  Action
 	id      raft.ServerID
 	parting bool // a transfer by a leader that is about to stop
+
+	// For a Reservation. keep stores it, if the others are still those that it was judged beside.
+	holder string
+	keep   func(ctx context.Context, judged []Reservation) error
 }
 
 // Hold is a step that is due and may not be taken. It is also the error for a refused request.
@@ -186,6 +192,7 @@ const (
 	RuleLiveQuorum      Rule = "live-quorum"      // no responsive majority before or after, or no proof of one
 	RuleMinQuorum       Rule = "min-quorum"       // fewer than MinQuorum would remain
 	RuleLastSpare       Rule = "last-spare"       // the last failure to spare would be given up
+	RuleReserved        Rule = "reserved"         // a Reservation counts on the vote, or is for this server
 	RuleLeader          Rule = "leader"           // the leader cannot hand over or give way
 )
 
@@ -194,6 +201,7 @@ const (
 	RuleNotStable    Rule = "not-stable"    // the server is not fit for a vote or for leadership yet
 	RuleBadProposal  Rule = "bad-proposal"  // the Promoter asks for what cannot be
 	RuleKept         Rule = "kept"          // the Promoter names the server in Proposal.Keep
+	RuleRetired      Rule = "retired"       // Add was called for a server in Config.Retired
 	RuleOnRequest    Rule = "on-request"    // WithJoinsOnRequest is set, and Add has not been called
 	RuleListConflict Rule = "list-conflict" // listed twice, with live records that disagree
 	RuleDelegate     Rule = "delegate"      // the Delegate fails, is slow or keeps the server listed

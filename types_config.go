@@ -47,6 +47,10 @@ type Config struct {
 
 	// Drained names servers that are to hand over leadership and, if they can be spared, their votes.
 	Drained []raft.ServerID
+	// Retired names servers that are to be drained, then removed, and never added while they are named.
+	Retired []raft.ServerID
+	// Reserved has the servers that may stop at any moment. Leave it to Autopilot.Reserve and Release.
+	Reserved []Reservation
 	// Paused makes the autopilot observe and plan, and change nothing unless asked by hand.
 	Paused bool
 }
@@ -87,17 +91,21 @@ func (c Config) Validate() error {
 		return fmt.Errorf("TargetVoters must be 0 or at least MinQuorum (%d), not %d", c.MinQuorum, c.TargetVoters)
 	case slices.Contains(c.Drained, ""):
 		return errors.New("the list Drained must not have an empty ID")
+	case slices.Contains(c.Retired, ""):
+		return errors.New("the list Retired must not have an empty ID")
 	}
-	return nil
+	return validateReservations(c.Reserved)
 }
 
-// clone returns a copy with Drained sorted, so that the order of that list never matters.
+// clone returns a copy with its lists sorted, so that their order never matters.
 func (c Config) clone() Config {
 	c.Drained = slices.Compact(slices.Sorted(slices.Values(c.Drained)))
+	c.Retired = slices.Compact(slices.Sorted(slices.Values(c.Retired)))
+	c.Reserved = sortedReservations(c.Reserved)
 	return c
 }
 
-// Equal reports whether two Configs say the same. The order of Drained does not matter.
+// Equal reports whether two Configs say the same. The order of their lists does not matter.
 func (c Config) Equal(o Config) bool { return c.clone().equal(o.clone()) }
 
 // equal is for Configs that clone has made.
@@ -107,7 +115,8 @@ func (c Config) equal(o Config) bool {
 		c.ServerStabilizationTime == o.ServerStabilizationTime && c.StaleGrace == o.StaleGrace &&
 		c.DeadServerThreshold == o.DeadServerThreshold && c.TargetVoters == o.TargetVoters && c.ZoneTag == o.ZoneTag &&
 		c.StallThreshold == o.StallThreshold && c.UpgradeMigration == o.UpgradeMigration && c.VersionTag == o.VersionTag &&
-		slices.Equal(c.Drained, o.Drained) && c.Paused == o.Paused
+		slices.Equal(c.Drained, o.Drained) && slices.Equal(c.Retired, o.Retired) &&
+		slices.EqualFunc(c.Reserved, o.Reserved, Reservation.equal) && c.Paused == o.Paused
 }
 
 // checkInterval is the longest that the leader goes without looking at the cluster.
@@ -128,29 +137,37 @@ func (c *Config) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, 
 
 // wireConfig points into a Config.
 type wireConfig struct {
-	CleanupDeadServers      *bool            `json:"cleanup_dead_servers"`
-	MinQuorum               *int             `json:"min_quorum"`
-	LastContactThreshold    *duration        `json:"last_contact_threshold"`
-	MaxTrailingLogs         *uint64          `json:"max_trailing_logs"`
-	ServerStabilizationTime *duration        `json:"server_stabilization_time"`
-	StaleGrace              *duration        `json:"stale_grace"`
-	DeadServerThreshold     *duration        `json:"dead_server_threshold"`
-	StallThreshold          *duration        `json:"stall_threshold,omitzero"`
-	TargetVoters            *int             `json:"target_voters"`
-	ZoneTag                 *string          `json:"zone_tag"`
-	UpgradeMigration        *bool            `json:"upgrade_migration"`
-	VersionTag              *string          `json:"version_tag"`
-	Drained                 *[]raft.ServerID `json:"drained"`
-	Paused                  *bool            `json:"paused"`
+	CleanupDeadServers      *bool                    `json:"cleanup_dead_servers"`
+	MinQuorum               *int                     `json:"min_quorum"`
+	LastContactThreshold    *duration                `json:"last_contact_threshold"`
+	MaxTrailingLogs         *uint64                  `json:"max_trailing_logs"`
+	ServerStabilizationTime *duration                `json:"server_stabilization_time"`
+	StaleGrace              *duration                `json:"stale_grace"`
+	DeadServerThreshold     *duration                `json:"dead_server_threshold"`
+	StallThreshold          *duration                `json:"stall_threshold,omitzero"`
+	TargetVoters            *int                     `json:"target_voters"`
+	ZoneTag                 *string                  `json:"zone_tag"`
+	UpgradeMigration        *bool                    `json:"upgrade_migration"`
+	VersionTag              *string                  `json:"version_tag"`
+	Drained                 *[]raft.ServerID         `json:"drained"`
+	Retired                 *optional[raft.ServerID] `json:"retired,omitzero"`
+	Reserved                *optional[Reservation]   `json:"reserved,omitzero"`
+	Paused                  *bool                    `json:"paused"`
 }
 
 func (c *Config) wire() *wireConfig {
 	return &wireConfig{
 		&c.CleanupDeadServers, &c.MinQuorum, (*duration)(&c.LastContactThreshold), &c.MaxTrailingLogs,
 		(*duration)(&c.ServerStabilizationTime), (*duration)(&c.StaleGrace), (*duration)(&c.DeadServerThreshold),
-		(*duration)(&c.StallThreshold), &c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained, &c.Paused,
+		(*duration)(&c.StallThreshold), &c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained,
+		(*optional[raft.ServerID])(&c.Retired), (*optional[Reservation])(&c.Reserved), &c.Paused,
 	}
 }
+
+// An optional list stays out of the JSON while it is empty, as an earlier release refuses its key.
+type optional[T raft.ServerID | Reservation] []T
+
+func (l optional[T]) IsZero() bool { return len(l) == 0 }
 
 type duration time.Duration
 

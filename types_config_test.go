@@ -15,6 +15,7 @@ var unusual = Config{
 	MinQuorum: 5, LastContactThreshold: time.Second, MaxTrailingLogs: 7, ServerStabilizationTime: 90 * time.Second,
 	StaleGrace: 0, DeadServerThreshold: time.Hour, StallThreshold: time.Minute, TargetVoters: 7, ZoneTag: "zone", UpgradeMigration: true,
 	VersionTag: "image", Drained: []raft.ServerID{"a"}, Paused: true,
+	Retired: []raft.ServerID{"b"}, Reserved: []Reservation{{"c", time.Date(2030, 1, 2, 3, 4, 5, 6, time.UTC), "a script"}},
 }
 
 // A field that is added to Config and forgotten in equal or in the JSON form fails here.
@@ -40,10 +41,12 @@ func TestConfigFromJSONKeepsWhatIsNotNamed(t *testing.T) {
 	assert.ErrorContains(t, json.Unmarshal([]byte(`{"stale_grace": 30}`), &c), "stale_grace")
 }
 
-func TestStallThresholdStaysOutOfTheJSONUntilItIsSet(t *testing.T) {
-	data, err := json.Marshal(DefaultConfig())
+func TestNewKeysStayOutOfTheJSONUntilTheyAreSet(t *testing.T) {
+	c := DefaultConfig()
+	c.Retired, c.Reserved = []raft.ServerID{}, []Reservation{}
+	data, err := json.Marshal(c)
 	require.NoError(t, err)
-	assert.NotContains(t, string(data), "stall")
+	assert.NotRegexp(t, "stall|retired|reserved", string(data))
 	assert.Equal(t, 5*time.Second, DefaultConfig().stallThreshold())
 }
 

@@ -36,6 +36,8 @@ type State struct {
 
 	// Healthy is true if every member is healthy.
 	Healthy bool `json:"healthy"`
+	// Risks has what Healthy does not tell, with at most one of each kind.
+	Risks []Risk `json:"risks"`
 	// FailureTolerance is the number of responsive voters beyond a majority.
 	FailureTolerance int `json:"failure_tolerance"`
 	// OptimisticFailureTolerance is healthy voters and standbys beyond a majority: how many servers
@@ -120,8 +122,12 @@ type ServerState struct {
 	Failed bool `json:"failed"`
 	// Superseded means gone, with another server at its address.
 	Superseded bool `json:"superseded"`
-	// Draining means named in Config.Drained, or set to Drain.
+	// Draining means named in Config.Drained, retired, or set to Drain.
 	Draining bool `json:"draining"`
+	// Retired means named in Config.Retired.
+	Retired bool `json:"retired,omitempty"`
+	// Reserved means a member with a Reservation that has not expired.
+	Reserved bool `json:"reserved,omitempty"`
 	// Eligible means the Promoter accepts its type as a voter.
 	Eligible bool     `json:"eligible"`
 	NodeType NodeType `json:"node_type"`
@@ -209,6 +215,9 @@ func (s *ServerState) member() bool { return s.Suffrage != NonMember }
 // wanted reports whether the application wants s in the cluster.
 func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
 
+// sidelined reports whether s is to get neither a vote nor the lead.
+func (s *ServerState) sidelined() bool { return s.Draining || s.Reserved }
+
 // fitToLead reports whether s would serve writes at once if it led.
 func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }
 
@@ -223,7 +232,7 @@ func (s *ServerState) lacksStats() bool { return s.Term == 0 && !s.Loading && !s
 // claimsAddress reports whether s is listed at an address that raft does not have for it, and is to
 // get it.
 func (s *ServerState) claimsAddress() bool {
-	return s.wanted() && !s.ListConflict && !s.AwaitsRequest && s.Address != s.RaftAddress
+	return s.wanted() && !s.ListConflict && !s.AwaitsRequest && s.Address != s.RaftAddress && (s.member() || !s.Retired)
 }
 
 // potentialVoter leaves out a server that is half removed, so that slow hooks cannot together pass
@@ -282,6 +291,6 @@ func (s State) clone() State {
 	}
 	s.Upgrade.New, s.Upgrade.Old = slices.Clone(s.Upgrade.New), slices.Clone(s.Upgrade.Old)
 	s.Holds, s.Blocked = append([]Hold{}, s.Holds...), slices.Clone(s.Blocked)
-	s.Steps = append([]Step{}, s.Steps...)
+	s.Steps, s.Risks = append([]Step{}, s.Steps...), append([]Risk{}, s.Risks...)
 	return s
 }

@@ -55,7 +55,8 @@ func (v votes) tolerance() int { return quorum.Tolerance(v.voters, v.responsive)
 // SafeToStop tells whether the cluster keeps a quorum if these servers stop now, and why. It counts
 // only stable voters, so a server that has just restarted must prove itself before the next may go.
 //
-// It reserves nothing: two callers may each be told that their own server can stop.
+// A reserved server counts as stopped. SafeToStop itself reserves nothing, so two callers may each be
+// told that their own server can stop: see Autopilot.Reserve.
 func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 	stopsVoter := false
 	for _, id := range ids {
@@ -73,6 +74,8 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 	for i := range s.Servers {
 		switch srv := &s.Servers[i]; {
 		case !srv.voter() || slices.Contains(ids, srv.ID):
+		case srv.Reserved:
+			doubt += fmt.Sprintf("; %q is reserved", srv.ID)
 		case srv.Stable:
 			remaining++
 		case srv.Healthy:

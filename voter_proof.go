@@ -18,10 +18,10 @@ type trial struct {
 	configIndex uint64    // of raft's configuration
 }
 
-// needsProof reports whether m gives or takes a vote, or moves leadership. Even the vote of an
+// needsProof reports whether m gives, takes or reserves a vote, or moves leadership. Even the vote of an
 // unresponsive server may be the one that the cluster needs next.
 func (m move) needsProof() bool {
-	return m.action == ActionPromote || m.action == ActionTransfer || m.dropsVoter()
+	return m.action == ActionPromote || m.action == ActionTransfer || m.dropsVoter() || m.action == ActionReserve && m.server.voter()
 }
 
 // needsReplies covers one move more: an address that may be wrong must leave a majority to undo it. It
@@ -47,9 +47,18 @@ func (m move) votesAfter(srv *ServerState) bool {
 	return srv.voter()
 }
 
+// doesWithout reports whether m must leave a majority even if srv stops.
+func (m move) doesWithout(srv *ServerState) bool {
+	if m.action == ActionReserve {
+		return srv.Reserved || srv == m.server
+	}
+	return srv.Reserved && m.dropsVoter() && m.server.Responsive && !m.server.Reserved
+}
+
 // backedBy reports whether the gainer and a majority of those that vote afterwards are witnesses.
 func (m move) backedBy(s *State, witness func(*ServerState) bool) bool {
-	return m.majorityAfter(s, witness) && (m.gainer() == nil || witness(m.gainer()))
+	counts := func(srv *ServerState) bool { return witness(srv) && !m.doesWithout(srv) }
+	return m.majorityAfter(s, counts) && (m.gainer() == nil || witness(m.gainer()))
 }
 
 // majorityAfter reports whether a condition holds for a majority of those that vote once m is done.
@@ -91,7 +100,7 @@ func (t trial) unproven(s *State, p *proof) string {
 	}
 	var missing []raft.ServerID
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) {
+		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) && !t.doesWithout(srv) {
 			missing = append(missing, srv.ID)
 		}
 	}

@@ -18,7 +18,7 @@ type move struct {
 }
 
 // prunes reports whether m is a removal that the autopilot itself decided on.
-func (m move) prunes() bool { return m.action == ActionRemove && !m.byHand }
+func (m move) prunes() bool { return m.action == ActionRemove && !m.byHand && !m.server.Retired }
 
 func (m move) dropsVoter() bool {
 	return m.server.voter() && (m.action == ActionDemote || m.action == ActionRemove)
@@ -38,6 +38,7 @@ type voterRegistry struct {
 	unhealthy int // servers
 
 	leaderStalled bool
+	nextVoter     func() *ServerState // only a reason needs it
 
 	holders map[raft.ServerAddress]*ServerState // built on first use
 }
@@ -107,6 +108,7 @@ var guard = []struct {
 	{RuleLiveQuorum, (*voterRegistry).liveQuorum},
 	{RuleMinQuorum, (*voterRegistry).minQuorum},
 	{RuleLastSpare, (*voterRegistry).lastSpare},
+	{RuleReserved, (*voterRegistry).reserved},
 	{RuleLeader, (*voterRegistry).leader},
 }
 
@@ -152,13 +154,13 @@ func (r *voterRegistry) grace(m move) string {
 
 func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
 	srv, c := m.server, &r.state.Config
-	if !m.prunes() && m.action != ActionDemote {
+	if m.byHand || m.action != ActionRemove && m.action != ActionDemote {
 		return end, reason
 	}
 	switch {
 	case m.action == ActionDemote:
 		end, reason = r.state.voteKept(m)
-	case srv.Superseded:
+	case srv.Superseded, srv.Retired:
 	case srv.Stale:
 		end, reason = srv.StaleSince.Add(c.StaleGrace), "it has been missing from the list for less than StaleGrace"
 	case srv.Status != StatusLeft:
@@ -303,7 +305,11 @@ func (r *voterRegistry) minQuorum(m move) string {
 	case m.successor != nil, m.server.Superseded:
 		return ""
 	case m.dropsVoter() && r.voters-1 < floor:
-		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum", count(r.voters-1, "voter"), floor)
+		advice := "add a server, or lower MinQuorum"
+		if next := r.nextVoter(); next != nil && r.potential > floor {
+			advice = fmt.Sprintf("it waits for %s to get a vote", next.ID)
+		}
+		return fmt.Sprintf("%s would remain and MinQuorum is %d; %s", count(r.voters-1, "voter"), floor, advice)
 	case m.action == ActionRemove && m.server.potentialVoter() && r.potential-1 < floor:
 		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum",
 			count(r.potential-1, "potential voter"), floor)
@@ -318,6 +324,24 @@ func (r *voterRegistry) lastSpare(m move) string {
 		return "the cluster could not take another failure without its vote; bring back or remove the unresponsive voters first"
 	}
 	return ""
+}
+
+// reserved keeps the promise that a Reservation made: with five voters and two reserved, demoting one of
+// the other three would stop the cluster when those two stop.
+func (r *voterRegistry) reserved(m move) string {
+	if !m.dropsVoter() || len(r.state.Config.Reserved) == 0 {
+		return ""
+	}
+	var stopping []raft.ServerID
+	for i := range r.state.Servers {
+		if srv := &r.state.Servers[i]; srv.voter() && m.doesWithout(srv) {
+			stopping = append(stopping, srv.ID)
+		}
+	}
+	if len(stopping) == 0 || m.backedBy(r.state, func(srv *ServerState) bool { return srv.Responsive }) {
+		return ""
+	}
+	return fmt.Sprintf("a majority needs its vote while the reservation of %s lasts", idList(stopping))
 }
 
 // leader keeps the leader from demoting or removing itself, which shuts its raft down and leaves the

@@ -48,7 +48,7 @@ func Read(r io.Reader) (Cluster, error) {
 	c := Cluster{State: autopilot.State{Time: now, Config: autopilot.DefaultConfig()}}
 	var leader, servers, blocked doc.Value
 	err = root.Fields(
-		doc.Key("config", func(v doc.Value) error { return readConfig(v, &c.State.Config) }),
+		doc.Key("config", c.readConfig),
 		doc.Key("leader", func(v doc.Value) error { leader = v; return doc.Text(&c.State.Leader)(v) }),
 		doc.Key("servers", func(v doc.Value) error { servers = v; return nil }),
 		doc.Key("term", doc.Natural(&c.State.Term)),
@@ -82,6 +82,14 @@ func Read(r io.Reader) (Cluster, error) {
 		}
 	}
 	return c, nil
+}
+
+func (c *Cluster) readConfig(v doc.Value) error {
+	err := readConfig(v, &c.State.Config)
+	if err == nil && len(c.State.Config.Reserved) > 0 {
+		return v.Errorf("a cluster file has no date to go with an expiry; leave out reserved, and give the server a reserved_for")
+	}
+	return err
 }
 
 // ago reads how long ago something began.
@@ -151,6 +159,8 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		doc.Key("upgrade_migration", doc.Boolean(&c.UpgradeMigration)),
 		doc.Key("version_tag", doc.Optional(&c.VersionTag)),
 		doc.Key("drained", doc.Texts(&c.Drained)),
+		doc.Key("retired", doc.Texts(&c.Retired)),
+		doc.Key("reserved", reservations(&c.Reserved)),
 		doc.Key("paused", doc.Boolean(&c.Paused)),
 
 		// The names of Consul and Vault.
@@ -179,4 +189,27 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		return culprit.Errorf("%v", err)
 	}
 	return nil
+}
+
+func reservations(to *[]autopilot.Reservation) func(doc.Value) error {
+	return func(list doc.Value) error {
+		*to = nil
+		return list.Each(func(v doc.Value) error {
+			var r autopilot.Reservation
+			err := v.Fields(doc.Key("id", doc.Text(&r.ID)), doc.Key("until", date(&r.Until)), doc.Key("holder", doc.Verbatim(&r.Holder)))
+			*to = append(*to, r)
+			return err
+		})
+	}
+}
+
+func date(to *time.Time) func(doc.Value) error {
+	return func(v doc.Value) error {
+		var text string
+		err := doc.Text(&text)(v)
+		if err == nil && to.UnmarshalText([]byte(text)) != nil {
+			return v.Errorf("%q is no time such as 2030-01-02T15:04:05Z", text)
+		}
+		return err
+	}
 }

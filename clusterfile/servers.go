@@ -45,6 +45,7 @@ type entry struct {
 	autopilot.ServerState
 	status                            string
 	since                             time.Time
+	reservation                       autopilot.Reservation
 	answering, answeringAtRaftAddress *bool
 	stalled, diskWorks                *bool
 	ownAddress                        *raft.ServerAddress
@@ -75,6 +76,8 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("read_replica", doc.Boolean(&e.ReadReplica)),
 		doc.Key("drain", doc.Boolean(&e.Drain)),
 		doc.Key("leader_priority", doc.Integer(&e.LeaderPriority)),
+		doc.Key("reserved_for", moment(&e.reservation.Until, now.Add)),
+		doc.Key("reserved_by", doc.Verbatim(&e.reservation.Holder)),
 
 		// What only a running leader knows.
 		doc.Key("watched_for", ago(&e.WatchedSince)),
@@ -130,6 +133,8 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 		return s, v.Errorf("%q is the leader, which always answers and has no lag", s.ID)
 	case e.answeringAtRaftAddress != nil && (!member || s.RaftAddress == s.Address):
 		return s, v.Errorf("%q has no raft_address other than its address; use answering, not answering_at_raft_address", s.ID)
+	case e.reservation.Holder != "" && e.reservation.Until.IsZero():
+		return s, v.Errorf("%q has a reserved_by, but no reserved_for", s.ID)
 	case member && s.AwaitsRequest:
 		return s, v.Errorf("%q is in raft already, so it awaits no request; set suffrage: none", s.ID)
 	}
@@ -138,6 +143,9 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	}
 
 	s.OwnAddress = orElse(e.ownAddress, defaultOwnAddress(&c.State, &s))
+	if e.reservation.ID = s.ID; !e.reservation.Until.IsZero() {
+		c.State.Config.Reserved = append(c.State.Config.Reserved, e.reservation)
+	}
 	if !answers {
 		c.Down = append(c.Down, s.ID)
 	}

@@ -17,6 +17,7 @@ func Marshal(s autopilot.State) ([]byte, error) {
 		Config: s.Config, Leader: s.Leader, Term: s.Term, LedFor: age(&s, s.Elected),
 		LastLeader: s.LastLeader, RepliesIdentified: s.RepliesIdentified, Busy: s.Busy, Problem: s.Problem,
 	}
+	f.Config.Reserved = nil // each goes with its server
 	for i := range s.Servers {
 		f.Servers = append(f.Servers, export(&s, &s.Servers[i]))
 	}
@@ -60,6 +61,8 @@ type server struct {
 	Answering   bool               `json:"answering"`
 	Lag         uint64             `json:"lag,omitempty"`
 	For         string             `json:"for"`
+	ReservedFor string             `json:"reserved_for,omitempty"`
+	ReservedBy  string             `json:"reserved_by,omitempty"`
 
 	WatchedFor             string              `json:"watched_for,omitempty"`
 	AnsweringAtRaftAddress bool                `json:"answering_at_raft_address,omitempty"`
@@ -88,6 +91,11 @@ func export(s *autopilot.State, srv *autopilot.ServerState) server {
 		Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
 		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
 		Leaving: srv.Leaving, HadVote: srv.HadVote,
+	}
+	for _, r := range s.Config.Reserved {
+		if r.ID == srv.ID && r.Until.After(s.Time) {
+			e.ReservedFor, e.ReservedBy = r.Until.Sub(s.Time).String(), r.Holder
+		}
 	}
 	if srv.Stale {
 		e.Status = "stale"

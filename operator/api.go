@@ -64,8 +64,12 @@ func (h *Handler) routeAPI() {
 		"PATCH /v1/autopilot/config?cas":           h.patchConfig,
 		"GET /v1/autopilot/forecast?stop&config":   h.getForecast,
 		"GET /v1/autopilot/check?stop":             h.getCheck,
-		"POST /v1/autopilot/drain?id":              h.drain,
+		"POST /v1/autopilot/drain?id":              h.editing("drain", drained, true),
 		"POST /v1/autopilot/undrain?id":            h.undrain,
+		"POST /v1/autopilot/retire?id":             h.editing("retire", retired, true),
+		"POST /v1/autopilot/unretire?id":           h.editing("unretire", retired, false),
+		"POST /v1/autopilot/reserve?id&for&holder": h.reserve,
+		"POST /v1/autopilot/release?id":            h.release,
 		"POST /v1/autopilot/pause":                 h.pausing(true),
 		"POST /v1/autopilot/resume":                h.pausing(false),
 		"POST /v1/autopilot/remove?id":             h.remove,
@@ -137,7 +141,7 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 			return err
 		}
 		c := stored.Config
-		c.Drained = slices.Clone(c.Drained)
+		c.Drained, c.Retired = slices.Clone(c.Drained), slices.Clone(c.Retired)
 		if err = edit(&c); err == nil {
 			err = c.Validate()
 		}
@@ -147,23 +151,26 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 		if query.Has("cas") && cas != stored.Index {
 			break
 		}
+		if !(autopilot.Config{Reserved: c.Reserved}).Equal(autopilot.Config{Reserved: stored.Config.Reserved}) {
+			return badRequest("reserved is no setting; use reserve, which checks that the server can be spared, and release")
+		}
 		if set, err := h.options.Store.CompareAndSet(x.Context(), c, stored.Index); err != nil {
 			return fmt.Errorf("storing the Config: %w", err)
 		} else if set {
-			h.awaitEffect(x.Context(), c)
+			h.await(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(c) })
 			return nil
 		}
 	}
 	return ErrConfigChanged
 }
 
-// awaitEffect gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
-func (h *Handler) awaitEffect(ctx context.Context, c autopilot.Config) {
+// await gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
+func (h *Handler) await(ctx context.Context, inEffect func(autopilot.State) bool) {
 	h.pilot.Refresh()
 	ctx, cancel := context.WithTimeout(ctx, maxAge)
 	defer cancel()
 	for s, err := range h.pilot.Subscribe(ctx) {
-		if err != nil || s.Config.Equal(c) {
+		if err != nil || inEffect(s) {
 			return
 		}
 	}
@@ -198,77 +205,6 @@ func setFrom(settings []byte, c *autopilot.Config) (err error) {
 		*c, err = clusterfile.ReadConfig(bytes.NewReader(settings), *c)
 	}
 	return err
-}
-
-func (h *Handler) pausing(paused bool) func(exchange) error {
-	return func(x exchange) error {
-		return done(x, h.editConfig(x, func(c *autopilot.Config) error { c.Paused = paused; return nil }))
-	}
-}
-
-func idOf(x exchange) (raft.ServerID, error) {
-	if id := x.URL.Query().Get("id"); id != "" {
-		return raft.ServerID(id), nil
-	}
-	return "", badRequest("id must name one server")
-}
-
-func (h *Handler) drain(x exchange) error {
-	id, err := idOf(x)
-	if err != nil {
-		return err
-	}
-	s, err := h.state(x.Context())
-	if err != nil {
-		return err
-	}
-	if _, known := s.Server(id); !known {
-		return fmt.Errorf("drain %q: %w", id, autopilot.ErrUnknownServer)
-	}
-	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
-		if !slices.Contains(c.Drained, id) {
-			c.Drained = append(c.Drained, id)
-		}
-		return nil
-	}))
-}
-
-func (h *Handler) undrain(x exchange) error {
-	id, err := idOf(x)
-	if err != nil {
-		return err
-	}
-	s, err := h.state(x.Context())
-	if err != nil {
-		return err
-	}
-	if srv, known := s.Server(id); srv.Drain {
-		return failure(http.StatusConflict, "%q drains by its own record, which only the application can change", id)
-	} else if !known && !slices.Contains(s.Config.Drained, id) {
-		return fmt.Errorf("undrain %q: %w", id, autopilot.ErrUnknownServer)
-	}
-	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
-		c.Drained = slices.DeleteFunc(c.Drained, func(other raft.ServerID) bool { return other == id })
-		return nil
-	}))
-}
-
-func (h *Handler) remove(x exchange) error {
-	id, err := idOf(x)
-	if err != nil {
-		return err
-	}
-	return done(x, h.pilot.Remove(x.Context(), id))
-}
-
-func (h *Handler) transfer(x exchange) error { return done(x, h.transferTo(x)) }
-
-func (h *Handler) transferTo(x exchange) error {
-	id, err := idOf(x)
-	if err != nil && x.URL.Query().Has("id") { // as from a script's empty variable
-		return err
-	}
-	return h.pilot.Transfer(x.Context(), id)
 }
 
 func stopping(x exchange) (ids []raft.ServerID) {

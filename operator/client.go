@@ -64,6 +64,7 @@ func (c Client) Config(ctx context.Context) (StoredConfig, error) {
 }
 
 // SetConfig stores a Config if the index is still the one it was read with, and else returns ErrConfigChanged.
+// It leaves Reserved as it is.
 func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
 	settings, err := c.everySetting(ctx, s.Config)
 	if err == nil {
@@ -75,16 +76,21 @@ func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
 // everySetting returns JSON that replaces the whole Config, although the server merges.
 func (c Client) everySetting(ctx context.Context, config autopilot.Config) (string, error) {
 	config.Drained = append([]raft.ServerID{}, config.Drained...) // null would leave it as it is
+	config.Reserved = nil
 	settings, err := json.Marshal(config)
-	if err != nil || config.StallThreshold != 0 {
-		return string(settings), err
+	if err != nil {
+		return "", err
 	}
-	// The JSON has left that zero out, for a server that would refuse the key. One that has it set does not.
+	// The JSON has left these zeros out, for a server that would refuse their keys. One that has them set does not.
 	stored, err := c.Config(ctx)
-	if stored.Config.StallThreshold != 0 {
-		return `{"stall_threshold":"0s",` + string(settings[1:]), nil
+	zeros := ""
+	if config.StallThreshold == 0 && stored.Config.StallThreshold != 0 {
+		zeros += `"stall_threshold":"0s",`
 	}
-	return string(settings), err
+	if len(config.Retired) == 0 && len(stored.Config.Retired) > 0 {
+		zeros += `"retired":[],`
+	}
+	return "{" + zeros + string(settings[1:]), err
 }
 
 // Forecast tells what the autopilot will do, or would after a change that is only supposed.
@@ -121,6 +127,24 @@ func (c Client) Undrain(ctx context.Context, id raft.ServerID) error {
 	return c.post(ctx, "undrain", id)
 }
 
+// Retire adds a server to Config.Retired. It does not wait for the server to be removed.
+func (c Client) Retire(ctx context.Context, id raft.ServerID) error { return c.post(ctx, "retire", id) }
+
+// Unretire takes a server out of Config.Retired. If it is listed, it is then added again.
+func (c Client) Unretire(ctx context.Context, id raft.ServerID) error {
+	return c.post(ctx, "unretire", id)
+}
+
+// Reserve is Autopilot.Reserve on the leader.
+func (c Client) Reserve(ctx context.Context, id raft.ServerID, d time.Duration, holder string) (autopilot.Reservation, error) {
+	return call[autopilot.Reservation](ctx, c, http.MethodPost, "reserve", url.Values{"id": {string(id)}, "for": {d.String()}, "holder": {holder}})
+}
+
+// Release is Autopilot.Release on the leader.
+func (c Client) Release(ctx context.Context, id raft.ServerID) error {
+	return c.post(ctx, "release", id)
+}
+
 // Remove is Autopilot.Remove on the leader.
 func (c Client) Remove(ctx context.Context, id raft.ServerID) error { return c.post(ctx, "remove", id) }
 
@@ -144,8 +168,12 @@ func (c Client) post(ctx context.Context, route string, id raft.ServerID) error 
 	return err
 }
 
-func get[T any](ctx context.Context, c Client, route string, query url.Values) (answer T, err error) {
-	body, err := c.do(ctx, http.MethodGet, route, query, "")
+func get[T any](ctx context.Context, c Client, route string, query url.Values) (T, error) {
+	return call[T](ctx, c, http.MethodGet, route, query)
+}
+
+func call[T any](ctx context.Context, c Client, method, route string, query url.Values) (answer T, err error) {
+	body, err := c.do(ctx, method, route, query, "")
 	if err != nil {
 		return answer, err
 	}

@@ -79,7 +79,7 @@ func (o *Oracle) Replay(steps []autopilot.Step) error {
 		if breach := o.Breach(step); breach != "" {
 			return fmt.Errorf("%s %s: %s", step.Action, step.ID, breach)
 		}
-		if step.Action == autopilot.ActionRemove && !o.superseded(n) && o.any(func(c *node) bool { return c.class() < n.class() && o.mayRemove(c) }) {
+		if step.Action == autopilot.ActionRemove && !o.superseded(n) && !n.retired && o.any(func(c *node) bool { return c.class() < n.class() && o.mayRemove(c) }) {
 			return fmt.Errorf("remove %s: an earlier class has not been pruned", step.ID)
 		}
 		swap := step.Action == autopilot.ActionDemote && o.voters()%2 == 1 && !n.isResponsive()
@@ -132,8 +132,10 @@ func (o *Oracle) unfinished(holds []autopilot.Hold, builtIn bool) error {
 	for _, n := range o.servers {
 		step := autopilot.Step{ID: n.id, Address: n.listedAt}
 		switch {
-		case n.member && (n.status == "stale" || n.hasFailed()):
+		case n.member && (n.status == "stale" || n.hasFailed() || n.retired):
 			step.Action = autopilot.ActionRemove
+		case n.retired && !n.member:
+			continue
 		case !n.member && n.listedLive():
 			step.Action = autopilot.ActionAdd
 		case n.listedLive() && n.listedAt != n.raftAt:

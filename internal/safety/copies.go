@@ -74,6 +74,7 @@ func verdicts(o autopilot.Outlook) string {
 	end := o.End
 	fmt.Fprintf(&b, "+%s %s leads; no quorum %t, healthy %t, tolerance %d and %d, zones %v, upgrade %v\n", end.Time.Sub(o.Start),
 		end.Leader, o.NoQuorum, end.Healthy, end.FailureTolerance, end.OptimisticFailureTolerance, end.Zones, end.Upgrade)
+	fmt.Fprintln(&b, end.Risks)
 	for _, h := range end.Holds {
 		fmt.Fprintf(&b, "%v; ends %t\n", h, !h.Until.IsZero())
 	}

@@ -43,8 +43,8 @@ func (o *Oracle) majorityWithoutLeader() bool {
 func (o *Oracle) breachOfTransfer(n *node, reason string) string {
 	givesWay, mustGo := strings.HasPrefix(reason, "the leader's FSM"), strings.HasPrefix(reason, "the leader is ")
 	switch {
-	case !n.votes || !o.isHealthy(n) || n.id == o.leader || n.draining && !o.longBacklogged(o.get(o.leader)):
-		return "leadership must go to another healthy voter that is not draining"
+	case !n.votes || !o.isHealthy(n) || n.id == o.leader || (n.draining || o.reserved(n)) && !o.longBacklogged(o.get(o.leader)):
+		return "leadership must go to another healthy voter that is neither draining nor reserved"
 	case n.backlogged && (!mustGo || !n.counted.IsZero()):
 		return "it is not fit to lead"
 	case givesWay && !o.longBacklogged(o.get(o.leader)):

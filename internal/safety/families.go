@@ -19,6 +19,8 @@ type Kind struct {
 	Dead, Lagging  bool
 	Fresh          bool // in this condition only since now; otherwise for an hour
 	Replica, Drain bool
+	Retired        bool
+	Reserved       bool // for another minute
 	Zone, Version  string
 	Priority       int
 	ListedAt       int // 0 for its own address; else that of the server this many places on, or -1 for a new one
@@ -51,6 +53,12 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 		s.Stalled, s.Backlogged = s.Answering && s.RaftAddress != "" && k.Stalled, s.Answering && s.RaftAddress != "" && k.Backlogged
 		s.DiskHung = i == leader && s.Stalled && k.WatchesDisk
 		s.DiskWorks = s.Answering && !s.Stalled && k.WatchesDisk && kinds[leader].Stalled && kinds[leader].WatchesDisk
+		if k.Retired {
+			c.State.Config.Retired = append(c.State.Config.Retired, s.ID)
+		}
+		if k.Reserved {
+			c.State.Config.Reserved = append(c.State.Config.Reserved, autopilot.Reservation{ID: s.ID, Until: now.Add(time.Minute)})
+		}
 		if k.Unwatched {
 			s.WatchedSince = now
 		}
@@ -221,6 +229,10 @@ func Families(servers int) []Family {
 		{Name: "zones and versions", Largest: min(servers-1, 6), configs: vary(zoned[2:], migrating), kinds: vary(inZones, version("1"), version("2"))},
 		{Name: "drains", Largest: min(servers-1, 5), configs: sized, kinds: vary(vary(upOrDown, same, stale),
 			same, func(k *Kind) { k.Drain = true }, func(k *Kind) { k.Replica = true }, func(k *Kind) { k.Priority = 1 })},
+		{Name: "reservations", Largest: min(servers, 6), configs: sized,
+			kinds: vary(upOrDown, same, func(k *Kind) { k.Reserved = true }, func(k *Kind) { k.Drain = true })},
+		{Name: "retirements", Largest: min(servers, 5), configs: sized,
+			kinds: vary(slices.Concat(upOrDown, all[2:], vary(members, stale)), same, func(k *Kind) { k.Retired = true })},
 		{Name: "addresses", Largest: min(servers-1, 4), configs: minQuorums(1, 3),
 			kinds: possible(vary(vary(vary(all, same, status(unknown), stale), same, dead), addresses...))},
 		{Name: "identified replies", Largest: min(servers-1, 4), configs: minQuorums(1, 3), identified: true,

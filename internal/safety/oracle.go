@@ -34,6 +34,8 @@ type node struct {
 	usurper                   raft.ServerID
 	answers, behind, dead     bool // dead: it would not answer anywhere
 	replica, draining         bool
+	retired                   bool
+	reservedUntil             time.Time
 	healthy, silent, unlisted time.Time // since when
 
 	zone                           string
@@ -60,6 +62,14 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 		n := &nodes[i]
 		if n.answers = n.member && srv.Answering && !n.dead; srv.Stale {
 			n.status = "stale"
+		}
+		if slices.Contains(s.Config.Retired, n.id) {
+			n.retired, n.draining = true, true
+		}
+		for _, r := range s.Config.Reserved {
+			if r.ID == n.id {
+				n.reservedUntil = r.Until
+			}
 		}
 		o.servers = append(o.servers, n)
 	}
@@ -116,7 +126,15 @@ func (o *Oracle) deadVoter() bool {
 
 func (o *Oracle) promotable(n *node) bool {
 	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id)
-	return n.member && !n.votes && o.isHealthy(n) && waited && !n.replica && !n.draining
+	return n.member && !n.votes && o.isHealthy(n) && waited && !n.replica && !n.draining && !o.reserved(n)
+}
+
+func (o *Oracle) reserved(n *node) bool { return o.now.Before(n.reservedUntil) }
+
+// breaksAReservation reports whether the reserved voters could not stop once n has no vote.
+func (o *Oracle) breaksAReservation(n *node) bool {
+	staying := o.count(func(c *node) bool { return c.votes && c != n && c.isResponsive() && !o.reserved(c) })
+	return n.isResponsive() && !o.reserved(n) && 2*staying <= o.voters()-1
 }
 
 // Promotable returns the servers that are fit for a vote.
@@ -134,7 +152,7 @@ func (o *Oracle) superseded(n *node) bool {
 		return false
 	}
 	return o.any(func(c *node) bool {
-		return c != n && c.listedLive() && c.listedAt == n.raftAt && (!o.ClaimantMustReply || n.usurper == c.id)
+		return c != n && c.listedLive() && (c.member || !c.retired) && c.listedAt == n.raftAt && (!o.ClaimantMustReply || n.usurper == c.id)
 	})
 }
 
@@ -183,6 +201,8 @@ func (o *Oracle) Breach(step autopilot.Step) string {
 
 func (o *Oracle) breachOfAddress(n *node, to raft.ServerAddress) string {
 	switch {
+	case n.retired && !n.member:
+		return "it is retired"
 	case !n.listedLive():
 		return "it is not listed as alive or unknown"
 	case o.any(func(c *node) bool { return c.member && c.raftAt == to }):
@@ -230,6 +250,8 @@ func (o *Oracle) breachOfVote(n *node, exempt bool) string {
 		return "min-quorum: too few voters remain"
 	case n.isResponsive() && o.deadVoter() && o.spare(nil) > 0 && o.spare(n) == 0:
 		return "last-spare"
+	case o.breaksAReservation(n):
+		return "reserved"
 	case n.id == o.leader:
 		return "leader"
 	}
@@ -240,13 +262,16 @@ func (o *Oracle) breachOfRemoval(n *node) string {
 	healthyVoters := o.count(func(c *node) bool { return c.votes && o.isHealthy(c) })
 	stale := o.count(func(c *node) bool { return c.status == "stale" })
 	switch {
-	case n.status != "stale" && !n.hasFailed():
-		return "it is neither stale nor failed"
-	case !o.config.CleanupDeadServers:
+	case n.status != "stale" && !n.hasFailed() && !n.retired:
+		return "it is neither stale, failed nor retired"
+	case !o.config.CleanupDeadServers && !n.retired:
 		return "cleanup-off"
 	case o.unwatched(n):
 		return "grace: the leader has only begun to watch it"
 	case o.superseded(n):
+	case n.retired && n.couldVote() && o.count((*node).couldVote) <= o.config.MinQuorum:
+		return "min-quorum: too few potential voters remain"
+	case n.retired:
 	case n.status == "failed" && n.answers:
 		return "still-answering"
 	case n.status == "stale" && o.now.Sub(n.unlisted) < o.config.StaleGrace:

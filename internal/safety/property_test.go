@@ -42,6 +42,7 @@ func drawKind(t *rapid.T) safety.Kind {
 		Priority: mostly(t, "priority", 0, 1, 2, -1), ListedAt: mostly(t, "address", 0, 0, 0, 1, 2, -1),
 		Stalled: rarely(t, "stalled"), Backlogged: mostly(t, "backlogged", false, true), WatchesDisk: mostly(t, "watches", true, false),
 		Unwatched: rarely(t, "unwatched"), Usurped: rarely(t, "usurped"),
+		Retired: mostly(t, "retired", false, false, false, true), Reserved: rarely(t, "reserved"),
 	}
 	if k.Suffrage != autopilot.NonMember && mostly(t, "stale", false, true) {
 		k.Stale, k.ListedAt = true, 0
