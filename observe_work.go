@@ -77,6 +77,7 @@ func (o *observer) reviewWork() {
 
 // worthJoining reports whether srv is wanted, and not about to be removed.
 func worthJoining(s *State, srv *ServerState, requests *requestQueue) bool {
-	overdue := srv.Failed && !s.watchedTooBriefly(srv) && s.Time.Sub(srv.SilentSince) >= s.Config.DeadServerThreshold
+	threshold, _ := s.Config.deadThreshold(srv)
+	overdue := srv.Failed && !s.watchedTooBriefly(srv) && s.Time.Sub(srv.SilentSince) >= threshold
 	return srv.wanted() && !srv.Retired && !srv.Superseded && !overdue && !requests.has(ActionRemove, srv.ID)
 }

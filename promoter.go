@@ -3,6 +3,7 @@ package autopilot
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/hashicorp/raft"
 )
@@ -30,6 +31,8 @@ type Proposal struct {
 	Leader raft.ServerID
 	// Keep are servers that must not be pruned for now. They can still be removed by hand.
 	Keep []raft.ServerID
+	// KeepUntil lengthens the grace of servers: each is not pruned before its time.
+	KeepUntil map[raft.ServerID]time.Time
 	// Upgrade is shown in the State. A Promoter that migrates nothing leaves it empty.
 	Upgrade Upgrade
 }

@@ -31,9 +31,10 @@ func (d *decision) steps() []Step {
 type planner struct {
 	voterRegistry
 	decision
-	upgrade  Upgrade
-	proposed []bool // by position in state.Servers: the proposal has it vote
-	kept     []raft.ServerID
+	upgrade   Upgrade
+	proposed  []bool // by position in state.Servers: the proposal has it vote
+	kept      []raft.ServerID
+	keptUntil map[raft.ServerID]time.Time
 }
 
 // reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
@@ -51,7 +52,7 @@ func reconcile(s *State, proposal Proposal) decision {
 }
 
 func newPlanner(s *State, proposal Proposal) *planner {
-	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, kept: proposal.Keep}
+	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, kept: proposal.Keep, keptUntil: proposal.KeepUntil}
 	p.proposed = make([]bool, len(s.Servers))
 	p.holds = make([]Hold, 0, p.unhealthy) // most of those are held for something
 	p.readProposal(proposal.Voters)
@@ -141,19 +142,20 @@ func (p *planner) prune() {
 	})
 	for _, srv := range due {
 		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
-			p.take(m, whyPruned(srv))
+			p.take(m, whyPruned(&p.state.Config, srv))
 		}
 	}
 }
 
-func whyPruned(srv *ServerState) string {
+func whyPruned(c *Config, srv *ServerState) string {
 	switch {
 	case srv.Stale:
 		return "it is stale: it has been missing from the list for StaleGrace"
 	case srv.Status == StatusLeft:
 		return "it is listed as left"
 	default:
-		return "it has failed: it has been silent for DeadServerThreshold"
+		_, name := c.deadThreshold(srv)
+		return "it has failed: it has been silent for " + name
 	}
 }
 
@@ -169,6 +171,11 @@ func (p *planner) firstHold(m move) (Hold, bool) {
 	}
 	if m.prunes() && slices.Contains(p.kept, m.server.ID) {
 		return m.hold(RuleKept, "the Promoter wants it kept; if it is gone for good, remove it by hand"), true
+	}
+	if until := p.keptUntil[m.server.ID]; m.prunes() && p.state.Time.Before(until) {
+		h := m.hold(RuleGrace, "it has been given a longer grace than the Config's")
+		h.Until = until
+		return h, true
 	}
 	if h, held := p.check(m); held {
 		return h, true

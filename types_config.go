@@ -30,6 +30,8 @@ type Config struct {
 	StaleGrace time.Duration
 	// DeadServerThreshold is how long a failed server must be silent before it is pruned.
 	DeadServerThreshold time.Duration
+	// DeadReplicaThreshold takes its place for a read replica. Zero means the same.
+	DeadReplicaThreshold time.Duration
 	// StallThreshold is how long a server may store nothing that it is sent before it is stalled, and
 	// how long it may be backlogged and stay healthy. Zero means DefaultStallThreshold.
 	StallThreshold time.Duration
@@ -85,6 +87,8 @@ func (c Config) Validate() error {
 		return fmt.Errorf("StaleGrace must be 0s or more, not %s", c.StaleGrace)
 	case c.DeadServerThreshold < 0:
 		return fmt.Errorf("DeadServerThreshold must be 0s or more, not %s", c.DeadServerThreshold)
+	case c.DeadReplicaThreshold < 0:
+		return fmt.Errorf("DeadReplicaThreshold must be 0s or more, not %s", c.DeadReplicaThreshold)
 	case c.StallThreshold < 0:
 		return fmt.Errorf("StallThreshold must be 0s or more, not %s", c.StallThreshold)
 	case c.TargetVoters != 0 && c.TargetVoters < c.MinQuorum:
@@ -113,7 +117,8 @@ func (c Config) equal(o Config) bool {
 	return c.CleanupDeadServers == o.CleanupDeadServers && c.MinQuorum == o.MinQuorum &&
 		c.LastContactThreshold == o.LastContactThreshold && c.MaxTrailingLogs == o.MaxTrailingLogs &&
 		c.ServerStabilizationTime == o.ServerStabilizationTime && c.StaleGrace == o.StaleGrace &&
-		c.DeadServerThreshold == o.DeadServerThreshold && c.TargetVoters == o.TargetVoters && c.ZoneTag == o.ZoneTag &&
+		c.DeadServerThreshold == o.DeadServerThreshold && c.DeadReplicaThreshold == o.DeadReplicaThreshold &&
+		c.TargetVoters == o.TargetVoters && c.ZoneTag == o.ZoneTag &&
 		c.StallThreshold == o.StallThreshold && c.UpgradeMigration == o.UpgradeMigration && c.VersionTag == o.VersionTag &&
 		slices.Equal(c.Drained, o.Drained) && slices.Equal(c.Retired, o.Retired) &&
 		slices.EqualFunc(c.Reserved, o.Reserved, Reservation.equal) && c.Paused == o.Paused
@@ -126,6 +131,14 @@ func (c Config) checkInterval() time.Duration {
 
 func (c Config) stallThreshold() time.Duration {
 	return cmp.Or(c.StallThreshold, DefaultStallThreshold)
+}
+
+// deadThreshold returns how long srv must be silent before it is pruned, and the name of that setting.
+func (c Config) deadThreshold(srv *ServerState) (time.Duration, string) {
+	if c.DeadReplicaThreshold > 0 && srv.ReadReplica && !srv.voter() {
+		return c.DeadReplicaThreshold, "DeadReplicaThreshold"
+	}
+	return c.DeadServerThreshold, "DeadServerThreshold"
 }
 
 // MarshalJSON writes the keys of a cluster file's config, with durations such as "1m30s".
@@ -144,6 +157,7 @@ type wireConfig struct {
 	ServerStabilizationTime *duration                `json:"server_stabilization_time"`
 	StaleGrace              *duration                `json:"stale_grace"`
 	DeadServerThreshold     *duration                `json:"dead_server_threshold"`
+	DeadReplicaThreshold    *duration                `json:"dead_replica_threshold,omitzero"`
 	StallThreshold          *duration                `json:"stall_threshold,omitzero"`
 	TargetVoters            *int                     `json:"target_voters"`
 	ZoneTag                 *string                  `json:"zone_tag"`
@@ -159,7 +173,8 @@ func (c *Config) wire() *wireConfig {
 	return &wireConfig{
 		&c.CleanupDeadServers, &c.MinQuorum, (*duration)(&c.LastContactThreshold), &c.MaxTrailingLogs,
 		(*duration)(&c.ServerStabilizationTime), (*duration)(&c.StaleGrace), (*duration)(&c.DeadServerThreshold),
-		(*duration)(&c.StallThreshold), &c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained,
+		(*duration)(&c.DeadReplicaThreshold), (*duration)(&c.StallThreshold),
+		&c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained,
 		(*optional[raft.ServerID])(&c.Retired), (*optional[Reservation])(&c.Reserved), &c.Paused,
 	}
 }

@@ -14,7 +14,7 @@ import (
 var unusual = Config{
 	MinQuorum: 5, LastContactThreshold: time.Second, MaxTrailingLogs: 7, ServerStabilizationTime: 90 * time.Second,
 	StaleGrace: 0, DeadServerThreshold: time.Hour, StallThreshold: time.Minute, TargetVoters: 7, ZoneTag: "zone", UpgradeMigration: true,
-	VersionTag: "image", Drained: []raft.ServerID{"a"}, Paused: true,
+	VersionTag: "image", Drained: []raft.ServerID{"a"}, Paused: true, DeadReplicaThreshold: 2 * time.Minute,
 	Retired: []raft.ServerID{"b"}, Reserved: []Reservation{{"c", time.Date(2030, 1, 2, 3, 4, 5, 6, time.UTC), "a script"}},
 }
 
@@ -46,7 +46,7 @@ func TestNewKeysStayOutOfTheJSONUntilTheyAreSet(t *testing.T) {
 	c.Retired, c.Reserved = []raft.ServerID{}, []Reservation{}
 	data, err := json.Marshal(c)
 	require.NoError(t, err)
-	assert.NotRegexp(t, "stall|retired|reserved", string(data))
+	assert.NotRegexp(t, "stall|replica|retired|reserved", string(data))
 	assert.Equal(t, 5*time.Second, DefaultConfig().stallThreshold())
 }
 

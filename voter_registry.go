@@ -164,7 +164,8 @@ func (r *voterRegistry) graceEnd(m move) (end time.Time, reason string) {
 	case srv.Stale:
 		end, reason = srv.StaleSince.Add(c.StaleGrace), "it has been missing from the list for less than StaleGrace"
 	case srv.Status != StatusLeft:
-		end, reason = srv.SilentSince.Add(c.DeadServerThreshold), "it has been silent for less than DeadServerThreshold"
+		threshold, name := c.deadThreshold(srv)
+		end, reason = srv.SilentSince.Add(threshold), "it has been silent for less than "+name
 	}
 	if r.state.watchedTooBriefly(srv) && end.Before(r.state.watchedEnoughAt(srv)) {
 		return r.state.watchedEnoughAt(srv), "this leader has watched it for less than LastContactThreshold"

@@ -153,6 +153,7 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		doc.Key("server_stabilization_time", doc.Duration(&c.ServerStabilizationTime)),
 		doc.Key("stale_grace", doc.Duration(&c.StaleGrace)),
 		doc.Key("dead_server_threshold", doc.Duration(&c.DeadServerThreshold)),
+		doc.Key("dead_replica_threshold", doc.Duration(&c.DeadReplicaThreshold)),
 		doc.Key("stall_threshold", doc.Duration(&c.StallThreshold)),
 		doc.Key("target_voters", doc.Integer(&c.TargetVoters)),
 		doc.Key("zone_tag", doc.Optional(&c.ZoneTag)),

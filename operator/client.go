@@ -87,6 +87,9 @@ func (c Client) everySetting(ctx context.Context, config autopilot.Config) (stri
 	if config.StallThreshold == 0 && stored.Config.StallThreshold != 0 {
 		zeros += `"stall_threshold":"0s",`
 	}
+	if config.DeadReplicaThreshold == 0 && stored.Config.DeadReplicaThreshold != 0 {
+		zeros += `"dead_replica_threshold":"0s",`
+	}
 	if len(config.Retired) == 0 && len(stored.Config.Retired) > 0 {
 		zeros += `"retired":[],`
 	}

@@ -68,3 +68,26 @@ func TestAKeptLeaderDoesNotHandOver(t *testing.T) {
 		assert.Empty(t, c.Changes())
 	})
 }
+
+func TestAServerIsKeptUntilItsTime(t *testing.T) {
+	forAMinute := proposing{propose: func(s autopilot.State) autopilot.Proposal {
+		p := autopilot.DefaultPromoter{}.Propose(s)
+		p.KeepUntil = map[raft.ServerID]time.Time{}
+		for _, srv := range s.Servers {
+			p.KeepUntil[srv.ID] = srv.StaleSince.Add(time.Minute)
+		}
+		return p
+	}}
+	virtual(t, cluster.Options{Servers: five, Autopilot: []autopilot.Option{autopilot.WithPromoter(forAMinute)}}, func(t *testing.T, c *cluster.Cluster) {
+		id, due := c.Followers()[0], time.Now().Add(time.Minute)
+		c.List.Drop(id)
+		s := c.Wait(time.Second, held(id, autopilot.RuleGrace))
+		assert.WithinDuration(t, due, s.Holds[0].Until, 100*time.Millisecond)
+		outlook, err := c.Leader().Autopilot.Forecast()
+		require.NoError(t, err)
+		require.Len(t, outlook.Steps, 1)
+		assert.WithinDuration(t, due, outlook.Steps[0].Time, 100*time.Millisecond)
+		c.Wait(2*time.Minute, gone(id))
+		assert.WithinDuration(t, due, time.Now(), 200*time.Millisecond)
+	})
+}
