@@ -30,6 +30,7 @@ type Autopilot struct {
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
 	neverGivesWay       bool
+	listFollowsRaft     bool
 
 	gauge *backlog.Gauge // nil if raft does not show its FSM's queue
 	link  *link.Link     // to nobody, unless the Monitor is from monitor.Wrap
@@ -106,10 +107,18 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 		a.link = link.Of(wrapped)
 		a.link.SetMembers(members)
 	}
-	if gossip, ok := d.(link.Holder); ok {
-		link.Of(gossip).SetMembers(members)
+	if ours, ok := d.(link.Holder); ok {
+		link.Of(ours).SetMembers(members)
+		link.Of(ours).SetRecorder(a.record)
+		a.listFollowsRaft = link.Of(ours).ListFollowsRaft
 	}
 	return a, nil
+}
+
+// record makes a Step of a change that the application has made by itself.
+func (a *Autopilot) record(c link.Change) {
+	recordStep(a.memory, a.log, Step{Time: time.Now(), Action: Action(c.Action), ID: c.ID, Address: c.Address, Reason: c.Reason})
+	a.Refresh()
 }
 
 // Run manages the cluster whenever this server leads it, and otherwise tells the leader of a backlog.

@@ -125,9 +125,11 @@ func (e *executor) upToDate(s *State) bool {
 	return time.Since(s.Time) <= 2*s.Config.checkInterval() && e.submitter.leads()
 }
 
-func (e *executor) record(step Step) {
-	e.memory.addStep(step)
-	e.log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
+func (e *executor) record(step Step) { recordStep(e.memory, e.log, step) }
+
+func recordStep(m *memory, log hclog.Logger, step Step) {
+	m.addStep(step)
+	log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
 }
 
 // submit hands the step, or both halves of a swap, to raft.

@@ -17,6 +17,7 @@ type callbacks struct {
 	delegate            Delegate
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
+	listFollowsRaft     bool
 	requests            *requestQueue
 	runner              *call.Runner
 	log                 hclog.Logger
@@ -46,7 +47,8 @@ func (c *callbacks) prepareRemoval(o *observation, step Step, req *request) []St
 	srv, w := o.state.find(step.ID), o.workFor(step.ID)
 	r := &w.removal
 	defer func() { c.log.Debug("removal", "id", step.ID, "phase", r.phase) }()
-	listed := w.listed && (!srv.Retired || !srv.wanted()) // a retired server may stay listed, as it is never added
+	// A retired server may stay listed, as it is never added. A list that follows raft drops it by itself.
+	listed := w.listed && (!srv.Retired || !srv.wanted()) && !c.listFollowsRaft
 	switch {
 	case listed && r.unlist.Phase() != call.Succeeded:
 		c.callUnlist(srv, r, req)

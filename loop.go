@@ -144,7 +144,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 		executor: executor{
 			callbacks: callbacks{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
-				requests: requests, runner: runner, log: a.log,
+				listFollowsRaft: a.listFollowsRaft, requests: requests, runner: runner, log: a.log,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, link: a.link},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,

@@ -1,6 +1,6 @@
 // Package link joins an autopilot to the monitor.Monitor of the same server, for what the Monitor
 // interface cannot carry: the autopilot knows the FSM's backlog and decides when to go silent, and the
-// monitor sees the disk and has the wire.
+// monitor sees the disk and has the wire. It joins it to this module's own Delegates in the same way.
 package link
 
 import (
@@ -28,8 +28,11 @@ func Of(h Holder) *Link { return h.link() }
 // A Link is safe for concurrent use. Its zero value tells of no trouble.
 type Link struct {
 	History history.Book
+	// ListFollowsRaft is set by a Delegate that lists raft's members, and so cannot drop one before raft has.
+	ListFollowsRaft bool
 
 	members    atomic.Pointer[func() []raft.Server]
+	recorder   func(Change)
 	backlogged atomic.Pointer[func() bool]
 	silence    atomic.Pointer[<-chan struct{}]
 
@@ -49,6 +52,20 @@ func (l *Link) Members() []raft.Server {
 	}
 	return nil
 }
+
+// A Change is one that the application has made to raft's configuration by itself.
+type Change struct {
+	Action  string // as the autopilot names it
+	ID      raft.ServerID
+	Address raft.ServerAddress
+	Reason  string
+}
+
+// SetRecorder has Record call f. It must come before any use of the Link.
+func (l *Link) SetRecorder(f func(Change)) { l.recorder = f }
+
+// Record shows a change among the autopilot's steps.
+func (l *Link) Record(c Change) { l.recorder(c) }
 
 // SetGauge has Backlogged ask f, or nothing if f is nil.
 func (l *Link) SetGauge(f func() bool) { l.backlogged.Store(&f) }
