@@ -59,7 +59,8 @@ func whyNoLeader(s *Standing, hasMembers, awaiting bool) string {
 		causes = append(causes, fmt.Sprintf("%s started with an empty disk, and may have forgotten acknowledged writes; "+
 			"such a vote counts only if every voter is up and grants", strings.Join(empty, " and ")))
 	case len(causes) == 0 && hasMembers:
-		return "no leader has reached it, and it has won no election"
+		// Raft tries once to send a server its removal, and later refuses it a vote as it would any other.
+		return "no leader has reached it, and it has won no election; if the others have a leader, it is cut off or was removed while it was away"
 	case len(causes) == 0:
 		return "it is no member of a cluster yet"
 	}

@@ -133,3 +133,23 @@ func (b *browser) photograph(dir, name string) {
 		require.NoError(b.t, os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o600))
 	}
 }
+
+// prefer sets the colour scheme, light or dark.
+func (b *browser) prefer(scheme string) {
+	b.call("Emulation.setEmulatedMedia", `{"features": [{"name": "prefers-color-scheme", "value": %q}]}`, scheme)
+}
+
+// faintTexts lists the texts with less than the contrast of 4.5 that WCAG asks for.
+func (b *browser) faintTexts() string {
+	return b.eval(`(() => {
+		const channels = colour => colour.match(/[\d.]+/g).map(Number);
+		const linear = c => c <= 10 ? c / 255 / 12.92 : ((c / 255 + .055) / 1.055) ** 2.4;
+		const luminance = ([r, g, b]) => .2126 * linear(r) + .7152 * linear(g) + .0722 * linear(b) + .05;
+		const behind = e => (c => c[3] === 0 ? behind(e.parentElement) : c)(channels(getComputedStyle(e).backgroundColor));
+		const faded = e => e && (getComputedStyle(e).opacity < 1 || faded(e.parentElement));
+		return [...document.querySelectorAll("header *, main *")].filter(e => {
+			const ratio = luminance(channels(getComputedStyle(e).color)) / luminance(behind(e));
+			return [...e.childNodes].some(n => n instanceof Text) && (faded(e) || Math.max(ratio, 1 / ratio) < 4.5);
+		}).map(e => e.textContent);
+	})()`)
+}

@@ -23,6 +23,11 @@ func (h *Handler) mayForward(x exchange, leader raft.ServerID) bool {
 
 // forward has the leader answer. If it returns an error it has written nothing.
 func (h *Handler) forward(x exchange, leader raft.ServerID) error {
+	return h.forwardIf(x, leader, func([]byte) error { return nil })
+}
+
+// forwardIf is forward for an answer that accept finds no fault with.
+func (h *Handler) forwardIf(x exchange, leader raft.ServerID, accept func(body []byte) error) error {
 	x.turn.end()
 	ctx := x.Context()
 	if !changes(x.Request) { // a transfer changes the leader, and its answer is still wanted
@@ -51,8 +56,10 @@ func (h *Handler) forward(x exchange, leader raft.ServerID) error {
 	if err != nil {
 		return unreachable(leader, err)
 	}
-	x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
-	return nil
+	if err = accept(body); err == nil {
+		x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
+	}
+	return err
 }
 
 func unreachable(leader raft.ServerID, err error) error {

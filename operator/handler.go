@@ -239,7 +239,7 @@ func statusOf(err error) int {
 func (h *Handler) state(ctx context.Context) (autopilot.State, error) {
 	for s, err := range h.pilot.Subscribe(ctx) {
 		if !errors.Is(err, autopilot.ErrNotReady) {
-			return s, err
+			return s, h.explainRemoval(err)
 		}
 	}
 	return autopilot.State{}, autopilot.ErrNotReady

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -34,6 +35,33 @@ func TestPageShowsStallsAndBacklogs(t *testing.T) {
 	l.Node("a").Raft.Apply(nil, 0)
 	b.shows("The leader is stalled", "disk hung", "resign a")
 	b.photograph(*screenshots, "stalled")
+}
+
+func TestPageAgreesWithItself(t *testing.T) {
+	program := findBrowser(t)
+	l := start(t, guarded, cluster.Servers("n1", "n10", "n2", "n3")...)
+	b := openBrowser(t, program, l.Of("n3").URL+"/ui")
+	b.resize(1000)
+	b.shows("● live", "of 4 members")
+	assert.Equal(t, "n1,n2,n3,n10", b.eval(`[...document.querySelectorAll(".server h3")].map(h => h.textContent)`))
+
+	b.eval(`getSelection().selectAllChildren(document.querySelector("[data-key=n2] h3"))`)
+	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Drained = true, []raft.ServerID{"n10", "n2"} })
+	l.List.Set(autopilot.Server{ID: "n0", Address: "n0:1"})
+	b.shows("✓ Healthy", "of 4 members; 1 more listed", "… it is not in raft's configuration", "draining")
+	assert.NotRegexp(t, "unhealthy|drained", b.text())
+	assert.Equal(t, "n2", b.eval("getSelection()"), "a section and a card have come before it, and its own card has changed")
+
+	l.List.Drop("n0")
+	l.List.Configure(func(c *autopilot.Config) { c.Paused = false })
+	b.shows("drainednon-voter", "drainedvoter", "it keeps its vote, as no server can take it")
+	b.photograph(*screenshots, "drained")
+
+	l.List.Configure(func(c *autopilot.Config) { c.Drained = nil })
+	l.List.SetStatus(autopilot.StatusLeft, "n3")
+	b.shows("✕ No longer a member", "This server has been removed from the cluster", "it is listed as left")
+	assert.NotRegexp(t, "(?i)no leader|to elect", b.text())
+	b.photograph(*screenshots, "removed")
 }
 
 func TestPageFollowsTheCluster(t *testing.T) {

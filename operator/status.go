@@ -1,8 +1,8 @@
 package operator
 
 import (
-	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -48,7 +48,12 @@ const (
 	mirrorWait = 500 * time.Millisecond
 	maxAge     = time.Second
 	maxWait    = 30 * time.Second
+	// Beyond a poll's wait, a new leader waits readyWait for its first State, and a follower leaderWait
+	// for the leader's answer. Then each says what it lacks, so that a client does not blame it for the silence.
+	readyWait, leaderWait = 2 * time.Second, 3 * time.Second
 )
+
+var errSilent = errors.New("it does not answer")
 
 // A mirror has the leader's State as this server last saw it.
 type mirror struct {
@@ -87,16 +92,21 @@ func (h *Handler) fetch(ctx context.Context, after string) (Status, error) {
 	}
 	ctx, stop := h.whileLedBy(ctx, leader)
 	defer stop()
-	ctx, cancel := context.WithTimeout(ctx, 10*mirrorWait)
+	ctx, cancel := context.WithTimeoutCause(ctx, mirrorWait+leaderWait, errSilent)
 	defer cancel()
 	status, err := Client{URL: base, Token: h.options.Token, HTTP: h.peers, forwarded: true}.status(ctx, after, mirrorWait)
-	if err == nil && (status.Notice != "" || status.State == nil) {
-		err = errors.New("it no longer leads")
-	}
 	if err != nil {
 		return Status{}, unreachable(leader, err)
 	}
-	return status, nil
+	return status, noticeOf(leader, status.Notice)
+}
+
+// noticeOf returns an error for a notice from the server that this one takes for the leader.
+func noticeOf(leader raft.ServerID, notice string) error {
+	if notice == "" {
+		return nil
+	}
+	return fmt.Errorf("the leader %q has no State to give, and says: %s", leader, notice)
 }
 
 // next returns this leader's State once its cursor is not after, or when wait is over.
@@ -128,7 +138,9 @@ func (h *Handler) poll(x exchange, after string, wait time.Duration) (autopilot.
 			return autopilot.State{}, err
 		}
 	}
-	return h.state(x.Context())
+	ctx, cancel := context.WithTimeout(x.Context(), readyWait)
+	defer cancel()
+	return h.state(ctx)
 }
 
 // Status returns this server's own knowledge, and asks no other: the State if it leads, and else
@@ -149,17 +161,22 @@ func (h *Handler) Status() Status {
 		return h.outdated(status, err)
 	case status.State != nil && status.State.Leader == leader && time.Since(at) <= maxAge:
 		return status
+	case mirrorErr == nil, errors.Is(mirrorErr, autopilot.NotLeaderError{}): // its request is still open
+		return h.outdated(status, fmt.Errorf("no State has come from the leader %q lately", leader))
 	default:
-		return h.outdated(status, cmp.Or(mirrorErr, err))
+		return h.outdated(status, mirrorErr)
 	}
 }
 
 func (h *Handler) outdated(status Status, cause error) Status {
 	status.Notice, status.Cursor = cause.Error(), "none"
+	standing := h.pilot.Standing()
 	if errors.Is(cause, autopilot.NotLeaderError{}) {
 		status.Notice = "there is no leader, or this server cannot reach it"
+		if removal := h.removal(); removal != "" {
+			status.Notice, standing.Reason = removal+"; ask another server", removal
+		}
 	}
-	standing := h.pilot.Standing()
 	status.Members, status.ID, status.Standing = h.members(), h.options.ID, &standing
 	return status
 }
@@ -196,7 +213,7 @@ func (h *Handler) getState(x exchange) error {
 	}
 	x.turn.end()
 	if leader := leaderIn(err); h.mayForward(x, leader) {
-		if err = h.forward(x, leader); err == nil {
+		if err = h.forwardState(x, leader, after, wait); err == nil {
 			return nil
 		}
 	}
@@ -204,8 +221,25 @@ func (h *Handler) getState(x exchange) error {
 		signal.Sleep(x.Context(), min(wait, mirrorWait))
 	}
 	status := h.Status()
-	if status.Notice == "" && status.Age > 0 {
+	// While raft has a leader, this request knows better than the mirror what is wrong.
+	if follows := status.Standing == nil && status.Age > 0 || status.Standing != nil && status.Standing.Reason == ""; follows {
 		status = h.outdated(status, err)
 	}
 	return reply(x, http.StatusOK, status)
+}
+
+// forwardState passes on the leader's State, and not its notice: that comes with what the leader knows
+// of itself, which a client would take for this server's.
+func (h *Handler) forwardState(x exchange, leader raft.ServerID, after string, wait time.Duration) error {
+	if after == "" || after == "none" { // the leader has another cursor, and answers at once
+		wait = 0
+	}
+	ctx, cancel := context.WithTimeoutCause(x.Context(), wait+leaderWait, errSilent)
+	defer cancel()
+	x.Request = x.WithContext(ctx)
+	return h.forwardIf(x, leader, func(body []byte) error {
+		var answer struct{ Notice string }
+		_ = json.Unmarshal(body, &answer) // the client is told of any other answer
+		return noticeOf(leader, answer.Notice)
+	})
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -20,8 +21,13 @@ func writeStanding(w *bytes.Buffer, status operator.Status) {
 		if own.Identity != "" {
 			facts = append(facts, []string{"cluster", own.Identity})
 		}
-		if own.Reason != "" {
+		// The notice tells of a server that its own configuration leaves out.
+		removed := status.ID != "" && len(status.Members) > 0 && suffrageIn(status.Members, status.ID) == autopilot.NonMember
+		if own.Reason != "" && !removed {
 			facts = append(facts, []string{"no leader", own.Reason})
+			if voters := countVoters(status.Members); voters > 0 {
+				facts = append(facts, []string{"needed", fmt.Sprintf("%d of the %d with a vote, to elect a leader", quorum.Majority(voters), voters)})
+			}
 		}
 		if own.Reason != "" && suffrageIn(status.Members, status.ID) == autopilot.NonVoter {
 			facts = append(facts, []string{"reach", "not known: it has no vote, so it calls nobody"})
@@ -43,6 +49,15 @@ func writeStanding(w *bytes.Buffer, status operator.Status) {
 	}
 	writeSection(w, "This server's raft configuration", rows)
 	writeStrangers(w, own.Strangers)
+}
+
+func countVoters(members []operator.Member) (n int) {
+	for _, m := range members {
+		if m.Suffrage == autopilot.Voter {
+			n++
+		}
+	}
+	return n
 }
 
 func lastEntry(s autopilot.Standing) string {

@@ -4,6 +4,8 @@ package served
 import (
 	"context"
 	"fmt"
+	"io"
+	"net/http"
 	"net/http/httptest"
 	"sync"
 
@@ -16,6 +18,7 @@ import (
 // Servers are the HTTP servers of a cluster's nodes.
 type Servers struct {
 	servers sync.Map // of *httptest.Server, by ID
+	hung    sync.Map // has the IDs given to Hang
 }
 
 // Serve starts a server for each node that the cluster has now. It fills in the ID, the Store and the URL.
@@ -37,7 +40,7 @@ func Serve(t cluster.TB, c *cluster.Cluster, o operator.Options) *Servers {
 		if err != nil {
 			t.Fatalf("serving %s: %v", n.ID, err)
 		}
-		server := httptest.NewServer(h)
+		server := httptest.NewServer(nodes.unlessHung(n.ID, h))
 		nodes.servers.Store(n.ID, server)
 		mirrors.Go(func() { h.Run(ctx) })
 		t.Cleanup(func() { nodes.Stop(n.ID) })
@@ -56,4 +59,21 @@ func (n *Servers) Of(id raft.ServerID) *httptest.Server {
 func (n *Servers) Stop(id raft.ServerID) {
 	n.Of(id).CloseClientConnections()
 	n.Of(id).Close()
+}
+
+// Hang has a node's server take requests and answer none, while its raft goes on.
+func (n *Servers) Hang(id raft.ServerID) { n.hung.Store(id, true) }
+
+// Mend has a hung server answer new requests.
+func (n *Servers) Mend(id raft.ServerID) { n.hung.Delete(id) }
+
+func (n *Servers) unlessHung(id raft.ServerID, h http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if _, hung := n.hung.Load(id); !hung {
+			h.ServeHTTP(w, r)
+			return
+		}
+		_, _ = io.Copy(io.Discard, r.Body) // only then does the server notice that a client has gone
+		<-r.Context().Done()
+	})
 }

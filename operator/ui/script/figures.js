@@ -4,19 +4,20 @@ const isMember = x => x.suffrage !== "none";
 const isVoter = x => x.suffrage === "voter";
 
 // headline counts the cards that are red.
-function headline(s) {
+function headline({ state: s, live }) {
   const unhealthy = s.servers.filter(isUnhealthy).length;
-  return unhealthy ? { mood: "bad", sign: "✕", text: `${unhealthy} unhealthy` } : { mood: "good", sign: "✓", text: "Healthy" };
+  if (unhealthy) return { mood: "bad", sign: "✕", text: `${unhealthy} unhealthy` };
+  return live ? { mood: "good", sign: "✓", text: "Healthy" } : { mood: "", sign: "?", text: "Was healthy" };
 }
 
 function figures(view) {
   const figure = (mood, value, ...label) => el("div", "card", el("p", `figure ${mood}`, value), el("p", "soft", label));
   const s = view.state, members = s.servers.filter(isMember).length, voters = s.servers.filter(isVoter);
-  const { mood, sign, text } = headline(s), outside = s.servers.length - members, spare = s.failure_tolerance;
+  const { mood, sign, text } = headline(view), outside = s.servers.length - members, spare = s.failure_tolerance;
   return keyed("figures", el("div", "grid figures",
     figure(mood, `${sign} ${text}`, `of ${count(members, "member")}`, outside > 0 && `; ${outside} more listed`),
-    figure(spare ? "" : "bad", spare ? `Can lose ${spare}` : "! Can lose none",
+    figure(spare ? "" : "bad", `${spare ? "" : "! "}${view.live ? "Can" : "Could"} lose ${spare || "none"}`,
       s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : spare ? "of its voters" : "the next voter lost stops it"),
-    figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `respond; a majority is ${majorityOf(voters.length)}`),
+    figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `${view.live ? "respond" : "responded"}; a majority is ${majorityOf(voters.length)}`),
     figure("", s.leader, `${view.live ? "leads" : "led"}, in term ${s.term}, `, since(view, s.elected))));
 }

@@ -5,6 +5,7 @@ function doubt({ live, lost, status }) {
   if (live) return "";
   if (lost) return "Lost contact with this server";
   if (!status?.notice) return "Waiting for an answer";
+  if (removed(status)) return "No longer a member";
   return status.standing && !status.standing.reason ? "No word from the leader" : "No leader";
 }
 
@@ -12,8 +13,8 @@ function drawHeader(view) {
   const { state, live, age } = view, header = document.querySelector("header");
   header.className = live || !view.status && !view.lost ? "" : "old";
   patch(document.getElementById("link"), [live ? el("span", "soft", "● live")
-    : el("span", "", el("b", "", `✕ ${doubt(view)}`), state && [" · what is shown is ", `${span(age)} old`])]);
-  document.title = `${live ? headline(state).sign : "?"} autopilot`;
+    : el("span", "", el("b", "", `✕ ${doubt(view)}`), state && [" · the state shown is ", `${span(age)} old`])]);
+  document.title = `${live ? headline(view).sign : "?"} autopilot`;
 }
 
 // announce tells a screen reader of each notice once: their titles have no clock in them.

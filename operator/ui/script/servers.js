@@ -41,8 +41,9 @@ function role(s, x) {
 function health(view, x) {
   if (!isMember(x)) return el("p", "warn", `… ${x.reason}`);
   if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), x.reason);
-  if (x.stable) return el("p", "good", "✓ healthy");
-  return el("p", "warn", "… healthy, ", x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");
+  const healthy = view.live ? "healthy" : "was healthy";
+  if (x.stable) return el("p", "good", `${view.live ? "✓" : "?"} ${healthy}`);
+  return el("p", "warn", `… ${healthy}, `, x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");
 }
 
 // drained tells whether a drain has done all that it can. A voter keeps its vote if no server can take it.

@@ -1,5 +1,7 @@
 // What the server knows by itself, when it has no current state. One of an earlier release tells only its members.
 
+const removed = ({ id, members, standing: own }) => id && own?.reason && members?.every(m => m.id !== id);
+
 function standing({ status }) {
   if (!status?.notice) return null;
   const own = status.standing, members = byID(status.members ?? []);
@@ -14,13 +16,14 @@ function standing({ status }) {
     strangerList(own?.strangers)];
 }
 
-function ownFacts({ id, standing: own }, members) {
+function ownFacts(status, members) {
+  const { id, standing: own } = status, leaderless = own.reason && !removed(status);
   const voters = members.filter(m => m.suffrage === "voter").length;
   const mute = members.some(m => m.id === id && m.suffrage !== "voter");
   return [
-    ["no leader", own.reason],
-    ["needed", own.reason && voters > 0 && `${majorityOf(voters)} of ${count(voters, "voter")}, to elect a leader`],
-    ["reach", own.reason && mute && "not known: it has no vote, so it calls nobody"],
+    ["no leader", leaderless && own.reason],
+    ["needed", leaderless && voters > 0 && `${majorityOf(voters)} of ${count(voters, "voter")}, to elect a leader`],
+    ["reach", leaderless && mute && "not known: it has no vote, so it calls nobody"],
     ["raft", !own.reason && "it knows of a leader, so the cluster may be working"],
     ["term", `${own.term}`], ["last entry", `${own.last_index}, of term ${own.last_term}`], ["cluster", own.identity],
   ].filter(([, value]) => value);
