@@ -192,7 +192,7 @@ func (h *Handler) consulRemovePeer(x exchange) error {
 		}
 		id = s.Servers[i].ID
 	}
-	return h.pilot.Remove(x.Context(), id) // 200, as the client takes 204 for an error
+	return h.removeByHand(x, id) // 200, as the client takes 204 for an error
 }
 
 func (h *Handler) consulTransfer(x exchange) error {

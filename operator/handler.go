@@ -31,19 +31,22 @@ type Options struct {
 	Store autopilot.ConfigStore
 	// ID is this server's, which raft does not tell. `autopilot recover` needs it.
 	ID raft.ServerID
-	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests are
-	// forwarded nowhere else. Without it a follower only names the leader.
+	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests go
+	// nowhere else. Without it a follower only names the leader, and the history is not copied.
 	URL func(raft.ServerID) (string, error)
 	// Authorize sees every request. Without it, reads are allowed and changes are refused.
 	Authorize Authorizer
-	// Token is what this server shows the leader to mirror its State, if reads need one.
+	// Token is what this server shows the others to mirror the State and copy the history, if reads need one.
 	Token string
-	// Transport carries requests to the leader. The default uses no proxy.
+	// Transport carries requests to the other servers. The default uses no proxy.
 	Transport http.RoundTripper
+	// History keeps this server's copy of the history through a restart. Without it that is in memory only.
+	History HistoryStore
 }
 
 // An Authorizer decides whether a request may go on. The token comes from the header Authorization:
 // Bearer, X-Consul-Token or X-Vault-Token. A forwarded request is authorized again on the leader.
+// It can tell the history who asks, with NameCaller.
 type Authorizer func(r *http.Request, token string, change bool) bool
 
 // TokenForChanges lets anybody read, and those with the token make changes. With an empty token nobody can.
@@ -63,6 +66,9 @@ type Handler struct {
 	peers   *http.Client
 	mirror  mirror
 	readers readers
+	history history
+	// track is history.track. As a value it keeps the JSON of an event from counting as every route's reply.
+	track func(r *http.Request, route string) (context.Context, func(outcome error))
 }
 
 // NewHandler returns a Handler for an autopilot. Call its Run too.
@@ -78,7 +84,10 @@ func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
 	}
 	h := &Handler{pilot: pilot, options: o, mux: http.NewServeMux(), peers: &http.Client{Transport: o.Transport, CheckRedirect: noRedirect}}
 	h.readers = newReaders()
+	h.history = newHistory(pilot, o, h.peers)
+	h.options.Store, h.track = h.history.configs, h.history.track
 	h.routeAPI()
+	h.routeHistory()
 	h.routeConsul()
 	h.routeVault()
 	h.routePage()
@@ -136,10 +145,12 @@ func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) er
 	h.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		x := exchange{Request: r, w: w, turn: new(turn)}
 		defer x.turn.end()
+		record := func(error) {}
 		if changes(r) {
-			ctx, cancel := context.WithTimeout(r.Context(), changeTimeout)
+			ctx, recordChange := h.track(r, pattern)
+			ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 			defer cancel()
-			x.Request = r.WithContext(ctx)
+			x.Request, record = r.WithContext(ctx), recordChange
 		}
 		err := h.admit(&x)
 		if err == nil && !changes(r) {
@@ -147,6 +158,7 @@ func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) er
 		}
 		if err == nil {
 			err = serve(x)
+			record(err)
 		}
 		x.turn.end()
 		if follower := (autopilot.NotLeaderError{}); errors.As(err, &follower) && h.mayForward(x, follower.Leader) {

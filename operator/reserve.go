@@ -27,7 +27,7 @@ func (h *Handler) reserve(x exchange) error {
 	case len(query.Get("holder")) > document.MaxName:
 		return badRequest("holder is longer than %d KiB", document.MaxName>>10)
 	}
-	r, err := h.pilot.Reserve(x.Context(), h.options.Store, id, d, query.Get("holder"))
+	r, err := h.pilot.Reserve(x.Context(), requestStore{h.options.Store, x.Context()}, id, d, query.Get("holder"))
 	if err != nil {
 		return err
 	}
@@ -79,6 +79,7 @@ func (h *Handler) dropEnded(ctx context.Context, s autopilot.State) error {
 		return err
 	}
 	c.Reserved = slices.DeleteFunc(slices.Clone(c.Reserved), ended)
+	ctx = because(ctx, "the reservation has expired, or its server has been removed")
 	if set, err := h.options.Store.CompareAndSet(ctx, c, index); err != nil || !set {
 		return cmp.Or(err, ErrConfigChanged)
 	}

@@ -64,9 +64,14 @@ type mirror struct {
 }
 
 // Run keeps the leader's State mirrored on this server until ctx ends, so that there is something
-// to show when the leader is gone.
+// to show when the leader is gone. It also records, copies and stores the history, and
+// takes ended reservations out of the Config.
 func (h *Handler) Run(ctx context.Context) {
 	defer h.peers.CloseIdleConnections()
+	var work sync.WaitGroup
+	defer work.Wait()
+	work.Go(func() { h.history.run(ctx) })
+	work.Go(func() { h.dropEndedReservations(ctx) })
 	for status := (Status{}); ctx.Err() == nil; {
 		var err error
 		status, err = h.fetch(ctx, status.Cursor)

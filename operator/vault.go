@@ -124,7 +124,7 @@ func (h *Handler) vaultRemovePeer(x exchange) error {
 	if id == "" {
 		return badRequest("server_id must name one server")
 	}
-	return done(x, h.pilot.Remove(x.Context(), raft.ServerID(id)))
+	return done(x, h.removeByHand(x, raft.ServerID(id)))
 }
 
 type vaultServer struct {

@@ -1,0 +1,187 @@
+package operator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot"
+)
+
+// History is what has happened to the cluster, as one server has it.
+type History struct {
+	// Events are in the order in which they happened, whatever their Times say.
+	Events []Event `json:"events"`
+	// Notices say why events may be missing, or may not outlast a restart.
+	Notices []string `json:"notices,omitempty"`
+}
+
+// An Event is one thing that happened. A text of more than 1 KiB is cut short.
+type Event struct {
+	// Time is by the clock of the Recorder, which is the leader of Term for most kinds.
+	Time     time.Time     `json:"time"`
+	Term     uint64        `json:"term"`
+	Recorder raft.ServerID `json:"recorder,omitempty"`
+	Kind     EventKind     `json:"kind"`
+	// Summary says what happened, and Reason why. They are for people, and their words may change.
+	Summary string `json:"summary"`
+	Reason  string `json:"reason,omitempty"`
+	// Servers are those that it concerns, the main one first, and at most 100.
+	Servers []raft.ServerID `json:"servers,omitempty"`
+
+	// Since is when a condition began, such as a hold. Ended marks the second of its two events.
+	Since time.Time `json:"since,omitzero"`
+	Ended bool      `json:"ended,omitempty"`
+
+	// Action is that of a step or a hold, and Rule that of a hold or of a refused request.
+	Action autopilot.Action   `json:"action,omitempty"`
+	Rule   autopilot.Rule     `json:"rule,omitempty"`
+	Risk   autopilot.RiskKind `json:"risk,omitempty"`
+
+	// Request is the route by which a change was asked for, and Caller what NameCaller was told.
+	Request string         `json:"request,omitempty"`
+	Caller  string         `json:"caller,omitempty"`
+	Changes []ConfigChange `json:"changes,omitempty"`
+}
+
+// A ConfigChange has the values of one key of the Config's JSON, as JSON. A value is empty if the key
+// is not set, or is an empty list.
+type ConfigChange struct {
+	Key string `json:"key"`
+	Old string `json:"old"`
+	New string `json:"new"`
+}
+
+// EventKind says what an Event is about. A later release may record further kinds.
+type EventKind string
+
+// The kinds of events. A server keeps the last 1,000 of each.
+const (
+	EventLeader  EventKind = "leader"
+	EventStep    EventKind = "step"
+	EventConfig  EventKind = "config"
+	EventRequest EventKind = "request" // a change by hand that left the Config as it was
+	EventGap     EventKind = "gap"     // something went unrecorded
+
+	// Conditions, which begin and end.
+
+	EventUnhealthy EventKind = "unhealthy"
+	EventHold      EventKind = "hold"
+	EventRisk      EventKind = "risk"
+	EventProblem   EventKind = "problem"   // State.Problem is set
+	EventNoLeader  EventKind = "no-leader" // as the Recorder sees it
+)
+
+// A HistoryFilter chooses events. Its zero value takes all.
+type HistoryFilter struct {
+	// Since leaves out the events with an earlier Time.
+	Since time.Time
+	// ID leaves out those that do not concern this server.
+	ID raft.ServerID
+	// Last leaves only so many, if it is not zero.
+	Last int
+}
+
+// History returns the copy of the server that it asks, which needs no leader.
+func (c Client) History(ctx context.Context, f HistoryFilter) (History, error) {
+	query := url.Values{}
+	if !f.Since.IsZero() {
+		query.Set("since", f.Since.Format(time.RFC3339Nano))
+	}
+	if f.ID != "" {
+		query.Set("id", string(f.ID))
+	}
+	if f.Last != 0 {
+		query.Set("last", strconv.Itoa(f.Last))
+	}
+	history, err := get[History](ctx, c, "history", query)
+	if lacksRoute(err) {
+		return history, fmt.Errorf("%w (Consul, Vault and servers of an earlier release keep no history)", err)
+	}
+	return history, err
+}
+
+func lacksRoute(err error) bool {
+	refusal := new(Error)
+	return errors.As(err, &refusal) && refusal.StatusCode == http.StatusNotFound
+}
+
+// history is a Handler's part that records events, copies them between servers and stores them. The
+// parts meet only in the log, so that none waits for another.
+type history struct {
+	pilot    *autopilot.Autopilot
+	log      *eventLog
+	recorder *recorder
+	configs  *configRecorder
+	copier   *copier
+	keeper   *keeper
+}
+
+func newHistory(pilot *autopilot.Autopilot, o Options, peers *http.Client) history {
+	log := newEventLog(o.ID)
+	return history{pilot, log, newRecorder(pilot, o.ID, log), newConfigRecorder(pilot, o.Store, log), newCopier(pilot, o, peers, log), newKeeper(o.History, log)}
+}
+
+func (h history) run(ctx context.Context) {
+	defer h.keeper.start()() // it stops last, to store the last events
+	var work sync.WaitGroup
+	defer work.Wait()
+	work.Go(func() { h.recorder.run(ctx) })
+	work.Go(func() { h.configs.run(ctx) })
+	defer h.copier.stop()
+	for s, err := range h.pilot.Subscribe(ctx) {
+		h.recorder.see(s, err)
+		h.configs.see(s, err)
+		h.copier.see(ctx, s, err)
+	}
+}
+
+func (h *Handler) routeHistory() {
+	h.handle("GET /v1/autopilot/history", refuseAPI, h.getHistory)
+	h.handle("GET /v1/autopilot/history/copy", refuseAPI, h.getHistoryCopy)
+}
+
+func (h *Handler) getHistory(x exchange) error {
+	f, err := historyFilterOf(x)
+	if err != nil {
+		return err
+	}
+	answer, id := History{Events: []Event{}}, clip(f.ID)
+	records := h.history.log.all()
+	for _, r := range records {
+		if !r.Time.Before(f.Since) && (id == "" || slices.Contains(r.Servers, id)) {
+			answer.Events = append(answer.Events, r.Event)
+		}
+	}
+	if f.Last > 0 && len(answer.Events) > f.Last {
+		answer.Events = answer.Events[len(answer.Events)-f.Last:]
+		f.Since = answer.Events[0].Time
+	}
+	answer.Notices = slices.Concat(dropNotices(records, f.Since), h.history.copier.notices(), h.history.keeper.notices())
+	return reply(x, http.StatusOK, answer)
+}
+
+func historyFilterOf(x exchange) (f HistoryFilter, err error) {
+	if err := checkRequest(x, []string{"since", "id", "last"}); err != nil {
+		return f, err
+	}
+	query := x.URL.Query()
+	if f.Since, err = time.Parse(time.RFC3339, query.Get("since")); err != nil && query.Has("since") {
+		return f, badRequest("since must be a time such as 2026-01-31T22:00:00Z, not %q", query.Get("since"))
+	}
+	if f.Last, err = strconv.Atoi(query.Get("last")); (err != nil || f.Last < 1) && query.Has("last") {
+		return f, badRequest("last must be a number of 1 or more, not %q", query.Get("last"))
+	}
+	if f.ID, err = idOf(x); err != nil && query.Has("id") {
+		return f, err
+	}
+	return f, nil
+}

@@ -1,0 +1,265 @@
+package operator_test
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/operator"
+)
+
+func TestHistoryTellsWhatHappenedAndWhy(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		t := n.t
+		n.List.Configure(func(c *autopilot.Config) { c.DeadServerThreshold = 20 * time.Second })
+		time.Sleep(time.Second)
+		began := time.Now()
+		n.kill("c")
+		time.Sleep(2 * time.Second)
+		n.List.SetStatus(autopilot.StatusFailed, "c")
+		time.Sleep(30 * time.Second)
+		n.Add(autopilot.Server{ID: "d"})
+		n.serve("d")
+		n.WaitForVoters(time.Minute, "a", "b", "d")
+		time.Sleep(6 * time.Second)
+
+		events := n.events("a", began, operator.EventUnhealthy, operator.EventHold, operator.EventStep)
+		assert.Regexp(t, `(?s)^c is unhealthy \| it has not replied.*`+
+			`remove c is held by min-quorum \| 2 voters would remain.*`+
+			`add d at \S+ \| .*promote d \| .*remove c \| it has failed.*c is no longer a member \| after \d+s\n`, story(events))
+		assert.Contains(t, summaries(events), "remove c is no longer held by min-quorum")
+		assert.NotContains(t, summaries(events), "d is unhealthy", "a new server needs a moment")
+		for _, e := range events {
+			if e.Kind == operator.EventHold && !e.Ended {
+				assert.GreaterOrEqual(t, e.Time.Sub(e.Since), 5*time.Second, e.Summary)
+			}
+		}
+		for _, id := range []raft.ServerID{"b", "d"} {
+			assert.Equal(t, n.history("a", operator.HistoryFilter{}), n.history(id, operator.HistoryFilter{}), id)
+		}
+
+		assert.Regexp(t, `^the risk no-tolerance begins \| .+\nthe risk no-tolerance ends \| after \d+s\n$`, story(n.events("b", began, operator.EventRisk)))
+
+		ofD := n.history("b", operator.HistoryFilter{ID: "d"}).Events
+		assert.Contains(t, summaries(ofD), "promote d")
+		assert.NotContains(t, summaries(ofD), "remove c")
+		assert.Equal(t, ofD[len(ofD)-2:], n.history("b", operator.HistoryFilter{ID: "d", Last: 2}).Events)
+		assert.Empty(t, n.events("b", time.Now()))
+
+		saves := func() (count int) { n.disk("a").locked(func() { count = n.disks["a"].saves }); return count }
+		before := saves()
+		time.Sleep(time.Minute)
+		assert.Equal(t, before, saves(), "an idle cluster writes nothing")
+	})
+}
+
+func TestHistoryHasATransferBeforeTheLeaderThatItMade(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		began := time.Now()
+		require.Equal(n.t, http.StatusNoContent, n.ask("c", "ann", "POST /v1/autopilot/transfer?id=b", ""))
+		time.Sleep(time.Second)
+		n.kill("a")
+		events := n.events("c", began, operator.EventRequest, operator.EventStep, operator.EventLeader)
+		require.Equal(n.t, []string{"request: transfer b", "transfer b", "b leads, after a"}, summaries(events))
+		assert.Equal(n.t, "ann", events[0].Caller)
+		assert.Equal(n.t, raft.ServerID("a"), events[1].Recorder)
+		assert.Less(n.t, events[1].Term, events[2].Term)
+		assert.Contains(n.t, events[2].Reason, "the voters are a, b, c")
+	})
+}
+
+func TestHistoryHasEveryChangeOfConfig(t *testing.T) {
+	overNight(t, five, func(n *night) {
+		t, began := n.t, time.Now()
+		n.ask("b", "ann", "PATCH /v1/autopilot/config", "{stale_grace: 1m, stall_threshold: 8s}")
+		n.ask("a", "bob", "POST /v1/autopilot/drain?id=e", "")
+		n.ask("c", "cy", "PUT /v1/sys/storage/raft/autopilot/configuration", `{"min_quorum": 4, "dr_operation_token": "`+token+`"}`)
+		n.List.Configure(func(c *autopilot.Config) { c.Paused = true })
+		time.Sleep(time.Second)
+		n.List.Configure(func(c *autopilot.Config) { c.MaxTrailingLogs = 9 }) // which no State has yet at the next request
+		n.ask("a", "has-"+token, "PUT /v1/operator/autopilot/configuration?token="+token, `{"CleanupDeadServers": true, "MinQuorum": 4, "MaxTrailingLogs": 7}`)
+
+		events := n.events("d", began, operator.EventConfig, operator.EventRequest)
+		assert.Equal(t, `stale_grace: "30s" → "1m0s"; stall_threshold: none → "8s" | asked by ann with PATCH /v1/autopilot/config
+drained: none → ["e"] | asked by bob with POST /v1/autopilot/drain
+min_quorum: 3 → 4 | asked by cy with PUT /v1/sys/storage/raft/autopilot/configuration
+paused: false → true | no request was seen to make this change
+max_trailing_logs: 250 → 9 | no request was seen to make this change
+max_trailing_logs: 9 → 7 | asked by has-(token) with PUT /v1/operator/autopilot/configuration
+`, story(events))
+		assert.Equal(t, []operator.ConfigChange{{Key: "min_quorum", Old: "3", New: "4"}}, events[2].Changes)
+		assert.Contains(t, n.history("d", operator.HistoryFilter{ID: "e"}).Events, events[1])
+		assert.Contains(t, n.disk("d").text(), "max_trailing_logs")
+		assert.NotContains(t, n.disk("d").text(), token)
+
+		// A new leader repeats none, and finds one that was made while nobody led.
+		began = time.Now()
+		n.lead("b")
+		assert.Empty(t, n.events("d", began, operator.EventConfig))
+		n.kill("b")
+		n.List.Configure(func(c *autopilot.Config) { c.Drained = nil })
+		time.Sleep(10 * time.Second)
+		assert.Equal(t, []string{`drained: ["e"] → none`}, summaries(n.events("d", began, operator.EventConfig)))
+	})
+}
+
+func TestHistoryHasRequestsByHandAndTheirRefusals(t *testing.T) {
+	overNight(t, five, func(n *night) {
+		t, began := n.t, time.Now()
+		require.Equal(t, http.StatusOK, n.ask("b", "ann", "DELETE /v1/operator/raft/peer?address="+string(n.Node("e").Address), ""))
+		require.Equal(t, http.StatusNoContent, n.ask("b", "", "POST /v1/sys/storage/raft/remove-peer", `{"server_id": "d"}`))
+		for range 3 {
+			require.Equal(t, http.StatusConflict, n.ask("b", "bob", "POST /v1/autopilot/remove?id=c", ""))
+		}
+		require.Equal(t, http.StatusNoContent, n.ask("b", "bob", "POST /v1/autopilot/resume", ""))
+		require.Equal(t, http.StatusNotFound, n.ask("b", "bob", "POST /v1/autopilot/remove?id=x", ""))
+		require.Equal(t, http.StatusBadRequest, n.ask("b", "bob", "PATCH /v1/autopilot/config", "min_quorum: 0"))
+		require.Error(t, operator.Client{URL: "http://a", Token: "wrong", HTTP: &http.Client{Transport: n}}.Pause(t.Context()))
+
+		assert.Regexp(t, `^request: remove e \| asked by ann with DELETE /v1/operator/raft/peer
+remove e \| .*
+request: remove d \| asked with POST /v1/sys/storage/raft/remove-peer
+remove d \| .*
+request: remove c \(refused\) \| asked by bob with POST /v1/autopilot/remove: 2 voters would remain.*
+request: resume \| asked by bob with POST /v1/autopilot/resume
+$`, story(n.events("c", began, operator.EventRequest, operator.EventStep, operator.EventConfig)))
+	})
+}
+
+func TestHistoryHasReservationsAndTheirEnds(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		time.Sleep(15 * time.Second) // until all are stable
+		require.Equal(n.t, http.StatusOK, n.ask("b", "ann", "POST /v1/autopilot/reserve?id=c&for=5s", ""))
+		require.Equal(n.t, http.StatusConflict, n.ask("b", "bob", "POST /v1/autopilot/reserve?id=b", ""))
+		time.Sleep(10 * time.Second)
+		require.Equal(n.t, http.StatusNoContent, n.ask("b", "cy", "POST /v1/autopilot/retire?id=c", ""))
+		assert.Regexp(n.t, `^reserved: none → \[.*"c".*\] \| asked by ann with POST /v1/autopilot/reserve
+reserved: \[.*"c".*\] → none \| the reservation has expired.*
+retired: none → \["c"\] \| asked by cy `, story(slices.DeleteFunc(n.history("b", operator.HistoryFilter{ID: "c"}).Events, func(e operator.Event) bool { return e.Kind != operator.EventConfig })))
+		assert.Contains(n.t, story(n.events("c", ever)), "request: reserve b (refused) | asked by bob")
+	})
+}
+
+func TestANewLeaderGoesOnFromTheHistory(t *testing.T) {
+	overNight(t, five, func(n *night) {
+		began := time.Now()
+		n.kill("e")
+		time.Sleep(2 * time.Second)
+		n.lead("b")
+		time.Sleep(10 * time.Second)
+		assert.Equal(n.t, []string{"e is unhealthy"}, summaries(n.events("c", began, operator.EventUnhealthy)))
+
+		n.kill("b")
+		n.restart("e")
+		time.Sleep(20 * time.Second)
+		assert.ElementsMatch(n.t, []string{"e is unhealthy", "b is unhealthy", "e is healthy"}, summaries(n.events("e", began, operator.EventUnhealthy)))
+	})
+}
+
+func TestALeaderFetchesWhatOnlyAFollowerHas(t *testing.T) {
+	overNight(t, five, func(n *night) {
+		n.kill("b", "c")
+		n.ask("a", "ann", "POST /v1/autopilot/pause", "")
+		time.Sleep(time.Second)
+		n.kill("a", "d")
+		n.answer(http.NotFound, "e")
+		n.restart("b", "c")
+		n.Wait(time.Minute, func(autopilot.State) bool { return true })
+		n.lead("b")
+		assert.NotContains(n.t, story(n.events("b", ever)), "ann")
+
+		n.answer(nil, "e")
+		assert.Contains(n.t, story(n.events("c", ever)), "paused: false → true | asked by ann")
+	})
+}
+
+func TestHistoryIsReadWithoutAQuorumAndAfterEveryServerRestarts(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		t := n.t
+		n.ask("a", "ann", "POST /v1/autopilot/pause", "")
+		before := n.events("c", ever)
+		n.kill("a", "b")
+		time.Sleep(10 * time.Second)
+		assert.Equal(t, append(summaries(before), "c knows of no leader"), summaries(n.events("c", ever)))
+		assert.Contains(t, n.notices("c"), "knows of no leader")
+
+		n.kill("c")
+		n.restart("b")
+		assert.Equal(t, before, n.events("b", ever))
+		n.restart("a", "c")
+		time.Sleep(15 * time.Second)
+		after := n.events("a", ever)
+		assert.Equal(t, before, after[:len(before)])
+		assert.Contains(t, summaries(after), "c knows of no leader")
+		assert.Equal(t, 1, strings.Count(story(after), "first recorded"))
+		assert.Empty(t, n.notices("a"))
+	})
+}
+
+func TestOnlyNewsIsCopied(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		for range 25 {
+			n.ask("a", "ann", "POST /v1/autopilot/pause", "")
+			n.ask("a", "ann", "POST /v1/autopilot/resume", "")
+		}
+		time.Sleep(time.Second)
+		copied := func() int { n.mu.Lock(); defer n.mu.Unlock(); return n.copied }
+		before := copied()
+		n.kill("c")
+		n.restart("c")
+		n.lead("b")
+		assert.Less(n.t, copied()-before, len(n.disk("a").text()))
+		assert.Contains(n.t, summaries(n.events("c", ever)), "b leads, after a")
+	})
+}
+
+func TestALeaderThatKeepsNoHistoryLeavesAGap(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		n.hosts["b"].stop()
+		n.answer(http.NotFound, "b")
+		began := time.Now()
+		n.lead("b")
+		time.Sleep(20 * time.Second)
+		assert.Equal(n.t, []string{"transfer b", "b leads, and keeps no history"}, summaries(n.events("a", began))[:2])
+		assert.LessOrEqual(n.t, len(n.events("a", began, operator.EventGap)), 2, "one from each voter")
+		assert.Contains(n.t, n.notices("c"), "cannot copy from the leader b")
+
+		_, err := operator.Client{URL: "http://b", HTTP: &http.Client{Transport: n}}.History(n.t.Context(), operator.HistoryFilter{})
+		assert.ErrorContains(n.t, err, "an earlier release")
+	})
+}
+
+func TestAnotherClustersHistoryIsNotCopied(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		from := func(identity string) http.HandlerFunc {
+			return func(w http.ResponseWriter, _ *http.Request) {
+				time.Sleep(time.Second)
+				_, _ = w.Write([]byte(`{"cursor": "1", "identity": "` + identity + `", "records": ["{\"kind\":\"later\",\"summary\":\"theirs\",\"more\":1}"]}`))
+			}
+		}
+		n.answer(from("other"), "c")
+		assert.NotContains(n.t, summaries(n.events("a", ever)), "theirs")
+
+		n.answer(from(n.Node("a").Autopilot.Standing().Identity), "c")
+		assert.Contains(n.t, summaries(n.events("b", ever)), "theirs")
+		assert.Contains(n.t, n.disk("b").text(), `"more":1`, "what a later release records is kept whole")
+	})
+}
+
+func TestHistoryRefusesBadParameters(t *testing.T) {
+	overNight(t, three[:1], func(n *night) {
+		for _, query := range []string{"since=yesterday", "since=", "last=0", "last=x", "id=", "id=a&id=b", "server=a"} {
+			assert.Equal(n.t, http.StatusBadRequest, n.ask("a", "", "GET /v1/autopilot/history?"+query, ""), query)
+		}
+		for _, route := range []string{"history", "history/copy"} {
+			assert.Equal(n.t, http.StatusMethodNotAllowed, n.ask("a", "", "POST /v1/autopilot/"+route, ""))
+		}
+	})
+}
