@@ -2,31 +2,18 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
-	"net/http"
+	"io"
 	"strings"
-	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
-	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/operator"
 )
-
-// waitFlags let a command wait, and bound that.
-type waitFlags struct {
-	Wait    bool          `help:"Wait until it is so."`
-	Timeout time.Duration `default:"10m" help:"How long to wait."`
-}
-
-// transient reports whether asking again may help: the cluster is between leaders, or the server is restarting.
-func transient(err error) bool {
-	refusal := new(operator.Error)
-	return !errors.As(err, &refusal) || refusal.StatusCode >= http.StatusInternalServerError
-}
 
 type checkCommand struct {
 	Stop []raft.ServerID `required:"" placeholder:"ID" help:"The servers to stop."`
@@ -38,51 +25,29 @@ func (c checkCommand) Run(e *env, client *source) error {
 	if len(c.Stop) == 0 {
 		return errors.New("--stop names no server")
 	}
-	waiting, cancel := context.WithTimeout(e.ctx, c.Timeout)
-	defer cancel()
-	for said := ""; ; {
-		v, err := client.SafeToStop(e.ctx, trimmed(c.Stop)...)
-		if refusal := new(operator.Error); errors.As(err, &refusal) && transient(err) {
-			v.Reason, err = err.Error(), nil // without a leader nothing is safe
-		}
-		if !v.Safe && c.Wait && transient(err) && signal.Sleep(waiting, 250*time.Millisecond) {
-			if err != nil {
-				v.Reason = err.Error()
-			}
-			if v.Reason != said && !c.JSON {
-				said = v.Reason
-				_ = e.say("waiting: %s", v.Reason) // the verdict's line reports any error
-			}
-			continue
-		}
-		if err != nil {
-			return err
-		}
-		return c.tell(e, v, client.caveats())
+	progress := *e
+	if c.JSON {
+		progress.out = io.Discard
 	}
-}
-
-func (c checkCommand) tell(e *env, v operator.Verdict, notes caveats) (err error) {
-	switch {
-	case c.JSON:
+	a, err := c.await(&progress, func(ctx context.Context) (answer, error) {
+		v, err := client.SafeToStop(ctx, trimmed(c.Stop)...)
+		return answer{v.Safe, v.Reason}, err
+	})
+	if err != nil {
+		return err
+	}
+	verdict, notes := progress.conclude(a, "safe", "not safe"), client.caveats()
+	if c.JSON {
 		err = writeJSON(e.out, struct {
 			operator.Verdict
 			caveats
-		}{v, notes})
-	case v.Safe:
-		err = e.say("safe: %s", v.Reason)
-	default:
-		err = e.say("not safe: %s", v.Reason)
-	}
-	if err == nil && !c.JSON && notes.Source != "" {
+		}{operator.Verdict{Safe: a.yes, Reason: a.reason}, notes})
+	} else if notes.Source != "" {
 		w := bytes.NewBufferString("\n")
 		notes.write(w)
 		err = e.show(w)
 	}
-	if err == nil && !v.Safe {
-		return errNo
-	}
-	return err
+	return cmp.Or(err, verdict)
 }
 
 type forecastCommand struct {

@@ -1,12 +1,14 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
@@ -28,6 +30,7 @@ func (c configGet) Run(e *env, client *source) error {
 	if c.JSON {
 		return writeJSON(e.out, stored)
 	}
+	stored.Config.Reserved = nil // no setting, and no file takes it
 	var settings map[string]json.RawMessage
 	data, err := json.Marshal(stored.Config)
 	if err == nil {
@@ -54,13 +57,30 @@ func (c configSet) Run(e *env, client operator.Client) error {
 	if err == nil {
 		stored.Config, err = edited(stored.Config, c.Settings)
 	}
-	if err == nil {
-		err = client.SetConfig(e.ctx, stored)
-	}
 	if err != nil {
 		return err
 	}
-	return e.say("set %s", strings.Join(c.Settings, " "))
+	risks := newRisks(e.ctx, client, stored.Config)
+	if err := client.SetConfig(e.ctx, stored); err != nil {
+		return err
+	}
+	for _, r := range risks {
+		err = errors.Join(err, e.warn("%s: %s", r.Kind, r.Reason))
+	}
+	return errors.Join(err, e.say("set %s", strings.Join(c.Settings, " ")))
+}
+
+// newRisks returns the risks that the cluster would end up with under a Config, and would not under its own.
+// A forecast that fails or is slow must not keep an operator from changing a setting.
+func newRisks(ctx context.Context, client operator.Client, c autopilot.Config) []autopilot.Risk {
+	ctx, cancel := context.WithTimeout(ctx, 3*time.Second)
+	defer cancel()
+	with, err := client.Forecast(ctx, autopilot.WhatIf{Config: &c})
+	if err != nil || len(with.End.Risks) == 0 {
+		return nil
+	}
+	without, _ := client.Forecast(ctx, autopilot.WhatIf{}) // then all count as new
+	return slices.DeleteFunc(with.End.Risks, func(r autopilot.Risk) bool { return slices.Contains(without.End.Risks, r) })
 }
 
 // edited returns a Config with some settings changed.
@@ -73,7 +93,10 @@ func edited(c autopilot.Config, settings []string) (autopilot.Config, error) {
 		}
 		key = strings.ReplaceAll(key, "-", "_")
 		field, _ := json.Marshal(map[string]string{key: value}) // strings always marshal
-		if strings.EqualFold(key, "drained") {
+		if strings.EqualFold(key, "reserved") {
+			return c, errors.New("reserved is no setting; use autopilot reserve and release")
+		}
+		if strings.EqualFold(key, "drained") || strings.EqualFold(key, "retired") {
 			field, _ = json.Marshal(map[string][]string{key: splitIDs(value)})
 		}
 		fields = append(fields, string(field[1:len(field)-1]))

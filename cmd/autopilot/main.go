@@ -25,6 +25,7 @@ type cli struct {
 	Status   statusCommand   `cmd:"" group:"Look" help:"Show the servers, what is held, and the last steps."`
 	Why      whyCommand      `cmd:"" group:"Look" help:"Explain one server: its health, its vote, and what will become of it."`
 	Check    checkCommand    `cmd:"" group:"Look" help:"Exit with 0 if it is safe to stop some servers now, and with 2 if not."`
+	Wait     waitCommand     `cmd:"" group:"Look" help:"Wait until every member is stable and no step is due; exit with 2 if that takes too long."`
 	Forecast forecastCommand `cmd:"" group:"Look" help:"Tell what will happen, or would if servers stopped or settings changed."`
 	Export   exportCommand   `cmd:"" group:"Look" help:"Print the cluster as a cluster file for plan."`
 	Plan     planCommand     `cmd:"" group:"Look" help:"Tell what will happen to the cluster in a file, and when."`
@@ -32,8 +33,12 @@ type cli struct {
 	Recover  recoverCommand  `cmd:"" group:"Look" help:"After a lost quorum, tell which survivor to keep, and how. It changes nothing."`
 
 	Config   configCommand   `cmd:"" group:"Steer" help:"Read or change the Config."`
+	Reserve  reserveCommand  `cmd:"" group:"Steer" help:"Set a server aside to be stopped: exit with 0 if the cluster can spare it, and with 2 if not."`
+	Release  releaseCommand  `cmd:"" group:"Steer" help:"End a reservation."`
 	Drain    drainCommand    `cmd:"" group:"Steer" help:"Have a server hand over leadership and, if it can be spared, its vote."`
 	Undrain  undrainCommand  `cmd:"" group:"Steer" help:"End a drain."`
+	Retire   retireCommand   `cmd:"" group:"Steer" help:"Drain a server, remove it and keep it out."`
+	Unretire unretireCommand `cmd:"" group:"Steer" help:"Undo a retirement."`
 	Remove   removeCommand   `cmd:"" group:"Steer" help:"Remove a server now, if the guard allows."`
 	Transfer transferCommand `cmd:"" group:"Steer" help:"Move leadership."`
 	Pause    pauseCommand    `cmd:"" group:"Steer" help:"Have the autopilot observe and change nothing."`
@@ -47,8 +52,15 @@ type env struct {
 	ctx      context.Context
 	in       io.Reader
 	out      io.Writer
+	warnings io.Writer
 	terminal bool
 	colour   bool
+}
+
+// warn prints one line, apart from what a script reads.
+func (e *env) warn(format string, args ...any) error {
+	_, err := fmt.Fprintln(e.warnings, "warning:", plain(fmt.Sprintf(format, args...)))
+	return err
 }
 
 // open opens a file, or standard input for "-", and returns what to call it in an error.
@@ -68,7 +80,7 @@ func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 // run returns the exit status.
 func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	var c cli
-	e, helped := &env{ctx: context.Background(), in: stdin, out: stdout}, false
+	e, helped := &env{ctx: context.Background(), in: stdin, out: stdout, warnings: stderr}, false
 	if f, ok := stdout.(*os.File); ok && isatty.IsTerminal(f.Fd()) && os.Getenv("TERM") != "dumb" {
 		e.terminal, e.colour = true, os.Getenv("NO_COLOR") == ""
 	}

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 	"time"
 
@@ -119,6 +118,7 @@ type planJSON struct {
 	Zones                      []autopilot.Zone                     `json:"zones,omitempty"`
 	Upgrade                    autopilot.Upgrade                    `json:"upgrade"`
 	Warnings                   map[raft.ServerID]string             `json:"warnings,omitempty"`
+	Risks                      []autopilot.Risk                     `json:"risks,omitempty"`
 	caveats
 }
 
@@ -139,11 +139,10 @@ type holdJSON struct {
 
 func writePlanJSON(w io.Writer, o autopilot.Outlook, notes caveats) error {
 	end := o.End
-	notes.Notes = append(notes.Notes, unusedTags(end)...)
 	p := planJSON{
 		Steps: []stepJSON{}, Held: []holdJSON{}, Leader: end.Leader,
 		Voters: end.With(autopilot.Voter), NonVoters: end.With(autopilot.NonVoter), FailureTolerance: end.FailureTolerance,
-		OptimisticFailureTolerance: end.OptimisticFailureTolerance, Zones: end.Zones, Upgrade: end.Upgrade,
+		OptimisticFailureTolerance: end.OptimisticFailureTolerance, Zones: end.Zones, Upgrade: end.Upgrade, Risks: end.Risks,
 		NodeTypes: map[raft.ServerID]autopilot.NodeType{}, Warnings: map[raft.ServerID]string{}, caveats: notes,
 	}
 	for _, s := range end.Servers {
@@ -201,6 +200,7 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 	writeSection(w, "Not healthy", unhealthy)
 	writeSection(w, "Warnings", warnings)
 	writeSection(w, "In the end", summary(end))
+	writeRisks(w, "Risks in the end", end.Risks)
 }
 
 func summary(s autopilot.State) [][]string {
@@ -217,24 +217,10 @@ func summary(s autopilot.State) [][]string {
 	for _, z := range s.Zones {
 		rows = append(rows, []string{"zone " + z.Name, fmt.Sprintf("%s; can lose %d", describe(s, z.Servers), z.FailureTolerance)})
 	}
-	for _, note := range unusedTags(s) {
-		rows = append(rows, []string{"warning", note})
-	}
 	if u := s.Upgrade; u.Reason != "" {
 		rows = append(rows, []string{strings.TrimSpace("upgrade " + u.TargetVersion), fmt.Sprintf("%s: %s", u.Status, u.Reason)})
 	}
 	return rows
-}
-
-// unusedTags points out a setting that names a tag which no server has, as a misspelt one does nothing.
-func unusedTags(s autopilot.State) (notes []string) {
-	for _, setting := range [][2]string{{"zone_tag", s.Config.ZoneTag}, {"version_tag", s.Config.VersionTag}} {
-		has := func(srv autopilot.ServerState) bool { return srv.Tags[setting[1]] != "" }
-		if setting[1] != "" && !slices.ContainsFunc(s.Servers, has) {
-			notes = append(notes, fmt.Sprintf("%s is %q, and no server has that tag", setting[0], setting[1]))
-		}
-	}
-	return notes
 }
 
 // describe lists servers, with what sets any of them apart.
@@ -246,8 +232,8 @@ func describe(s autopilot.State, ids []raft.ServerID) string {
 		if srv.NodeType == autopilot.TypeReadReplica || srv.NodeType == autopilot.TypeZoneExtraVoter {
 			names[i] += fmt.Sprintf(" (%s)", srv.NodeType)
 		}
-		if srv.Draining {
-			names[i] += " (draining)"
+		for _, mark := range marks(srv) {
+			names[i] += fmt.Sprintf(" (%s)", mark)
 		}
 		switch {
 		case srv.DiskHung:

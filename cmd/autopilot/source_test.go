@@ -22,7 +22,7 @@ func TestPlanReadsWhatVaultPrints(t *testing.T) {
 
 func TestPlanPointsOutATagThatNoServerHas(t *testing.T) {
 	const file = "{config: {redundancy_zone_tag: AZ}, leader: a, servers: [{id: a, tags: {az: east}}]}"
-	assert.Contains(t, invoke(file, "plan", "-").stdout, `zone_tag is "AZ", and no server has that tag`)
+	assert.Contains(t, invoke(file, "plan", "-").stdout, `ZoneTag is "AZ", and no server has that tag`)
 	assert.Contains(t, invoke(file, "plan", "-", "--json").stdout, "no server has that tag")
 	assert.NotContains(t, invoke(file, "plan", "-", "--set", "redundancy_zone_tag=az").stdout, "no server has that tag")
 }

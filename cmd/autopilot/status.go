@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -67,7 +68,8 @@ func (c statusCommand) show(e *env, status operator.Status, notes caveats) error
 }
 
 func writeState(w *bytes.Buffer, s autopilot.State) {
-	writeSection(w, health(s.Healthy), append(obstacles(s), summary(s)...))
+	writeRisks(w, "Risks", s.Risks)
+	writeSection(w, health(s.Healthy), slices.Concat(obstacles(s), summary(s), maintenance(s)))
 	rows := [][]string{{"ID", "ADDRESS", "ROLE", "ZONE", "VERSION", "LAG", "HEARD", "HEALTH"}}
 	for _, srv := range s.Servers {
 		rows = append(rows, []string{
@@ -79,6 +81,49 @@ func writeState(w *bytes.Buffer, s autopilot.State) {
 	writeStrangers(w, s.Strangers)
 	writeHolds(w, s, s.Holds)
 	writeSteps(w, s, s.Steps[max(0, len(s.Steps)-5):])
+}
+
+func writeRisks(w *bytes.Buffer, title string, risks []autopilot.Risk) {
+	var rows [][]string
+	for _, r := range risks {
+		rows = append(rows, []string{string(r.Kind), r.Reason})
+	}
+	writeSection(w, "! "+title, rows)
+}
+
+// maintenance has the reservations, and the retired servers, of which the table may show none.
+func maintenance(s autopilot.State) (rows [][]string) {
+	for _, srv := range s.Servers {
+		if srv.Reserved {
+			rows = append(rows, []string{"reserved", fmt.Sprintf("%s, %s", srv.ID, reservation(s, srv.ID))})
+		}
+	}
+	if len(s.Config.Retired) > 0 {
+		rows = append(rows, []string{"retired", listIDs(s.Config.Retired)})
+	}
+	return rows
+}
+
+func reservation(s autopilot.State, id raft.ServerID) (text string) {
+	for _, r := range s.Config.Reserved {
+		if r.ID == id {
+			text = fmt.Sprintf("for another %s, by %s", brief(r.Until.Sub(s.Time)), cmp.Or(r.Holder, "a caller that gave no name"))
+		}
+	}
+	return text
+}
+
+// marks has what operators have asked of a server.
+func marks(srv autopilot.ServerState) (all []string) {
+	if srv.Retired {
+		all = append(all, "retired")
+	} else if srv.Draining {
+		all = append(all, "draining")
+	}
+	if srv.Reserved {
+		all = append(all, "reserved")
+	}
+	return all
 }
 
 // obstacles has what keeps the autopilot from changing anything.
@@ -112,10 +157,7 @@ func role(s autopilot.State, srv autopilot.ServerState) string {
 	case srv.NodeType != autopilot.TypeVoter && (srv.Eligible || srv.Suffrage == autopilot.NonVoter):
 		role = string(srv.NodeType)
 	}
-	if srv.Draining {
-		role += ", draining"
-	}
-	return role
+	return strings.Join(append([]string{role}, marks(srv)...), ", ")
 }
 
 func heard(s autopilot.State, srv autopilot.ServerState) string {
@@ -190,7 +232,9 @@ func (c whyCommand) Run(e *env, client *source) error {
 	other := func(step autopilot.Step) bool { return step.ID != c.ID }
 	steps := slices.DeleteFunc(slices.Clone(s.Steps), other)
 	srv, known := s.Server(c.ID)
-	if !known && len(steps) > 0 {
+	if !known && slices.Contains(s.Config.Retired, c.ID) {
+		return fmt.Errorf("%q is gone, and is kept out as it is retired", c.ID)
+	} else if !known && len(steps) > 0 {
 		last := steps[len(steps)-1]
 		return fmt.Errorf("%q is gone; its last step was %s, %s ago, as %s", c.ID, last.Action, brief(s.Time.Sub(last.Time)), last.Reason)
 	} else if !known {
@@ -201,7 +245,7 @@ func (c whyCommand) Run(e *env, client *source) error {
 		return err
 	}
 	outlook.Steps = slices.DeleteFunc(outlook.Steps, other)
-	x := explanation{srv, vote(s, srv), s.Holds, steps, outlook.Steps, client.caveats()}
+	x := explanation{srv, vote(s, outlook, srv), s.Holds, steps, outlook.Steps, client.caveats()}
 	if x.Source != "" { // it tells of no holds, so these are the ones that our rules would be left with
 		if x.Holds = outlook.End.Holds; srv.Suffrage == autopilot.NonVoter && srv.Stable && srv.Eligible {
 			x.Vote = fmt.Sprintf("none, and %s does not tell why", x.Source)
@@ -222,6 +266,9 @@ func (c whyCommand) Run(e *env, client *source) error {
 	if !srv.UnresponsiveSince.IsZero() {
 		facts = append(facts, []string{"unresponsive for", brief(s.Time.Sub(srv.UnresponsiveSince))})
 	}
+	if srv.Reserved {
+		facts = append(facts, []string{"reserved", reservation(s, srv.ID)})
+	}
 	if srv.Unproven {
 		facts = append(facts, []string{"proof", "it has yet to store the leader's latest, which a majority has"})
 	}
@@ -241,10 +288,12 @@ func (c whyCommand) Run(e *env, client *source) error {
 }
 
 // vote says why a server has a vote, or has none.
-func vote(s autopilot.State, srv autopilot.ServerState) string {
+func vote(s autopilot.State, outlook autopilot.Outlook, srv autopilot.ServerState) string {
 	switch {
+	case srv.Suffrage == autopilot.Voter && srv.Retired:
+		return "it votes, and is to be removed: " + retireProgress(s, srv.ID).reason
 	case srv.Suffrage == autopilot.Voter && srv.Draining:
-		return "it keeps its vote until another server can replace it, or MinQuorum can spare it"
+		return "it is draining: " + drainProgress(s, outlook, srv.ID).reason
 	case srv.Suffrage == autopilot.Voter:
 		return "it votes"
 	case srv.Suffrage == autopilot.NonMember:
@@ -252,7 +301,9 @@ func vote(s autopilot.State, srv autopilot.ServerState) string {
 	case !srv.Eligible:
 		return fmt.Sprintf("none: its node type, %s, may not vote", srv.NodeType)
 	case srv.Draining:
-		return "none: it is draining"
+		return "none: it is " + marks(srv)[0]
+	case srv.Reserved:
+		return "none: it is reserved"
 	case !srv.Stable:
 		return "none: it is not stable"
 	case slices.ContainsFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID == srv.ID && h.Action == autopilot.ActionPromote }):
