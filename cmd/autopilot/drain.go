@@ -33,14 +33,14 @@ func (c drainCommand) Run(e *env, client operator.Client) error {
 // drainProgress is yes when the server does not lead, and has lost its vote or will keep it.
 func drainProgress(s autopilot.State, outlook autopilot.Outlook, id raft.ServerID) answer {
 	srv, _ := s.Server(id)
-	demotion := func(step autopilot.Step) bool { return step.ID == id && step.Action == autopilot.ActionDemote }
+	end, _ := outlook.End.Server(id)
 	held := slices.IndexFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID == id && h.Action != autopilot.ActionRemove })
 	switch {
 	case srv.Suffrage != autopilot.Voter:
 		return answer{true, fmt.Sprintf("%s neither leads nor votes", id)}
 	case !srv.Draining:
 		return no("the leader does not have it as draining")
-	case s.Leader != id && held < 0 && !slices.ContainsFunc(outlook.Steps, demotion):
+	case s.Leader != id && held < 0 && end.Suffrage == autopilot.Voter:
 		return answer{true, fmt.Sprintf("%s does not lead, and keeps its vote: %s", id, whyVoteIsKept(s.Config))}
 	default:
 		return obstacle(s, id, held, "gives up its vote when its successor has one")
