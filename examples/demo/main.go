@@ -29,25 +29,22 @@ func main() {
 	flag.Parse()
 	p := new(program.TB)
 	defer p.Close()
-	c := demo(p, os.Stdout)
+	api := demo(p, os.Stdout)
 	if *stay {
 		ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 		defer stop()
-		serve(p, os.Stdout, c)
+		invite(os.Stdout, api)
 		<-ctx.Done()
 	}
 }
 
-// serve returns the address of the operator API.
-func serve(t cluster.TB, out io.Writer, c *cluster.Cluster) string {
-	token := rand.Text()
-	address := served.Serve(t, c, operator.Options{Authorize: operator.TokenForChanges(token)}).Of("a").URL
+func invite(out io.Writer, api operator.Client) {
 	_, _ = fmt.Fprintf(out, "\nThe status page is at %s/ui until you press Ctrl-C. For the command line:\n\n"+
-		"  export AUTOPILOT_ADDR=%[1]s AUTOPILOT_TOKEN=%s\n  go run ./cmd/autopilot why e\n", address, token)
-	return address
+		"  export AUTOPILOT_ADDR=%[1]s AUTOPILOT_TOKEN=%s\n  go run ./cmd/autopilot why e\n  go run ./cmd/autopilot history\n", api.URL, api.Token)
 }
 
-func demo(t cluster.TB, out io.Writer) *cluster.Cluster {
+// demo returns a client of the cluster's operator API.
+func demo(t cluster.TB, out io.Writer) operator.Client {
 	n := &narrator{t: t, out: out, start: time.Now()}
 	n.say("Server a starts alone. The waits are cut to a second or two, and MinQuorum is 3.")
 	c := cluster.Start(t, cluster.Options{
@@ -58,20 +55,22 @@ func demo(t cluster.TB, out io.Writer) *cluster.Cluster {
 		},
 	})
 	n.pilot = c.Leader().Autopilot
+	token := rand.Text()
+	api := served.Serve(t, c, operator.Options{Authorize: operator.TokenForChanges(token)}) // from the start, for the history
 	n.until(voters("a"))
 
 	n.say("Servers b and c are listed.")
-	c.Add(autopilot.Server{ID: "b"})
-	c.Add(autopilot.Server{ID: "c"})
+	api.Start(c.Add(autopilot.Server{ID: "b"}))
+	api.Start(c.Add(autopilot.Server{ID: "c"}))
 	n.until(voters("a", "b", "c"))
 
 	n.say("Server c is killed, and d is listed to replace it.")
 	c.Kill("c")
-	c.Add(autopilot.Server{ID: "d"})
+	api.Start(c.Add(autopilot.Server{ID: "d"}))
 	n.until(voters("a", "b", "d"))
 
 	n.say("Server e is listed too.")
-	c.Add(autopilot.Server{ID: "e"})
+	api.Start(c.Add(autopilot.Server{ID: "e"}))
 	n.until(voters("a", "b", "d", "e"))
 
 	n.say("The list loses b, which is still running.")
@@ -89,7 +88,7 @@ func demo(t cluster.TB, out io.Writer) *cluster.Cluster {
 		t.Fatalf("raft has the members %v, and a write gave the error %v", members, err)
 	}
 	n.say("Raft has kept its three voters, and still takes writes.")
-	return c
+	return operator.Client{URL: api.Of("a").URL, Token: token}
 }
 
 // voters is the condition that these servers vote, and that there are no others.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -15,13 +16,18 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func TestDemoTellsItsStory(t *testing.T) {
 	var out strings.Builder
-	c := demo(t, &out)
+	api := demo(t, &out)
 	assert.Regexp(t, `(?s)add b .*promote b .*unhealthy c .*promote d .*remove b +it is stale.*`+
 		`hold remove e +\[min-quorum\] 2 voters would remain`, out.String())
 	assert.Contains(t, out.String(), "remove c")
 
-	status, err := operator.Client{URL: serve(t, &out, c)}.Status(t.Context())
+	status, err := api.Status(t.Context())
 	require.NoError(t, err)
 	assert.NotEmpty(t, status.State.Holds)
+	history, err := api.History(t.Context(), operator.HistoryFilter{ID: "c"})
+	require.NoError(t, err)
+	assert.Regexp(t, "add c .*promote c .*c is unhealthy .*remove c ", fmt.Sprint(history.Events))
+
+	invite(&out, api)
 	assert.Regexp(t, `http://127.0.0.1:\d+/ui`, out.String())
 }

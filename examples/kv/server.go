@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -143,7 +144,10 @@ func (s *server) startRaft(peers *listener) (err error) {
 	}
 	// Anybody may look. Without a token, nobody may steer.
 	s.authorize = operator.TokenForChanges(strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")))
-	s.operator, err = operator.NewHandler(s.pilot, operator.Options{ID: s.id, Store: s.store, URL: s.urlOf, Authorize: s.authorize})
+	s.operator, err = operator.NewHandler(s.pilot, operator.Options{
+		ID: s.id, Store: s.store, URL: s.urlOf, Authorize: s.authorize,
+		History: operator.HistoryFile(filepath.Join(s.data.dir, "history.jsonl")),
+	})
 	return err
 }
 

@@ -93,6 +93,11 @@ func TestRollingUpgrade(t *testing.T) {
 		u.history.check(t, u.node(i))
 	}
 	u.node(0).expect(http.StatusOK, `"stall_threshold":"20s"`, "GET", "/v1/autopilot/config", "")
+	waitFor(t, func(c *assert.CollectT) { // through the terms of released leaders, and a rollback
+		_, events := u.node(2).do("GET", "/v1/autopilot/history", "")
+		require.Contains(c, events, `{"key":"stall_threshold","old":"","new":"\"20s\""}`)
+		require.Contains(c, events, u.node(1).id+" leads, and keeps no history")
+	})
 	assert.Zero(t, u.steps("(remove|demote)"))
 	for _, p := range u.all {
 		assert.Empty(t, p.lines("raft: updating configuration"), "raft's members have changed")

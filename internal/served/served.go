@@ -17,6 +17,12 @@ import (
 
 // Servers are the HTTP servers of a cluster's nodes.
 type Servers struct {
+	t       cluster.TB
+	options operator.Options
+	ctx     context.Context // of the Handlers' Run
+	end     context.CancelFunc
+	running sync.WaitGroup
+
 	servers sync.Map // of *httptest.Server, by ID
 	hung    sync.Map // has the IDs given to Hang
 }
@@ -32,21 +38,26 @@ func Serve(t cluster.TB, c *cluster.Cluster, o operator.Options) *Servers {
 		}
 		return nodes.Of(id).URL, nil
 	}
-	ctx, cancel := context.WithCancel(context.Background())
-	var mirrors sync.WaitGroup
+	nodes.t, nodes.options = t, o
+	nodes.ctx, nodes.end = context.WithCancel(context.Background())
 	for _, n := range c.Nodes() {
-		o.ID = n.ID
-		h, err := operator.NewHandler(n.Autopilot, o)
-		if err != nil {
-			t.Fatalf("serving %s: %v", n.ID, err)
-		}
-		server := httptest.NewServer(nodes.unlessHung(n.ID, h))
-		nodes.servers.Store(n.ID, server)
-		mirrors.Go(func() { h.Run(ctx) })
-		t.Cleanup(func() { nodes.Stop(n.ID) })
+		nodes.Start(n)
 	}
-	t.Cleanup(func() { cancel(); mirrors.Wait() })
 	return nodes
+}
+
+// Start starts a server for a node that has come since.
+func (n *Servers) Start(node *cluster.Node) {
+	n.t.Helper()
+	o := n.options
+	o.ID = node.ID
+	h, err := operator.NewHandler(node.Autopilot, o)
+	if err != nil {
+		n.t.Fatalf("serving %s: %v", node.ID, err)
+	}
+	n.servers.Store(node.ID, httptest.NewServer(n.unlessHung(node.ID, h)))
+	n.running.Go(func() { h.Run(n.ctx) })
+	n.t.Cleanup(func() { n.end(); n.running.Wait(); n.Stop(node.ID) }) // no server then waits for another's poll
 }
 
 // Of returns the server of a node.
