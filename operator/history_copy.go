@@ -194,7 +194,7 @@ func (c *copier) notices() []string {
 	defer c.mu.Unlock()
 	switch from := c.sources[c.leader]; {
 	case c.alone:
-		return []string{"this server knows of no leader, so another may have later events"}
+		return []string{"this server is not in touch with a leader, so another may have later events"}
 	case c.leader != "" && c.options.URL == nil:
 		return []string{fmt.Sprintf("this server has no URL for the others, so it has only the events that it recorded itself; %s leads", c.leader)}
 	case from != nil && from.err != nil:

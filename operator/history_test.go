@@ -188,7 +188,7 @@ func TestHistoryIsReadWithoutAQuorumAndAfterEveryServerRestarts(t *testing.T) {
 		n.kill("a", "b")
 		time.Sleep(10 * time.Second)
 		assert.Equal(t, append(summaries(before), "c knows of no leader"), summaries(n.events("c", ever)))
-		assert.Contains(t, n.notices("c"), "knows of no leader")
+		assert.Contains(t, n.notices("c"), "not in touch with a leader")
 
 		n.kill("c")
 		n.restart("b")

@@ -16,7 +16,10 @@ func (b *browser) header() string {
 	return b.eval(`(h => h.getBoundingClientRect().top === 0 ? h.textContent : "out of sight")(document.querySelector("header"))`)
 }
 
-func (b *browser) text() string { return b.eval("document.body.textContent") }
+// text is what the page says of the present, which is all but the history.
+func (b *browser) text() string {
+	return b.eval(`[...document.querySelectorAll("body > :not(main), main > :not(#past)")].map(e => e.textContent).join("")`)
+}
 
 // openAtTheEnd opens b's page on a cluster with a countdown, and scrolls to its end.
 func openAtTheEnd(t *testing.T) (live, *browser) {

@@ -8,6 +8,7 @@ function draw() {
   // These need a state. Holds come before the servers: they are what an operator is here for.
   show("cluster", view.state ? [oldTitle, figures, strangers, upgrade, holds, servers, steps] : []);
   document.getElementById("cluster").className = view.live || !view.state ? "" : "old";
+  show("past", [historyPart]);
   announce();
 }
 
@@ -16,6 +17,7 @@ const oldTitle = ({ live, age }) => !live && el("h2", "", "The last state seen, 
 // By then every file has run.
 document.addEventListener("DOMContentLoaded", () => {
   follow(draw);
+  followHistory(draw);
   setInterval(draw, 500); // the age grows while no answer comes
   document.addEventListener("visibilitychange", draw); // a hidden tab's timers are slowed
 });
