@@ -24,6 +24,7 @@ type cli struct {
 
 	Status   statusCommand   `cmd:"" group:"Look" help:"Show the servers, what is held, and the last steps."`
 	Why      whyCommand      `cmd:"" group:"Look" help:"Explain one server: its health, its vote, and what will become of it."`
+	History  historyCommand  `cmd:"" group:"Look" help:"Tell what has happened, and why. It needs no leader."`
 	Check    checkCommand    `cmd:"" group:"Look" help:"Exit with 0 if it is safe to stop some servers now, and with 2 if not."`
 	Wait     waitCommand     `cmd:"" group:"Look" help:"Wait until every member is stable and no step is due; exit with 2 if that takes too long."`
 	Forecast forecastCommand `cmd:"" group:"Look" help:"Tell what will happen, or would if servers stopped or settings changed."`

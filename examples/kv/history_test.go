@@ -38,6 +38,7 @@ func TestOneHistory(t *testing.T) {
 		"a crash in the bootstrap":      clusterFormsAfterACrashInItsBootstrap,
 		"a damaged folder":              damagedFolderIsRefused,
 		"an ignored config":             ignoredConfigIsNamed,
+		"the history of events":         eventsOutlastLeadersRestartsAndTheQuorum,
 	} {
 		all.Go(func() { t.Run(name, test) })
 	}

@@ -1,0 +1,100 @@
+package main
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/document"
+	"github.com/autopilot/autopilot/operator"
+)
+
+type historyCommand struct {
+	jsonFlag
+	Since *string `placeholder:"WHEN" help:"Only from then on: 12h or 2d ago, the last 22:00, 2026-01-31 22:00, or RFC 3339."`
+	ID    *string `help:"Only what concerns this server."`
+}
+
+func (c historyCommand) Run(e *env, client operator.Client) (err error) {
+	var filter operator.HistoryFilter
+	if c.Since != nil {
+		if filter.Since, err = parseSince(*c.Since, time.Now()); err != nil {
+			return err
+		}
+	}
+	if c.ID != nil {
+		if filter.ID = raft.ServerID(*c.ID); filter.ID == "" { // as from a script's empty variable
+			return errors.New("--id is empty; leave it out for every server")
+		}
+	}
+	history, err := client.History(e.ctx, filter)
+	if err != nil {
+		return err
+	}
+	if c.JSON {
+		return writeJSON(e.out, history)
+	}
+	var w bytes.Buffer
+	writeHistory(&w, history, time.Local)
+	return e.show(&w)
+}
+
+// parseSince takes a time without a zone to be in that of now.
+func parseSince(text string, now time.Time) (time.Time, error) {
+	text = strings.TrimSpace(text)
+	if d, err := document.ParseDuration(text); err == nil && d > 0 {
+		return now.Add(-d), nil
+	}
+	for _, layout := range []string{time.RFC3339, "2006-01-02T15:04:05", "2006-01-02T15:04", time.DateOnly} {
+		if t, err := time.ParseInLocation(layout, strings.Replace(text, " ", "T", 1), now.Location()); err == nil {
+			return t, nil
+		}
+	}
+	for _, layout := range []string{time.TimeOnly, "15:04"} {
+		if clock, err := time.Parse(layout, text); err == nil {
+			t := time.Date(now.Year(), now.Month(), now.Day(), clock.Hour(), clock.Minute(), clock.Second(), 0, now.Location())
+			if t.After(now) {
+				t = t.AddDate(0, 0, -1)
+			}
+			return t, nil
+		}
+	}
+	return time.Time{}, fmt.Errorf("--since takes a duration such as 12h, or a time such as 22:00 or \"2026-01-31 22:00\", not %.80q", text)
+}
+
+// writeHistory has a section for each day, and the notices last, where a terminal still shows them.
+func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location) {
+	var day string
+	var rows [][]string
+	for _, event := range history.Events {
+		t := event.Time.In(zone)
+		if next := t.Format("Monday 2006-01-02, MST"); next != day {
+			writeSection(w, day, rows)
+			day, rows = next, nil
+		}
+		rows = append(rows, eventRow(t, event))
+	}
+	if writeSection(w, day, rows); len(history.Events) == 0 {
+		w.WriteString("No events.\n\n")
+	}
+	for _, notice := range history.Notices {
+		fmt.Fprintf(w, "Note: %s.\n", plain(notice))
+	}
+}
+
+// eventRow keeps a long Summary, such as a change of many settings, from widening the other rows.
+func eventRow(t time.Time, event operator.Event) []string {
+	const widest = 48
+	switch at := t.Format(time.TimeOnly); {
+	case event.Reason == "":
+		return []string{at, event.Summary}
+	case len([]rune(event.Summary)) > widest:
+		return []string{at, event.Summary + "  " + event.Reason}
+	default:
+		return []string{at, event.Summary, event.Reason}
+	}
+}
