@@ -40,10 +40,27 @@ func shell(dir, script string) (string, error) {
 	if err := buildCLI(); err != nil {
 		return "", err
 	}
+	out, err := shellCommand(dir, script).CombinedOutput()
+	return string(out), err
+}
+
+func shellCommand(dir, script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-ec", script)
 	cmd.Dir, cmd.Env = dir, append(os.Environ(), "PATH="+programs+":"+os.Getenv("PATH"), "AUTOPILOT_TOKEN="+token, "GORACE=atexit_sleep_ms=0")
-	out, err := cmd.CombinedOutput()
-	return string(out), err
+	return cmd
+}
+
+// scriptsIn returns the shell scripts under a heading in the docs.
+func scriptsIn(t *testing.T, page, heading string) (scripts []string) {
+	text, err := os.ReadFile("../../docs/" + page)
+	require.NoError(t, err)
+	_, section, _ := strings.Cut(string(text), "\n## "+heading+"\n")
+	section, _, _ = strings.Cut(section, "\n## ")
+	for _, match := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1) {
+		scripts = append(scripts, match[1])
+	}
+	require.NotEmpty(t, scripts, heading)
+	return scripts
 }
 
 func cli(t *testing.T, command string) string {
@@ -54,10 +71,7 @@ func cli(t *testing.T, command string) string {
 }
 
 func runbookRecoversALostQuorum(t *testing.T) {
-	page, err := os.ReadFile("../../docs/runbook.md")
-	require.NoError(t, err)
-	_, section, _ := strings.Cut(string(page), "## After a lost quorum")
-	scripts := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1)
+	scripts := scriptsIn(t, "runbook.md", "After a lost quorum")
 	require.Len(t, scripts, 2)
 
 	home := t.TempDir()
@@ -65,7 +79,7 @@ func runbookRecoversALostQuorum(t *testing.T) {
 	n1, old := nodes[0], nodes[0].identity()
 	n4 := start(t, filepath.Join(home, "data", "n4"), append(joining(n1), "--id", "n4")...).ready()
 	ours := strings.NewReplacer("127.0.0.1:8501", n1.http, "127.0.0.1:8504", n4.http, "127.0.0.1:8310", n1.raft)
-	ask, prepare := ours.Replace(scripts[0][1]), ours.Replace(scripts[1][1])
+	ask, prepare := ours.Replace(scripts[0]), ours.Replace(scripts[1])
 	n1.healthy(3)
 	out, err := shell(home, ask)
 	require.Error(t, err)
