@@ -210,7 +210,7 @@ func (c Client) do(ctx context.Context, method, route string, query url.Values, 
 	}
 	var refusal apiError
 	if json.Unmarshal(answer, &refusal) != nil || refusal.Message == "" {
-		refusal.Message = fmt.Sprintf("%s answered %s; is an autopilot mounted there?", req.URL.Host, resp.Status)
+		refusal.Message = fmt.Sprintf("%s answered %s; is an autopilot mounted there?", cmp.Or(resp.Request, req).URL.Host, resp.Status)
 	}
 	if refusal.Hold != nil {
 		return nil, *refusal.Hold

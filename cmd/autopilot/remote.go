@@ -7,9 +7,11 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"os"
 	"strings"
 	"time"
+	"unicode"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/operator"
@@ -17,7 +19,7 @@ import (
 
 // remote has the flags that lead to a live cluster.
 type remote struct {
-	Addr       string `env:"AUTOPILOT_ADDR" default:"127.0.0.1:8500" placeholder:"URL" help:"Any server of the cluster, or a Consul or Vault to look at (${default})."`
+	Addr       string `env:"AUTOPILOT_ADDR" default:"127.0.0.1:8500" placeholder:"URL,..." help:"One or more servers of the cluster, or of a Consul or Vault to look at (${default})."`
 	CACert     string `name:"ca-cert" env:"AUTOPILOT_CACERT" placeholder:"FILE" help:"Trust only the certificates in this PEM file."`
 	ClientCert string `env:"AUTOPILOT_CLIENT_CERT" and:"client" placeholder:"FILE" help:"A certificate to show the server."`
 	ClientKey  string `env:"AUTOPILOT_CLIENT_KEY" and:"client" placeholder:"FILE" help:"Its key."`
@@ -42,17 +44,36 @@ func (r *remote) client() (operator.Client, error) {
 		}
 		config.Certificates, scheme = []tls.Certificate{pair}, "https://"
 	}
-	address := strings.TrimSpace(r.Addr)
-	if !strings.Contains(address, "://") {
-		address = scheme + address
+	urls := splitAddresses(r.Addr)
+	if len(urls) == 0 {
+		return operator.Client{}, errors.New("--addr names no server")
 	}
-	return operator.Client{
-		URL: address, Token: strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")),
+	for i, address := range urls {
+		if !strings.Contains(address, "://") {
+			urls[i] = scheme + address
+		}
+		// A mistyped one must not wait to be noticed until the others are down.
+		if u, err := url.Parse(urls[i]); err != nil {
+			return operator.Client{}, fmt.Errorf("--addr: %w", err)
+		} else if u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+			return operator.Client{}, fmt.Errorf("--addr: %q is neither a host and port nor a URL with http or https", u.Redacted())
+		}
+	}
+	client := operator.Client{
+		URL: urls[0], Token: strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")),
 		HTTP: &http.Client{
 			Timeout: 30 * time.Second, Transport: &http.Transport{TLSClientConfig: config, Proxy: http.ProxyFromEnvironment},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
-	}, nil
+	}
+	if len(urls) > 1 {
+		useAll(&client, urls)
+	}
+	return client, nil
+}
+
+func splitAddresses(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool { return r == ',' || unicode.IsSpace(r) })
 }
 
 type statusReader interface {
