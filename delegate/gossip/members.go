@@ -83,11 +83,7 @@ func (g *Gossip) raftMembers() []raft.Server {
 
 func (g *Gossip) mayBeInRaft(id raft.ServerID) bool {
 	members := g.raftMembers()
-	return members == nil || hasID(members, id)
-}
-
-func hasID(servers []raft.Server, id raft.ServerID) bool {
-	return slices.ContainsFunc(servers, func(s raft.Server) bool { return s.ID == id })
+	return members == nil || slices.ContainsFunc(members, func(s raft.Server) bool { return s.ID == id })
 }
 
 // outranks reports whether m speaks for its ID in place of another process with that ID. Of two that
@@ -114,7 +110,8 @@ func statusOf(s serf.MemberStatus) autopilot.Status {
 // KnownServers implements autopilot.Delegate. It fails until this server has exchanged its list
 // with another, so that a leader that has just restarted removes nobody. Two live processes with
 // one ID are both listed, which has the autopilot hold that server. A member of raft's that gossip
-// has not heard of is listed as failed: after a cold start it may only be late.
+// has not heard of is listed as failed: after a cold start it may only be late. A server that is neither
+// alive nor raft's member is not listed, whichever leader removed it.
 func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
 	if !g.running.Load() {
 		return nil, errNotStarted
@@ -128,7 +125,11 @@ func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
 	members := g.raftMembers()
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	maps.DeleteFunc(g.pruned, func(id raft.ServerID, _ bool) bool { return g.byID[id] != nil || !hasID(members, id) })
+	inRaft := make(map[raft.ServerID]bool, len(members))
+	for _, s := range members {
+		inRaft[s.ID] = true
+	}
+	maps.DeleteFunc(g.pruned, func(id raft.ServerID, _ bool) bool { return g.byID[id] != nil || !inRaft[id] })
 	var servers []autopilot.Server
 	for _, s := range members {
 		if g.byID[s.ID] == nil && !g.pruned[s.ID] {
@@ -136,7 +137,7 @@ func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
 		}
 	}
 	for _, m := range g.members {
-		if m.ID != "" && !m.forgotten && (m.alive() || g.byID[m.ID] == m) {
+		if m.ID != "" && !m.forgotten && (m.alive() || g.byID[m.ID] == m && (members == nil || inRaft[m.ID])) {
 			servers = append(servers, m.record())
 		}
 	}
