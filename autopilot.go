@@ -30,10 +30,11 @@ type Autopilot struct {
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
 	neverGivesWay       bool
-	listFollowsRaft     bool
 
 	gauge *backlog.Gauge // nil if raft does not show its FSM's queue
 	link  *link.Link     // to nobody, unless the Monitor is from monitor.Wrap
+
+	delegateLink *link.Link // to nobody, unless the Delegate is one of this module's
 
 	running atomic.Bool
 	current atomic.Pointer[leadership]
@@ -80,7 +81,7 @@ func WithLeaveHook(h Hook) Option { return func(a *Autopilot) { a.leaveHook = h 
 func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	a := &Autopilot{
 		raft: r, delegate: d, monitor: m, promoter: DefaultPromoter{},
-		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(), link: new(link.Link),
+		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(), link: new(link.Link), delegateLink: new(link.Link),
 	}
 	for _, option := range options {
 		option(a)
@@ -108,9 +109,9 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 		a.link.SetMembers(members)
 	}
 	if ours, ok := d.(link.Holder); ok {
-		link.Of(ours).SetMembers(members)
-		link.Of(ours).SetRecorder(a.record)
-		a.listFollowsRaft = link.Of(ours).ListFollowsRaft
+		a.delegateLink = link.Of(ours)
+		a.delegateLink.SetMembers(members)
+		a.delegateLink.SetRecorder(a.record)
 	}
 	return a, nil
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
@@ -21,6 +22,7 @@ type executor struct {
 	memory    *memory
 	runner    *call.Runner
 	log       hclog.Logger
+	witness   func(ctx context.Context, loses, gains raft.ServerID) bool // nil for most; see link.Link
 
 	attempt         *attempt // the latest; never nil
 	proof           *proof   // the latest; the observer notes who stores it
@@ -83,6 +85,9 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 	}
 	if at.phase == attemptProving {
 		e.contacts.SetEager(false)
+		if at.dismissWitness != nil {
+			at.dismissWitness()
+		}
 	}
 	at.phase, at.since = phase, now
 	e.log.Debug("attempt", "action", at.action, "id", at.id, "phase", phase)

@@ -19,6 +19,9 @@ type attempt struct {
 	reading uint64    // the reading of the Delegate that it needs
 	askedAt time.Time // when it last asked for one
 	index   uint64    // of raft's configuration, once that is known
+
+	dismissWitness func()    // nil unless one was asked
+	witnessed      time.Time // when that vouched for the step
 }
 
 // An attemptPhase is how far an attempt has come. From any phase it may end as idle.

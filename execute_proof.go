@@ -4,6 +4,9 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
+
+	"github.com/hashicorp/raft"
 )
 
 // startProving starts the wait for the evidence that the attempt needs.
@@ -12,7 +15,31 @@ func (e *executor) startProving(s *State) {
 	if t := e.attempt.trial(s); t.needsReplies(s) {
 		e.contacts.SetEager(true)
 		e.submitter.triggerHeartbeats()
+		if e.witness != nil && (t.action == ActionPromote || t.dropsVoter()) && len(s.Config.Reserved) == 0 {
+			e.askWitness(t.move)
+		}
 	}
+}
+
+// askWitness has the Delegate look for evidence of its own, for as long as the attempt waits for any.
+func (e *executor) askWitness(m move) {
+	var loses, gains raft.ServerID
+	if m.dropsVoter() {
+		loses = m.server.ID
+	}
+	if m.gainer() != nil {
+		gains = m.gainer().ID
+	}
+	at := e.attempt
+	proving, dismiss := context.WithCancel(context.Background())
+	at.dismissWitness = dismiss
+	e.runner.Go(func(ctx context.Context) {
+		defer context.AfterFunc(ctx, dismiss)()
+		if e.witness(proving, loses, gains) {
+			now := time.Now()
+			e.runner.Post(func() { at.witnessed = now })
+		}
+	})
 }
 
 // prove reports whether the attempt may go on. Until then it writes a proof when there is none that
@@ -25,7 +52,8 @@ func (e *executor) prove(o *observation, step Step) bool {
 		at.askedAt = s.Time
 	}
 	reason := t.unproven(s, e.proof)
-	if reason == "" && at.index != 0 && t.configReplicated(s) && t.backlogHeard(s) && (!at.readsDelegate() || o.readLately()) {
+	proven := reason == "" && t.configReplicated(s) && t.backlogHeard(s) || s.Time.Sub(at.witnessed) < s.Config.checkInterval()
+	if proven && at.index != 0 && (!at.readsDelegate() || o.readLately()) {
 		return true
 	}
 

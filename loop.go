@@ -144,11 +144,11 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 		executor: executor{
 			callbacks: callbacks{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
-				listFollowsRaft: a.listFollowsRaft, requests: requests, runner: runner, log: a.log,
+				listFollowsRaft: a.delegateLink.ListFollowsRaft, requests: requests, runner: runner, log: a.log,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, link: a.link},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
-			attempt: new(attempt), proof: proof,
+			attempt: new(attempt), proof: proof, witness: a.delegateLink.Witness,
 		},
 		contacts: contacts, runner: runner, incoming: make(chan *request),
 		raft: a.raft, leader: leader, monitor: a.monitor, reader: reader, memory: a.memory, log: a.log, runCtx: runCtx, end: end,

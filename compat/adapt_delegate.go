@@ -12,14 +12,20 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // A delegateAdapter is the application as the core's Delegate, and as its ConfigStore.
-type delegateAdapter struct{ a *Autopilot }
+type delegateAdapter struct {
+	*link.End
+	a *Autopilot
+}
+
+func (a *Autopilot) delegate() delegateAdapter { return delegateAdapter{&a.end, a} }
 
 // ConfigStore shows the settings in force to operator.NewHandler. It refuses changes, since the
 // application stores the Config.
-func (a *Autopilot) ConfigStore() core.ConfigStore { return delegateAdapter{a} }
+func (a *Autopilot) ConfigStore() core.ConfigStore { return a.delegate() }
 
 func (d delegateAdapter) Load(ctx context.Context) (core.Config, uint64, error) {
 	c, err := d.Config(ctx)
@@ -44,7 +50,7 @@ func (d delegateAdapter) Config(context.Context) (core.Config, error) {
 		LastContactThreshold:    d.a.silenceLimit(config),
 		MaxTrailingLogs:         config.MaxTrailingLogs,
 		ServerStabilizationTime: max(0, config.ServerStabilizationTime),
-		StaleGrace:              core.DefaultConfig().StaleGrace,
+		StaleGrace:              d.a.shortGrace(),
 		DeadServerThreshold:     0, // the application has waited before it calls a server failed
 		Paused:                  status != Running || !d.a.ReconciliationEnabled(),
 	}, nil
@@ -71,19 +77,11 @@ func (d delegateAdapter) KnownServers(context.Context) ([]core.Server, error) {
 
 	barred := d.barred(c)
 	servers := make([]core.Server, 0, len(c.records))
-	list := func(id raft.ServerID, address raft.ServerAddress, status core.Status) {
-		record := c.records[id]
-		servers = append(servers, core.Server{
-			ID: id, Address: address, Status: status, Version: record.Version, Tags: record.Meta, ReadReplica: barred[id],
-		})
-	}
-	for _, s := range c.joining { // the call is later news than the list
-		list(s.ID, s.Address, core.StatusAlive)
-		delete(addresses, s.ID)
-	}
 	for id, address := range addresses {
-		if address != "" {
-			list(id, address, statusOf(c.records[id].NodeStatus))
+		if record := c.records[id]; address != "" {
+			servers = append(servers, core.Server{
+				ID: id, Address: address, Status: statusOf(record.NodeStatus), Version: record.Version, Tags: record.Meta, ReadReplica: barred[id],
+			})
 		}
 	}
 	return servers, nil
@@ -112,13 +110,8 @@ func (d delegateAdapter) barred(c *census) map[raft.ServerID]bool {
 	return barred
 }
 
-// RemoveFailedServer does not tell the application of a removal that it has asked for itself.
 func (d delegateAdapter) RemoveFailedServer(_ context.Context, s core.Server) error {
-	if !slices.ContainsFunc(d.a.requested(core.ActionRemove), func(r Server) bool { return r.ID == s.ID }) {
-		d.a.releasing.Store(s.ID, true)
-		defer d.a.releasing.Delete(s.ID)
-		d.a.app.RemoveFailedServer(d.a.census.Load().record(s.ID))
-	}
+	d.a.app.RemoveFailedServer(d.a.census.Load().record(s.ID))
 	return nil
 }
 

@@ -33,6 +33,7 @@ func (p promoterAdapter) Propose(state core.State) core.Proposal {
 	s.complete(config, a.promoter)
 	changes := a.promoter.CalculatePromotionsAndDemotions(config, s)
 	proposal := core.Proposal{Voters: without(append(voters, changes.Promotions...), changes.Demotions), Leader: changes.Leader}
+	proposal.KeepUntil = a.longGraces(&state)
 	failed := failedServers(&state, s)
 	if due := failed.ids(); len(due) > 0 {
 		proposal.Keep = without(due, a.promoter.FilterFailedServerRemovals(config, s, failed).ids())

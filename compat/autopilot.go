@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/link"
 )
 
 // The intervals that New begins with.
@@ -29,6 +30,7 @@ type Autopilot struct {
 	clock             TimeProvider
 	updateInterval    time.Duration
 	reconcileInterval time.Duration
+	staleGrace        time.Duration // 0 unless WithStaleGrace gave one
 	givesWay          bool
 
 	core      *core.Autopilot
@@ -36,17 +38,20 @@ type Autopilot struct {
 	disabled  atomic.Bool
 	promoting sync.Mutex // the core and the updates would otherwise be in the Promoter at once
 	surveyor  surveyor
-	releasing sync.Map // the IDs for which RemoveFailedServer is running
+	arrivals  arrivals
+
+	// For AddServer and RemoveServer.
+	turn       chan struct{} // has one at work
+	heartbeats heartbeats
+	end        link.End // to the core's steps
 
 	// The latest of each. They are replaced, never changed.
 	config atomic.Pointer[Config]
 	census atomic.Pointer[census]
 	state  atomic.Pointer[State]
 
-	mu       sync.Mutex
-	run      *run
-	shift    *shift
-	requests []*request
+	mu  sync.Mutex
+	run *run
 }
 
 // An Option changes how an Autopilot works. One that is given nil, or an interval that is not
@@ -81,11 +86,22 @@ func WithUpdateInterval(t time.Duration) Option {
 }
 
 // WithReconcileInterval has the leader read the delegate's list and Config this often, if that is
-// more often than it updates. It delays no change: a step is taken as soon as it is due.
+// more often than it updates. It is also how long a silent member may be missing from the list. It
+// delays no other change: a step is taken as soon as it is due.
 func WithReconcileInterval(t time.Duration) Option {
 	return func(a *Autopilot) {
 		if t > 0 {
 			a.reconcileInterval = t
+		}
+	}
+}
+
+// WithStaleGrace sets how long any member may be missing from the list before it is pruned. Without it
+// that is the reconcile interval if it is silent, and 30 s if it answers or AddServer has just added it.
+func WithStaleGrace(t time.Duration) Option {
+	return func(a *Autopilot) {
+		if t > 0 {
+			a.staleGrace = t
 		}
 	}
 }
@@ -125,7 +141,7 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	a := &Autopilot{
 		app: delegate, promoter: DefaultPromoter(), log: hclog.Default(), clock: systemClock{},
 		updateInterval: DefaultUpdateInterval, reconcileInterval: DefaultReconcileInterval,
-		surveyor: surveyor{prompts: make(chan struct{}, 1), finished: make(chan struct{}, 1)},
+		turn: make(chan struct{}, 1), surveyor: surveyor{prompts: make(chan struct{}, 1), finished: make(chan struct{}, 1)},
 	}
 	for _, option := range options {
 		option(a)
@@ -144,8 +160,11 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	if !a.givesWay {
 		coreOptions = append(coreOptions, core.WithoutGivingWay())
 	}
+	if a.monitor == nil && !a.polled {
+		link.Of(&a.end).Witness = a.witness
+	}
 	var err error
-	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, delegateAdapter{a}, monitor, coreOptions...); err != nil {
+	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, a.delegate(), monitor, coreOptions...); err != nil {
 		panic(err) // none of the arguments can be nil or zero
 	}
 	return a

@@ -5,15 +5,12 @@ import (
 	"maps"
 
 	"github.com/hashicorp/raft"
-
-	core "github.com/autopilot/autopilot"
 )
 
 // A census is who there is at one moment, by the application's word and by raft's.
 type census struct {
 	members []raft.Server // sorted by ID
 	listed  map[raft.ServerID]bool
-	joining []Server // as passed to AddServer
 	// records has one for each of these servers. A stale member keeps its last, marked as left.
 	records map[raft.ServerID]Server
 	// supplied has those whose record came from the application, and so has the Ext that it expects.
@@ -24,25 +21,25 @@ type census struct {
 
 // takeCensus asks the application and raft.
 func (a *Autopilot) takeCensus() *census {
-	// In this order, a server that is joining, or is listed and then added, is not taken for stale.
-	joining := a.requested(core.ActionAdd)
+	// In this order, a server that is listed and then added is not taken for stale.
 	c := &census{
-		joining: joining, members: a.core.Members(),
-		listed: map[raft.ServerID]bool{}, records: map[raft.ServerID]Server{}, supplied: map[raft.ServerID]bool{},
+		members: a.core.Members(),
+		listed:  map[raft.ServerID]bool{}, records: map[raft.ServerID]Server{}, supplied: map[raft.ServerID]bool{},
 		failed: map[raft.ServerID]bool{},
 	}
 	known := a.app.KnownServers()
 
 	last := cmp.Or(a.census.Load(), new(census))
 	for _, m := range c.members {
-		record := last.records[m.ID]
-		record.ID, record.Address, record.NodeStatus, record.IsLeader = m.ID, m.Address, NodeLeft, false
-		if c.records[m.ID] = record; last.supplied[m.ID] {
-			c.supplied[m.ID], c.failed[m.ID] = true, last.failed[m.ID]
+		record, supplied := last.records[m.ID], last.supplied[m.ID]
+		c.failed[m.ID] = last.failed[m.ID]
+		if added, ok := a.arrivals.of(m.ID); ok && !supplied {
+			record, supplied = added.Server, true
 		}
-	}
-	for _, s := range c.joining {
-		c.records[s.ID], c.supplied[s.ID], c.failed[s.ID] = s, true, false
+		record.ID, record.Address, record.NodeStatus, record.IsLeader = m.ID, m.Address, NodeLeft, false
+		if c.records[m.ID] = record; supplied {
+			c.supplied[m.ID] = true
+		}
 	}
 	for id, s := range known {
 		if s != nil {

@@ -40,11 +40,14 @@ func TestNilFromTheDelegateChangesNothing(t *testing.T) {
 				withdraw(a)
 				pilot := a.start(t)
 				time.Sleep(35 * time.Second)
-				require.ErrorAs(t, pilot.RemoveServer(id), new(core.Hold))
 				assert.Empty(t, trace(t, pilot))
 				assert.False(t, pilot.GetState().Healthy)
 				_, err := pilot.ComputeState(t.Context())
 				assert.Equal(t, name == "config", err != nil)
+				require.NoError(t, pilot.RemoveServer(id), "of four voters, raft's commit shows that three work without it")
+				if name != "list" { // there are no statistics
+					requireHeld(t, pilot.RemoveServer(a.Leader().ID), core.RuleLiveQuorum)
+				}
 			})
 		})
 	}

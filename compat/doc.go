@@ -10,14 +10,15 @@
 //	err := pilot.AddServer(&autopilot.Server{ID: "d", Address: "10.0.0.4:8300"})
 //	<-pilot.Stop()
 //
-// This package decides nothing. It shows the core the application's list as a Delegate, its
-// statistics as a Monitor and the changes that its Promoter wants as a Proposal. So every change,
-// those of [Autopilot.AddServer] and [Autopilot.RemoveServer] too, passes the core's guard, which
-// refuses what would leave no working majority. The log and the errors give the reasons.
+// This package shows the core the application's list as a Delegate, its statistics as a Monitor and
+// the changes that its Promoter wants as a Proposal. So whatever the autopilot decides passes the
+// core's guard. [Autopilot.AddServer] and [Autopilot.RemoveServer] are the application's decisions, and
+// are refused only if they would leave no working majority or take the address of a server that
+// answers. The log and the errors give the reasons.
 //
-// Three names are new, and lead on to the rest of the module. [WithMonitor] takes health from raft's
+// Three of the new names lead on to the rest of the module. [WithMonitor] takes health from raft's
 // own traffic. [Autopilot.Core] has the Holds and forecasts, and with [Autopilot.ConfigStore] it is
 // all that the operator handler needs.
 //
-// docs/switching.md lists every difference in behaviour.
+// docs/switching.md has the differences in behaviour.
 package autopilot

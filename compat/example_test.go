@@ -55,8 +55,8 @@ func Example() {
 	fmt.Println("voters:", pilot.GetState().Voters)
 
 	var hold core.Hold
-	if errors.As(pilot.RemoveServer("b"), &hold) {
-		fmt.Println("b stays:", hold.Reason)
+	if errors.As(pilot.AddServer(&autopilot.Server{ID: "c", Address: "a"}), &hold) {
+		fmt.Println("c stays out:", hold.Reason)
 	}
 
 	<-pilot.Stop()
@@ -65,7 +65,7 @@ func Example() {
 	}
 	// Output:
 	// voters: [a b]
-	// b stays: 1 voter would remain and MinQuorum is 2; add a server, or lower MinQuorum
+	// c stays out: a has the address a, and cannot be removed: it answers; correct the address, or call RemoveServer for it first
 }
 
 func startRaft() inProcess {

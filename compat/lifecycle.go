@@ -48,11 +48,11 @@ func (a *Autopilot) Start(ctx context.Context) {
 		if last != nil {
 			<-last.done
 		}
-		s := a.joinShift()
-		context.AfterFunc(r.ctx, s.end) // even while NotifyState is stuck
-		a.core.Refresh()                // a shift that was there for a request is paused
+		defer a.watchHeartbeats()()
+		var working sync.WaitGroup
+		working.Go(func() { a.work(r.ctx) })
 		a.update(r.ctx, sync.OnceFunc(func() { close(updated) }))
-		<-s.done
+		working.Wait()
 		a.state.Store(nil)
 	}()
 	select {
@@ -97,42 +97,7 @@ func (a *Autopilot) latestRun() *run {
 	return a.run
 }
 
-// A shift is the core and the surveyor at work. A run has one throughout. AddServer and
-// RemoveServer need the guard even without a run, so they share its shift or have one of their own.
-type shift struct {
-	ctx   context.Context
-	end   context.CancelFunc
-	done  chan struct{}
-	users int // under Autopilot.mu
-}
-
-func (a *Autopilot) joinShift() *shift {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if last := a.shift; last == nil || last.ctx.Err() != nil {
-		s := &shift{done: make(chan struct{})}
-		s.ctx, s.end = context.WithCancel(context.Background())
-		a.shift = s
-		go func() {
-			defer close(s.done)
-			if last != nil {
-				<-last.done
-			}
-			a.work(s.ctx)
-		}()
-	}
-	a.shift.users++
-	return a.shift
-}
-
-func (a *Autopilot) leaveShift(s *shift) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if s.users--; s.users == 0 {
-		s.end()
-	}
-}
-
+// work runs the core and the surveyor until ctx ends.
 func (a *Autopilot) work(ctx context.Context) {
 	surveyed := make(chan struct{})
 	go func() {

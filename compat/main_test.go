@@ -39,7 +39,12 @@ type app struct {
 
 func newApp(t cluster.TB, o cluster.Options) *app {
 	o.Unmanaged = []raft.ServerID{"a", "b", "c", "d", "e"}
-	o.Raft = func(c *raft.Config) { c.CommitTimeout = time.Second } // fewer idle appends to simulate
+	tune := o.Raft
+	o.Raft = func(c *raft.Config) {
+		if c.CommitTimeout = time.Second; tune != nil { // fewer idle appends to simulate
+			tune(c)
+		}
+	}
 	return &app{
 		Cluster: cluster.Start(t, o),
 		config: &autopilot.Config{
@@ -52,12 +57,22 @@ func newApp(t cluster.TB, o cluster.Options) *app {
 
 // virtual runs a test on real raft in virtual time. Each letter of voters is an ID.
 func virtual(t *testing.T, voters string, test func(*testing.T, *app)) {
+	virtualWith(t, voters, cluster.Options{}, test)
+}
+
+// piped has raft's network transport, whose heartbeats go on while a disk hangs.
+func piped(t *testing.T, voters string, test func(*testing.T, *app)) {
+	virtualWith(t, voters, cluster.Options{Pipes: true}, test)
+}
+
+func virtualWith(t *testing.T, voters string, o cluster.Options, test func(*testing.T, *app)) {
 	synctest.Test(t, func(t *testing.T) {
 		var ids []raft.ServerID
 		for _, letter := range voters {
 			ids = append(ids, raft.ServerID(letter))
 		}
-		a := newApp(t, cluster.Options{Servers: cluster.Servers(ids...)})
+		o.Servers = cluster.Servers(ids...)
+		a := newApp(t, o)
 		time.Sleep(time.Second)
 		test(t, a)
 	})

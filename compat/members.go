@@ -10,14 +10,19 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/link"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // AddServer makes s a non-voter, which the Promoter may then promote, or gives a member its new
-// address. It is the only way in: being listed is not enough. It needs neither Start nor reconciliation.
+// address. It is the only way in: being listed is not enough. A member that has the address is removed
+// first, as by RemoveServer, if it is silent. One that answers keeps it.
 //
-// A member that has the address is removed first, but only if it is silent and not listed as alive.
-// A refusal by the guard is a Hold of the root package, which errors.As finds.
+// Like RemoveServer, it needs neither Start nor reconciliation, and may be called with a lock that the
+// delegate takes. A refusal is a Hold of the root package, which errors.As finds. Raft's own errors
+// are returned as they are.
 func (a *Autopilot) AddServer(s *Server) error {
 	if s == nil {
 		return errors.New("AddServer: the Server is nil")
@@ -25,127 +30,174 @@ func (a *Autopilot) AddServer(s *Server) error {
 	if err := (core.Server{ID: s.ID, Address: s.Address}).Validate(); err != nil {
 		return fmt.Errorf("AddServer: %w", err)
 	}
-	if m, ok := a.member(s.ID); ok && m.Address == s.Address {
-		return nil
-	}
-	return a.submit(&request{action: core.ActionAdd, server: s.clone()}, a.core.Add)
+	return a.change(func(members []raft.Server) *edit {
+		holder := slices.IndexFunc(members, func(m raft.Server) bool { return m.Address == s.Address })
+		switch i := indexOf(members, s.ID); {
+		case holder >= 0 && holder == i:
+			return nil
+		case holder >= 0:
+			return &edit{action: core.ActionRemove, server: members[holder], newcomer: s}
+		case i >= 0:
+			return &edit{action: core.ActionReaddress, server: members[i], newcomer: s}
+		default:
+			return &edit{action: core.ActionAdd, server: raft.Server{ID: s.ID, Suffrage: raft.Nonvoter}, newcomer: s}
+		}
+	})
 }
 
-// RemoveServer takes a server out of raft's configuration, if it is there, whatever the delegate
-// and the Promoter say of it. It needs neither Start nor reconciliation.
+// RemoveServer takes a server out of raft's configuration, if it is there, whatever the delegate, the
+// Promoter and MinQuorum say. It refuses only if the voters that stay have no working majority.
 //
-// Inside RemoveFailedServer it returns at once, and the removal follows.
-//
-// The guard refuses to remove the leader, to go below MinQuorum and to risk the quorum. Its refusal
-// is a Hold of the root package, which errors.As finds.
+// A leader may remove itself. Raft then steps down, or shuts down if ShutdownOnRemove is set, and the
+// others hold an election.
 func (a *Autopilot) RemoveServer(id raft.ServerID) error {
-	if _, ok := a.member(id); !ok {
+	return a.change(func(members []raft.Server) *edit {
+		if i := indexOf(members, id); i >= 0 {
+			return &edit{action: core.ActionRemove, server: members[i]}
+		}
 		return nil
-	}
-	if _, pruning := a.releasing.Load(id); pruning {
-		// This may be RemoveFailedServer calling, and the removal waits for that to return.
-		go func() { _ = a.remove(id) }() // a refusal shows as the Hold on its pruning
-		return nil
-	}
-	return a.remove(id)
-}
-
-func (a *Autopilot) remove(id raft.ServerID) error {
-	if err := a.submit(&request{action: core.ActionRemove, server: Server{ID: id}}, a.core.Remove); !errors.Is(err, core.ErrUnknownServer) {
-		return err
-	}
-	return nil // it was pruned meanwhile
+	})
 }
 
 // NumVoters counts the voters in raft's configuration as it is now, healthy or not.
 func (a *Autopilot) NumVoters() (int, error) {
+	members, err := a.members()
+	return len(votersOf(members)), err
+}
+
+func (a *Autopilot) members() ([]raft.Server, error) {
 	f := a.raft.GetConfiguration()
 	if err := f.Error(); err != nil {
-		return 0, fmt.Errorf("reading raft's configuration: %w", err)
+		return nil, err
 	}
-	n := 0
-	for _, m := range f.Configuration().Servers {
+	return f.Configuration().Servers, nil
+}
+
+func indexOf(members []raft.Server, id raft.ServerID) int {
+	return slices.IndexFunc(members, func(m raft.Server) bool { return m.ID == id })
+}
+
+func votersOf(members []raft.Server) (ids []raft.ServerID) {
+	for _, m := range members {
 		if m.Suffrage == raft.Voter {
-			n++
+			ids = append(ids, m.ID)
 		}
 	}
-	return n, nil
+	return ids
 }
 
-func (a *Autopilot) member(id raft.ServerID) (raft.Server, bool) {
-	for _, m := range a.core.Members() {
-		if m.ID == id {
-			return m, true
-		}
+// An edit is one change to raft's configuration that the application has called for. It does not go
+// through the core's planner, which takes no step without a new word from the delegate.
+type edit struct {
+	action   core.Action
+	server   raft.Server // as raft has it
+	newcomer *Server     // what AddServer was given; nil for RemoveServer
+}
+
+// completes is false for the removal that makes room for a newcomer.
+func (e *edit) completes() bool { return e.action != core.ActionRemove || e.newcomer == nil }
+
+// callLimit ends a call that other changes keep overtaking.
+const callLimit = 30 * time.Second
+
+// change makes the edits that next returns for raft's members, until it returns nil or the last.
+func (a *Autopilot) change(next func([]raft.Server) *edit) error {
+	members, err := a.members()
+	if err != nil || next(members) == nil {
+		return err
 	}
-	return raft.Server{}, false
-}
-
-// A request is a call of AddServer or RemoveServer that is under way.
-type request struct {
-	action core.Action
-	server Server
-}
-
-// requested returns the servers for which such a call is under way.
-func (a *Autopilot) requested(action core.Action) (servers []Server) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	for _, r := range a.requests {
-		if r.action == action {
-			servers = append(servers, r.server)
-		}
-	}
-	return servers
-}
-
-// requestTimeout is how long a request may take beyond its wait for statistics. The core gives up
-// on raft and on the delegate well before.
-const requestTimeout = 30 * time.Second
-
-// submit has the core carry out a request. Statistics trail the facts: a server that has just died
-// still seems to answer, and one that is back does not yet. Callers do not expect to have to try
-// again, so a Hold that rests on statistics is final only once they have had time to catch up.
-func (a *Autopilot) submit(r *request, call func(context.Context, raft.ServerID) error) error {
-	a.mu.Lock()
-	a.requests = append(a.requests, r)
-	a.mu.Unlock()
-	s := a.joinShift()
-	defer func() {
-		a.mu.Lock()
-		a.requests = slices.DeleteFunc(a.requests, func(other *request) bool { return other == r })
-		a.mu.Unlock()
-		a.leaveShift(s)
-		a.core.Refresh()
-	}()
-	a.surveyor.prompt()
-
-	patience := a.silenceLimit(a.config.Load()) + 2*a.updateInterval
-	ctx, cancel := context.WithTimeout(context.Background(), patience+requestTimeout)
+	a.turn <- struct{}{}
+	defer func() { <-a.turn }()
+	defer a.watchHeartbeats()()
+	ctx, cancel := context.WithTimeout(context.Background(), callLimit)
 	defer cancel()
-	for final := time.Now().Add(patience); ; {
-		err, pause := call(ctx, r.server.ID), 5*time.Millisecond
-		switch {
-		case err == nil:
-			return nil
-		case a.raft.State() != raft.Leader:
-			return err
-		case s.ctx.Err() != nil: // Stop ends the autopilot's own work, and not the caller's
-			a.leaveShift(s)
-			s = a.joinShift()
-		case errors.Is(err, core.ErrNotRunning), errors.Is(err, core.ErrNotReady):
-		case restsOnStatistics(err) && time.Now().Before(final):
-			pause = a.updateInterval / 4
-		default:
-			return err
-		}
-		if !signal.Sleep(ctx, pause) {
-			return err
+	for {
+		// Where the core has changed something meanwhile, the edit is planned again.
+		if done, err := a.attempt(ctx, next); done || err != nil && !raftops.Outdated(err) {
+			return bare(err)
 		}
 	}
 }
 
-func restsOnStatistics(err error) bool {
-	var h core.Hold
-	return errors.As(err, &h) && (h.Rule == core.RuleAddressConflict || h.Rule == core.RuleLiveQuorum || h.Rule == core.RuleLastSpare)
+// attempt makes one edit, and reports whether the call is done.
+func (a *Autopilot) attempt(ctx context.Context, next func([]raft.Server) *edit) (done bool, err error) {
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	leader, isLocal := raftops.CurrentLeader(a.raft)
+	if !isLocal {
+		return false, raft.ErrNotLeader
+	}
+	t := &trial{a: a, leader: leader}
+	if t.configIndex, err = raftops.ConfigurationIndex(ctx, a.raft); err != nil {
+		return false, err
+	}
+	if t.members, err = a.members(); err != nil {
+		return false, err
+	}
+	if t.edit = next(t.members); t.edit == nil {
+		return true, nil
+	}
+	if err := t.run(ctx); err != nil {
+		return false, err
+	}
+	if err := a.commit(ctx, t.edit, t.configIndex, leader.ID); err != nil {
+		return false, err
+	}
+	return t.completes(), nil
+}
+
+// commit gives raft an edit of the configuration at index, and shows it among the core's steps.
+func (a *Autopilot) commit(ctx context.Context, e *edit, index uint64, self raft.ServerID) (err error) {
+	change := raftops.Change{Command: raft.RemoveServer, ID: e.server.ID}
+	reason := "the application called RemoveServer"
+	switch {
+	case !e.completes():
+		reason = fmt.Sprintf("it is silent, and the application called AddServer for %s at its address", e.newcomer.ID)
+	case e.newcomer != nil:
+		change.Command, change.Address, reason = raft.AddNonvoter, e.newcomer.Address, "the application called AddServer"
+		a.arrivals.note(e.newcomer, a.longGrace())
+	}
+	if change.Command == raft.RemoveServer && change.ID == self {
+		err = a.removeSelf(ctx, change, index)
+	} else {
+		_, err = raftops.Commit(ctx, a.raft, change, index)
+	}
+	if err != nil {
+		return fmt.Errorf("%s %q: %w", e.action, change.ID, err)
+	}
+	link.Of(&a.end).Record(link.Change{Action: string(e.action), ID: change.ID, Address: change.Address, Reason: reason})
+	a.surveyor.prompt()
+	return nil
+}
+
+// removeSelf does not wait for the answer that raft owes after it has stepped down. Raft fails what it
+// has not committed by then; the rest waits for the FSM, which never answers once raft has shut down.
+func (a *Autopilot) removeSelf(ctx context.Context, change raftops.Change, index uint64) error {
+	errCommitted := errors.New("committed")
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		for signal.Sleep(ctx, lookInterval) {
+			if members, err := a.members(); err == nil && indexOf(members, change.ID) < 0 && a.raft.State() != raft.Leader {
+				signal.Sleep(ctx, 100*time.Millisecond) // a failure follows the change of state at once
+				cancel(errCommitted)
+			}
+		}
+	}()
+	if _, err := raftops.Commit(ctx, a.raft, change, index); !errors.Is(err, errCommitted) {
+		return err
+	}
+	return nil
+}
+
+// bare returns the error of raft's that err wraps, as callers compare those, or else err.
+func bare(err error) error {
+	for _, known := range []error{
+		raft.ErrNotLeader, raft.ErrLeadershipLost, raft.ErrLeadershipTransferInProgress, raft.ErrRaftShutdown, raft.ErrEnqueueTimeout,
+	} {
+		if errors.Is(err, known) {
+			return known
+		}
+	}
+	return err
 }

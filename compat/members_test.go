@@ -13,44 +13,69 @@ import (
 	"github.com/autopilot/autopilot/internal/racy"
 )
 
-func TestAFailedServerGoesAtOnceAndAStaleOneAfterTheGrace(t *testing.T) {
-	virtual(t, "abcde", func(t *testing.T, a *app) {
+func TestAFailedServerGoesAtOnce(t *testing.T) {
+	virtual(t, "abcd", func(t *testing.T, a *app) {
 		pilot, f := a.start(t), a.Followers()
 		time.Sleep(5 * time.Second) // a new leader watches first
 		a.Kill(f[0])
 		a.List.SetStatus(core.StatusFailed, f[0])
-		await(t, 2100*time.Millisecond, voters(pilot, 4)) // one update
-
-		a.Kill(f[1])
-		a.List.Drop(f[1])
-		pilot.RemoveDeadServers()
-		assert.InDelta(t, 30, await(t, time.Minute, voters(pilot, 3)).Seconds(), 0.2)
+		await(t, 2100*time.Millisecond, voters(pilot, 3)) // one update
 		a.set(func() { assert.Equal(t, f[:1], a.released) })
 	})
+}
+
+func TestTheGraceOfAMemberThatIsNotListed(t *testing.T) {
+	for name, c := range map[string]struct {
+		silent, justAdded bool
+		grace, want       time.Duration
+	}{
+		"silent":                     {silent: true, want: 10 * time.Second},
+		"answering":                  {want: 30 * time.Second},
+		"silent, and just added":     {silent: true, justAdded: true, want: 30 * time.Second},
+		"silent, with the option":    {silent: true, grace: time.Minute, want: time.Minute},
+		"answering, with the option": {grace: 3 * time.Second, want: 3 * time.Second},
+	} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, "abc", func(t *testing.T, a *app) {
+				pilot := a.start(t, autopilot.WithStaleGrace(c.grace))
+				time.Sleep(time.Second)
+				require.NoError(t, pilot.AddServer(a.launch("d")))
+				if !c.justAdded {
+					time.Sleep(35 * time.Second)
+				}
+				if c.silent {
+					a.Kill("d")
+				}
+				a.List.Drop("d")
+				pilot.RemoveDeadServers()
+				await(t, time.Second, held(pilot, "d", core.RuleGrace))
+				took := await(t, 2*time.Minute, func() bool { return len(pilot.Core().Members()) == 3 })
+				assert.InDelta(t, c.want.Seconds(), took.Seconds(), 0.3)
+				assert.Zero(t, a.count("RemoveFailedServer"))
+			})
+		})
+	}
 }
 
 func TestMinQuorumZeroMeansOne(t *testing.T) {
 	virtual(t, "abc", func(t *testing.T, a *app) {
 		a.config.MinQuorum = 0
 		pilot := a.start(t)
-		for _, id := range a.Followers() {
-			require.NoError(t, pilot.RemoveServer(id))
-		}
+		a.List.SetStatus(core.StatusLeft, a.Followers()...)
+		await(t, 10*time.Second, voters(pilot, 1))
 		s, err := pilot.Core().State()
 		require.NoError(t, err)
 		assert.Equal(t, 1, s.Config.MinQuorum)
-		assert.True(t, voters(pilot, 1)())
-		assert.Zero(t, a.count("RemoveFailedServer"))
+		requireHeld(t, pilot.RemoveServer(a.Leader().ID), core.RuleLiveQuorum)
 	})
 }
 
-func TestRequestsNeedNoStartAndPassTheGuard(t *testing.T) {
+func TestRequestsNeedNoStart(t *testing.T) {
 	virtual(t, "abcd", func(t *testing.T, a *app) {
 		a.config.ServerStabilizationTime = 0
 		pilot, f := a.pilot(t, a.Leader().Raft), a.Followers()
-		requireHeld(t, pilot.RemoveServer(a.Leader().ID), core.RuleLeader)
 		require.NoError(t, pilot.RemoveServer(f[0]))
-		requireHeld(t, pilot.RemoveServer(f[1]), core.RuleMinQuorum)
+		require.NoError(t, pilot.RemoveServer(f[2]))
 		e := a.launch("e")
 		require.ErrorIs(t, a.pilot(t, a.Node(f[1]).Raft).AddServer(e), raft.ErrNotLeader)
 		require.NoError(t, pilot.AddServer(e))
@@ -60,10 +85,10 @@ func TestRequestsNeedNoStartAndPassTheGuard(t *testing.T) {
 		time.Sleep(time.Second)
 		fetches := a.count("FetchServerStats")
 		time.Sleep(10 * time.Second)
-		assert.Len(t, pilot.Core().Members(), 4)
-		assert.True(t, voters(pilot, 3)(), "nothing is done unasked")
+		assert.Len(t, pilot.Core().Members(), 3)
+		assert.True(t, voters(pilot, 2)(), "nothing is done unasked")
 		assert.Equal(t, fetches, a.count("FetchServerStats"))
-		assert.Zero(t, a.count("NotifyState"))
+		assert.Zero(t, a.count("NotifyState")+a.count("RemoveFailedServer"))
 	})
 }
 
@@ -74,13 +99,8 @@ func TestAddServerReplacesAServerThatHasJustDiedAtItsAddress(t *testing.T) {
 		time.Sleep(3 * time.Second)
 		a.Kill(old.ID)
 		a.Add(core.Server{ID: "d", Address: old.Address})
-		d := &autopilot.Server{ID: "d", Address: old.Address}
-		requireHeld(t, pilot.AddServer(d), core.RuleAddressConflict) // the application vouches for the old one
-		require.NoError(t, pilot.AddServer(a.launch("e")))
-
-		a.List.Drop(old.ID)
-		require.NoError(t, pilot.AddServer(d))
-		assert.Equal(t, []string{"add e", "remove " + string(old.ID), "add d"}, trace(t, pilot))
+		require.NoError(t, pilot.AddServer(&autopilot.Server{ID: "d", Address: old.Address}), "the old one is still listed as alive")
+		assert.Equal(t, []string{"remove " + string(old.ID), "add d"}, trace(t, pilot))
 	})
 }
 
@@ -91,7 +111,7 @@ func TestAddServerWaitsForStatisticsAndOutlastsStop(t *testing.T) {
 		a.Kill(old.ID)
 		a.List.Drop(old.ID)
 		a.Add(core.Server{ID: "d", Address: old.Address})
-		time.AfterFunc(time.Second, func() { pilot.Stop() })
+		time.AfterFunc(100*time.Millisecond, func() { pilot.Stop() })
 		require.NoError(t, pilot.AddServer(&autopilot.Server{ID: "d", Address: old.Address}))
 		assert.Contains(t, pilot.Core().Members(), raft.Server{ID: "d", Address: old.Address, Suffrage: raft.Nonvoter})
 	})

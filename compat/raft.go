@@ -113,9 +113,6 @@ func (r surveyedRaft) LacksBarriers() bool {
 // VerifyLeader passes on the core's call for fresh replies, which it makes before a step that relies
 // on them. The step would otherwise wait for the next update.
 func (r surveyedRaft) VerifyLeader() raft.Future {
-	// The statistics must show contact since then. That comes with the heartbeats that this sends or,
-	// from a polledRaft, with the next ones.
-	time.AfterFunc(10*time.Millisecond, r.surveyor.prompt)
-	time.AfterFunc(250*time.Millisecond, r.surveyor.prompt)
+	r.surveyor.hurry(r.LastIndex())
 	return r.Raft.VerifyLeader()
 }

@@ -23,7 +23,7 @@ func (a *Autopilot) ComputeState(ctx context.Context) (*State, error) {
 		return nil, errNoConfig
 	}
 	c := a.takeCensus()
-	latest := a.takeSample(ctx, config, c)
+	latest := a.takeSample(ctx, config, c, a.fetchLimit())
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}

@@ -22,12 +22,12 @@ func (a *app) cache(t *testing.T, frozen bool) {
 		autopilot.ServerStats
 		at time.Time
 	}
-	reports := map[raft.ServerID]report{}
+	reports, leader := map[raft.ServerID]report{}, a.Leader().ID
 	var sending sync.WaitGroup
 	sending.Go(func() {
 		for ; t.Context().Err() == nil; time.Sleep(2 * time.Second) {
 			for _, n := range a.Nodes() {
-				if n.Up() {
+				if a.Connected(n.ID, leader) {
 					a.set(func() {
 						reports[n.ID] = report{autopilot.ServerStats{LastTerm: n.Raft.CurrentTerm(), LastIndex: n.Raft.LastIndex()}, time.Now()}
 					})
@@ -170,7 +170,7 @@ func TestCallbacksGetNoRecordThatTheApplicationDidNotMake(t *testing.T) {
 		e := a.launch("e")
 		require.NoError(t, a.Leader().Raft.AddNonvoter(e.ID, e.Address, 0, 0).Error())
 		time.Sleep(30 * time.Second)
-		assert.Equal(t, []string{"promote e", "remove " + string(unheardOf)}, trace(t, pilot))
+		assert.Equal(t, []string{"remove " + string(unheardOf), "promote e"}, trace(t, pilot))
 	})
 }
 
@@ -191,12 +191,58 @@ func TestRemoveServerInsideRemoveFailedServer(t *testing.T) {
 	})
 }
 
-func TestAddServerUnderTheDelegatesLockFailsAndDoesNotHang(t *testing.T) {
+func TestCachedFiguresDelayNoStepThatACommitProves(t *testing.T) {
 	virtual(t, "abc", func(t *testing.T, a *app) {
-		pilot, d, unlocked := a.start(t), a.launch("d"), make(chan struct{})
-		time.Sleep(time.Second)
-		a.set(func() { a.called = func(string) { <-unlocked } })
-		assert.ErrorContains(t, pilot.AddServer(d), "no answer within 10s")
-		close(unlocked)
+		a.cache(t, false)
+		pilot, dead := a.start(t), a.Followers()[0]
+		a.Kill(dead)
+		a.List.SetStatus(core.StatusLeft, dead)
+		time.Sleep(15 * time.Second)
+		require.NoError(t, pilot.AddServer(a.launch("d")))
+		time.Sleep(5 * time.Second)
+		outlook, err := pilot.Core().Forecast()
+		require.NoError(t, err)
+		require.Equal(t, []string{"demote " + string(dead), "promote d", "remove " + string(dead)}, describe(outlook.Steps))
+		await(t, 15*time.Second, func() bool { return len(pilot.Core().Members()) == 3 })
+		assert.WithinDuration(t, outlook.Steps[0].Time, time.Now(), 200*time.Millisecond)
 	})
+}
+
+// In each case the cache has every server as it was a moment before the fault.
+func TestACommitProvesNoStepThatNeedsMore(t *testing.T) {
+	for name, c := range map[string]struct {
+		voters string
+		cached bool
+		fault  func(a *app, followers []raft.ServerID)
+	}{
+		"the majority would need the newcomer": {"a", true, func(a *app, _ []raft.ServerID) { a.Partition("e") }},
+		"raft cannot reach the newcomer":       {"ab", true, func(a *app, _ []raft.ServerID) { a.Kill("e") }},
+		"the statistics show who lacks it":     {"ab", false, func(a *app, _ []raft.ServerID) { a.HangDisk("e") }},
+		"the entry does not commit": {"abcd", true, func(a *app, f []raft.ServerID) {
+			a.List.Drop("e")
+			a.List.SetStatus(core.StatusLeft, f[0])
+			a.HangDisk(f[1], f[2])
+		}},
+		"a live voter of three is to go": {"abc", true, func(a *app, f []raft.ServerID) {
+			a.List.Drop("e")
+			a.List.SetStatus(core.StatusLeft, f[0])
+			a.Partition(f[1])
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			piped(t, c.voters, func(t *testing.T, a *app) {
+				if a.config.MinQuorum = 1; c.cached {
+					a.cache(t, false)
+				}
+				pilot, f := a.start(t, autopilot.WithReconciliationDisabled()), a.Followers()
+				require.NoError(t, pilot.AddServer(a.launch("e")))
+				await(t, 20*time.Second, held(pilot, "e", core.RulePaused))
+				c.fault(a, f)
+				pilot.EnableReconciliation()
+				time.Sleep(5 * time.Second)
+				assert.Equal(t, []string{"add e"}, trace(t, pilot))
+				assert.True(t, voters(pilot, len(c.voters))())
+			})
+		})
+	}
 }

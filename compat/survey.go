@@ -20,21 +20,13 @@ type surveyor struct {
 	finished chan struct{} // and here it is
 	watcher  atomic.Pointer[watcher]
 	sample   atomic.Pointer[sample]
+	wanted   atomic.Pointer[evidence] // by the core's latest step
 }
 
-// A sample is one round of statistics.
-type sample struct {
-	at      time.Time
-	replies map[raft.ServerID]reply
-	trails  bool // no follower's figures show what raft had committed before they were asked for
-}
-
-type reply struct {
-	ServerStats
-	inTouch  bool               // with the leader, within LastContactThreshold
-	caughtUp bool               // in the leader's term, and within MaxTrailingLogs
-	gone     bool               // by the application's word, whatever the figures say
-	address  raft.ServerAddress // where the application has the server
+// evidence is what a step waits for: contact since a time, and the entry after an index.
+type evidence struct {
+	since time.Time
+	after uint64
 }
 
 // A watcher is one leadership of the core.
@@ -54,6 +46,30 @@ func (s *surveyor) Watch(ctx context.Context, r core.Reporter) {
 
 func (s *surveyor) prompt() { signal.Poke(s.prompts) }
 
+// hurry has samples taken out of turn until they show what a step waits for. Contact comes with the
+// heartbeats that the core triggers, and the first sample leaves those a moment.
+func (s *surveyor) hurry(lastIndex uint64) {
+	s.wanted.Store(&evidence{time.Now(), lastIndex})
+	time.AfterFunc(10*time.Millisecond, s.prompt)
+}
+
+// nextOutOfTurn returns when to ask again for what a step waits for, or nil. Where the statistics come
+// from a cache, that takes until the servers next report.
+func (a *Autopilot) nextOutOfTurn() <-chan time.Time {
+	e, s := a.surveyor.wanted.Load(), a.surveyor.sample.Load()
+	if e == nil || s == nil || a.monitor != nil || time.Since(e.since) >= a.silenceLimit(a.config.Load()) {
+		return nil
+	}
+	entry := min(e.after+1, a.raft.LastIndex()) // a step may need no new one
+	for id, r := range s.replies {
+		if s.hears(id) && r.caughtUp && (!s.contactSince(id, e.since) || r.LastIndex < entry) {
+			return time.After(min(a.updateInterval/2, 100*time.Millisecond))
+		}
+	}
+	a.surveyor.wanted.CompareAndSwap(e, nil)
+	return nil
+}
+
 // poked takes a poke, if there is one.
 func poked(wake chan struct{}) bool {
 	select {
@@ -63,6 +79,9 @@ func poked(wake chan struct{}) bool {
 		return false
 	}
 }
+
+// fetchLimit is the deadline of FetchServerStats.
+func (a *Autopilot) fetchLimit() time.Duration { return a.updateInterval / 2 }
 
 // sampleLife is how long a sample counts. The next may come an interval later, and take two
 // fetches of half an interval each.
@@ -107,6 +126,7 @@ func (a *Autopilot) survey(ctx context.Context) {
 		case <-tick.C:
 			s.due.Store(true)
 		case <-s.prompts:
+		case <-a.nextOutOfTurn():
 		case <-ctx.Done():
 		}
 	}
@@ -133,7 +153,7 @@ func (a *Autopilot) ask(ctx context.Context) (publish func()) {
 		return func() {}
 	}
 	w, c := a.surveyor.watcher.Load(), a.takeCensus()
-	latest := a.takeSample(ctx, config, c)
+	latest := a.takeSample(ctx, config, c, a.fetchLimit())
 	return func() {
 		if a.surveyor.sample.Store(latest); w != nil {
 			w.report(c.members, latest, a.silenceLimit(config))
@@ -154,7 +174,7 @@ func (w *watcher) report(members []raft.Server, s *sample, silence time.Duration
 				r.LastIndex = 0 // it gets a vote only within the application's limit; the core's is kinder to a busy cluster
 			}
 			// LastContact may be the age of a cached report, and a dead server must not pass for a witness.
-			w.Report(m.ID, m.Address, core.Stats{Address: r.address, Term: r.LastTerm, LastIndex: r.LastIndex, Age: r.LastContact})
+			w.Report(m.ID, m.Address, core.Stats{Term: r.LastTerm, LastIndex: r.LastIndex, Age: r.LastContact})
 		case r.gone && !last.gone:
 			w.Report(m.ID, m.Address, core.Stats{Age: silence})
 		case last.inTouch:
@@ -162,93 +182,4 @@ func (w *watcher) report(members []raft.Server, s *sample, silence time.Duration
 		}
 	}
 	w.last = s.replies
-}
-
-func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census) *sample {
-	if a.monitor != nil {
-		if s, err := a.core.State(); err == nil {
-			return sampleOf(&s)
-		}
-	}
-	servers := make(map[raft.ServerID]*Server, len(c.records))
-	for id := range c.supplied {
-		servers[id] = c.record(id)
-	}
-	// The leader's figures are read first, so that writes during the fetch count against nobody.
-	leader, leads := a.leader(c), a.raft.State() == raft.Leader
-	standard := &ServerStats{LastTerm: a.raft.CurrentTerm(), LastIndex: a.raft.LastIndex()}
-	committed := a.gauges.CommitIndex()
-
-	ctx, cancel := context.WithTimeout(ctx, a.updateInterval/2)
-	defer cancel()
-	fetched := a.app.FetchServerStats(ctx, servers)
-
-	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}, trails: leads}
-	if leads {
-		s.replies[leader] = reply{ServerStats: *standard, inTouch: true, caughtUp: true}
-	} else {
-		standard = fetched[leader]
-	}
-	for id, stats := range fetched {
-		if stats == nil || leads && id == leader {
-			continue
-		}
-		s.trails = s.trails && stats.LastIndex < committed
-		s.replies[id] = reply{
-			ServerStats: *stats, address: c.whereabouts(id),
-			inTouch: stats.LastContact >= 0 && stats.LastContact <= config.LastContactThreshold,
-			caughtUp: standard != nil && stats.LastTerm == standard.LastTerm &&
-				standard.LastIndex-min(standard.LastIndex, stats.LastIndex) <= config.MaxTrailingLogs,
-		}
-	}
-	for _, m := range c.members {
-		if r := s.replies[m.ID]; c.gone(m) && (!leads || m.ID != leader) {
-			r.inTouch, r.gone = false, true
-			s.replies[m.ID] = r
-		}
-	}
-	return s
-}
-
-// gone reports whether a member's statistics must not count. Those of a failed server may be its
-// last, from a cache. Where another has taken a departed server's address, they may be that one's.
-func (c *census) gone(m raft.Server) bool {
-	if c.failed[m.ID] || c.records[m.ID].NodeStatus != NodeLeft {
-		return c.failed[m.ID]
-	}
-	for id := range c.listed {
-		if c.records[id].NodeStatus == NodeAlive && c.whereabouts(id) == m.Address {
-			return true
-		}
-	}
-	return false
-}
-
-// whereabouts returns the address that a server's statistics stand for: the one it is listed at or,
-// if the list has none, the one given to AddServer. A reply from there confirms that it has moved.
-func (c *census) whereabouts(id raft.ServerID) raft.ServerAddress {
-	if !c.listed[id] {
-		return ""
-	}
-	address := c.records[id].Address
-	for _, s := range c.joining {
-		if s.ID == id && address == "" {
-			address = s.Address
-		}
-	}
-	return address
-}
-
-// sampleOf returns what the core has heard from its monitor.
-func sampleOf(state *core.State) *sample {
-	s := &sample{at: state.Time, replies: map[raft.ServerID]reply{}}
-	for i := range state.Servers {
-		srv := &state.Servers[i]
-		stats := ServerStats{LastContact: -1, LastTerm: srv.Term, LastIndex: srv.LastIndex}
-		if !srv.LastContact.IsZero() {
-			stats.LastContact = max(0, state.Time.Sub(srv.LastContact))
-		}
-		s.replies[srv.ID] = reply{ServerStats: stats, inTouch: srv.Answering, caughtUp: !srv.Lagging}
-	}
-	return s
 }

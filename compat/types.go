@@ -12,15 +12,16 @@ import (
 // ApplicationIntegration is the delegate: what the application knows and raft does not. Its methods
 // may be called concurrently, and may call GetState.
 type ApplicationIntegration interface {
-	// AutopilotConfig returns the settings. While it returns nil, nothing changes and no State is made.
+	// AutopilotConfig returns the settings. While it returns nil, the autopilot changes nothing and makes no State.
 	AutopilotConfig() *Config
 	// NotifyState gets a State at every update interval, changed or not. It must not edit it.
 	NotifyState(*State)
 	// FetchServerStats asks the given servers how far they are, and should return when the context
-	// ends. They include members that KnownServers no longer has. One that is left out is unhealthy.
+	// ends. They include members that have left or that KnownServers no longer has. One that is left
+	// out is unhealthy.
 	FetchServerStats(context.Context, map[raft.ServerID]*Server) map[raft.ServerID]*ServerStats
 	// KnownServers lists every server, this one included. A member that is missing is stale. While
-	// the list is empty, nothing changes.
+	// the list is empty, the autopilot changes nothing.
 	KnownServers() map[raft.ServerID]*Server
 	// RemoveFailedServer is called just before a listed server is pruned. The application should
 	// stop listing it.
@@ -35,7 +36,7 @@ type Config struct {
 	LastContactThreshold time.Duration
 	// MaxTrailingLogs is how many entries a healthy server may lack.
 	MaxTrailingLogs uint64
-	// MinQuorum is the fewest voters that a demotion or a removal may leave. 0 means 1.
+	// MinQuorum is the fewest voters that demoting and pruning may leave. 0 means 1.
 	MinQuorum uint
 	// ServerStabilizationTime is how long a server must be healthy before it gets a vote.
 	ServerStabilizationTime time.Duration

@@ -30,6 +30,9 @@ type Link struct {
 	History history.Book
 	// ListFollowsRaft is set by a Delegate that lists raft's members, and so cannot drop one before raft has.
 	ListFollowsRaft bool
+	// Witness is set by a Delegate whose Monitor may report late. It reports whether it has other evidence
+	// that a step, which takes the vote of one server, gives one to another or both, leaves a majority.
+	Witness func(ctx context.Context, loses, gains raft.ServerID) bool
 
 	members    atomic.Pointer[func() []raft.Server]
 	recorder   func(Change)

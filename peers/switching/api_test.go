@@ -25,7 +25,7 @@ func TestTheExportedAPIsAreTheSame(t *testing.T) {
 		}
 		delete(got, name)
 	}
-	assert.Equal(t, []string{"Autopilot.ConfigStore", "Autopilot.Core", "WithGivingWay", "WithMonitor"}, slices.Sorted(maps.Keys(got)), "what compat adds")
+	assert.Equal(t, []string{"Autopilot.ConfigStore", "Autopilot.Core", "WithGivingWay", "WithMonitor", "WithStaleGrace"}, slices.Sorted(maps.Keys(got)), "what compat adds")
 }
 
 // exportedAPI describes each exported name of a package, from the compiler's export data.

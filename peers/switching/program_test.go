@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -24,6 +23,7 @@ type program struct {
 	nodes  *cluster.Cluster
 	pilots map[raft.ServerID]*autopilot.Autopilot
 	ended  chan struct{}
+	lock   chan struct{} // the application's, which its delegate takes; a mutex would stop virtual time
 
 	mu       sync.Mutex
 	config   autopilot.Config
@@ -35,6 +35,13 @@ type program struct {
 	updates  int
 	released []raft.ServerID
 	promoted []raft.ServerID
+
+	fetchTime   time.Duration
+	reportEvery time.Duration
+	reports     map[raft.ServerID]report // if not nil, the statistics come from these
+	asked       []raft.ServerID          // in the last call for statistics
+	unreadable  error                    // what GetConfiguration fails with
+	onRelease   func(raft.ServerID)
 }
 
 func ids(letters string) (ids []raft.ServerID) {
@@ -46,15 +53,23 @@ func ids(letters string) (ids []raft.ServerID) {
 
 // boot starts and lists the voters. No autopilot runs yet.
 func boot(t *testing.T, voters string) *program {
+	return bootWith(t, voters, time.Second, true) // fewer idle appends to simulate
+}
+
+// bootWith sets how long an idle follower may not know that an entry has committed, and whether
+// a leader that removes itself shuts down.
+func bootWith(t *testing.T, voters string, commitTimeout time.Duration, shutsDown bool) *program {
 	p := &program{
-		t: t, pilots: map[raft.ServerID]*autopilot.Autopilot{}, ended: make(chan struct{}), known: map[raft.ServerID]autopilot.Server{},
+		t: t, pilots: map[raft.ServerID]*autopilot.Autopilot{}, known: map[raft.ServerID]autopilot.Server{},
+		ended: make(chan struct{}), lock: make(chan struct{}, 1),
 		config: autopilot.Config{
 			CleanupDeadServers: true, MinQuorum: 3, MaxTrailingLogs: 250,
 			LastContactThreshold: 500 * time.Millisecond, ServerStabilizationTime: 10 * time.Second,
 		},
 		nodes: cluster.Start(t, cluster.Options{
 			Servers: cluster.Servers(ids(voters)...), Unmanaged: ids("abcdefgh"),
-			Raft: func(c *raft.Config) { c.CommitTimeout = time.Second }, // fewer idle appends to simulate
+			Raft: func(c *raft.Config) { c.CommitTimeout, c.ShutdownOnRemove = commitTimeout, shutsDown },
+			FSM:  func(raft.ServerID) raft.FSM { return new(fsm) },
 		}),
 	}
 	for time.Sleep(time.Second); p.nodes.Leader().ID != "a"; time.Sleep(2 * time.Second) {
@@ -72,14 +87,20 @@ func boot(t *testing.T, voters string) *program {
 	return p
 }
 
-// start starts a server's autopilot, as the application does when that server is elected.
-func (p *program) start(id raft.ServerID, options ...autopilot.Option) *autopilot.Autopilot {
+// pilot makes a server's autopilot.
+func (p *program) pilot(id raft.ServerID, options ...autopilot.Option) *autopilot.Autopilot {
 	d := &delegate{program: p, self: id}
 	options = append([]autopilot.Option{autopilot.WithLogger(hclog.NewNullLogger())}, options...)
 	d.pilot = autopilot.New(watchedRaft{p.nodes.Node(id).Raft, p}, d, options...)
 	p.pilots[id] = d.pilot
-	d.pilot.Start(context.Background())
 	return d.pilot
+}
+
+// start starts one, as the application does when that server is elected.
+func (p *program) start(id raft.ServerID, options ...autopilot.Option) *autopilot.Autopilot {
+	pilot := p.pilot(id, options...)
+	pilot.Start(context.Background())
+	return pilot
 }
 
 // settle starts a's autopilot and lets it run in.
@@ -93,6 +114,13 @@ func (p *program) change(edit func()) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	edit()
+}
+
+// locked runs f with the application's lock.
+func (p *program) locked(f func()) {
+	p.lock <- struct{}{}
+	defer func() { <-p.lock }()
+	f()
 }
 
 func (p *program) record(id raft.ServerID) autopilot.Server {
@@ -176,12 +204,15 @@ func (p *program) after(d time.Duration) string {
 	return string(voters)
 }
 
-// show formats one of the program's fields under its lock.
-func show[T any](p *program, field *T) string {
+// read returns one of the program's fields under its lock.
+func read[T any](p *program, field *T) T {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return fmt.Sprint(*field)
+	return *field
 }
+
+// show formats it.
+func show[T any](p *program, field *T) string { return fmt.Sprint(read(p, field)) }
 
 type delegate struct {
 	*program
@@ -190,6 +221,7 @@ type delegate struct {
 }
 
 func (d *delegate) AutopilotConfig() *autopilot.Config {
+	d.locked(func() {})
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	config := d.config
@@ -204,6 +236,7 @@ func (d *delegate) NotifyState(*autopilot.State) {
 }
 
 func (d *delegate) KnownServers() map[raft.ServerID]*autopilot.Server {
+	d.locked(func() {})
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	known := map[raft.ServerID]*autopilot.Server{}
@@ -219,33 +252,31 @@ func (d *delegate) RemoveFailedServer(s *autopilot.Server) {
 	d.change(func() {
 		delete(d.known, s.ID)
 		d.released = append(d.released, s.ID)
+		if d.onRelease != nil {
+			go d.onRelease(s.ID)
+		}
 	})
-}
-
-func (d *delegate) FetchServerStats(_ context.Context, servers map[raft.ServerID]*autopilot.Server) map[raft.ServerID]*autopilot.ServerStats {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	all := map[raft.ServerID]*autopilot.ServerStats{}
-	for _, n := range d.nodes.Nodes() {
-		if servers[n.ID] == nil || !n.Up() {
-			continue
-		}
-		stats := &autopilot.ServerStats{LastIndex: n.Raft.LastIndex()}
-		stats.LastTerm, _ = strconv.ParseUint(n.Raft.Stats()["last_log_term"], 10, 64)
-		if n.ID == d.cutOff {
-			stats.LastContact = time.Minute
-		} else if n.Raft.State() != raft.Leader {
-			stats.LastContact = time.Since(n.Raft.LastContact())
-		}
-		all[n.ID] = stats
-	}
-	return all
 }
 
 type watchedRaft struct {
 	*raft.Raft
 	p *program
 }
+
+func (r watchedRaft) GetConfiguration() raft.ConfigurationFuture {
+	r.p.mu.Lock()
+	defer r.p.mu.Unlock()
+	if r.p.unreadable != nil {
+		return unread{r.p.unreadable}
+	}
+	return r.Raft.GetConfiguration()
+}
+
+type unread struct{ err error }
+
+func (f unread) Error() error                    { return f.err }
+func (unread) Index() uint64                     { return 0 }
+func (unread) Configuration() raft.Configuration { return raft.Configuration{} }
 
 func (r watchedRaft) AddVoter(id raft.ServerID, address raft.ServerAddress, prevIndex uint64, timeout time.Duration) raft.IndexFuture {
 	r.p.mu.Lock()

@@ -16,6 +16,7 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -31,7 +32,8 @@ const (
 	theirs = "github.com/hashicorp/raft-autopilot"
 )
 
-// A scenario runs in virtual time, and describes how it came out.
+// A scenario runs in virtual time, and describes how it came out. What follows " | " is shown, and
+// not compared.
 type scenario struct {
 	name string
 	want string
@@ -42,7 +44,8 @@ type scenario struct {
 const scenarioVariable = "SWITCHING_SCENARIO"
 
 func TestOneProgramOnBothLibraries(t *testing.T) {
-	all := slices.Concat(ordinary, faults)
+	alike := slices.Concat(ordinary, habits())
+	all := slices.Concat(alike, faults)
 	if name := os.Getenv(scenarioVariable); name != "" {
 		s := all[slices.IndexFunc(all, func(s scenario) bool { return s.name == name })]
 		synctest.Test(t, func(t *testing.T) {
@@ -57,18 +60,23 @@ func TestOneProgramOnBothLibraries(t *testing.T) {
 			t.Parallel()
 			var got string
 			synctest.Test(t, func(t *testing.T) { got = s.run(t) })
-			assert.Equal(t, s.want, got, "compat")
+			assert.Equal(t, s.want, compared(got), "compat")
 			outcome, broke := runPeer(t, peer, s.name)
 			t.Logf("%s\ncompat: %s\n  peer: %s", s.name, got, outcome)
-			if i >= len(ordinary) {
+			if i >= len(alike) {
 				return
 			}
 			if broke {
 				t.Skip("the peer gave nothing to compare with")
 			}
-			assert.Equal(t, s.want, outcome, "the peer")
+			assert.Equal(t, s.want, compared(outcome), "the peer")
 		})
 	}
+}
+
+func compared(outcome string) string {
+	outcome, _, _ = strings.Cut(outcome, " | ")
+	return outcome
 }
 
 // buildAgainstPeer compiles this package with the import line changed, and nothing else.

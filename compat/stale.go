@@ -1,0 +1,69 @@
+package autopilot
+
+import (
+	"cmp"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	core "github.com/autopilot/autopilot"
+)
+
+// longGrace is how long a member may be missing from the list if it answers, or AddServer has just
+// added it. The list may well be what is wrong then.
+func (a *Autopilot) longGrace() time.Duration {
+	return cmp.Or(a.staleGrace, core.DefaultConfig().StaleGrace)
+}
+
+// shortGrace is that of any other, and the core's StaleGrace.
+func (a *Autopilot) shortGrace() time.Duration {
+	return cmp.Or(a.staleGrace, min(a.reconcileInterval, a.longGrace()))
+}
+
+// longGraces returns when each of the longer ones ends.
+func (a *Autopilot) longGraces(state *core.State) map[raft.ServerID]time.Time {
+	ends := map[raft.ServerID]time.Time{}
+	for i := range state.Servers {
+		switch srv := &state.Servers[i]; {
+		case !srv.Stale:
+		case srv.Answering:
+			ends[srv.ID] = srv.StaleSince.Add(a.longGrace())
+		default:
+			if added, ok := a.arrivals.of(srv.ID); ok {
+				ends[srv.ID] = added.at.Add(a.longGrace())
+			}
+		}
+	}
+	return ends
+}
+
+// arrivals has the recent calls of AddServer.
+type arrivals struct {
+	mu    sync.Mutex
+	calls map[raft.ServerID]arrival
+}
+
+type arrival struct {
+	Server
+	at time.Time
+}
+
+// note adds a call, and forgets those that are older than keep.
+func (as *arrivals) note(s *Server, keep time.Duration) {
+	as.mu.Lock()
+	defer as.mu.Unlock()
+	if as.calls == nil {
+		as.calls = map[raft.ServerID]arrival{}
+	}
+	maps.DeleteFunc(as.calls, func(_ raft.ServerID, old arrival) bool { return time.Since(old.at) > keep })
+	as.calls[s.ID] = arrival{s.clone(), time.Now()}
+}
+
+func (as *arrivals) of(id raft.ServerID) (arrival, bool) {
+	as.mu.Lock()
+	defer as.mu.Unlock()
+	call, ok := as.calls[id]
+	return call, ok
+}
