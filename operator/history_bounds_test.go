@@ -96,6 +96,40 @@ func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 	})
 }
 
+// Until the Delegate has answered, a State has the default Config and no tags.
+func TestALeaderRecordsNoRisksBeforeItHasTheConfig(t *testing.T) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		log := newEventLog("a")
+		r := newRecorder(idlePilot(t), "a", log)
+		risks := func(kind autopilot.RiskKind) []autopilot.Risk { return []autopilot.Risk{{Kind: kind}} }
+		r.see(autopilot.State{Term: 2, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		for range 2 {
+			r.see(autopilot.State{Term: 3, Leader: "a", Problem: "waiting", Risks: risks(autopilot.RiskBelowMinQuorum)}, nil)
+			time.Sleep(lasting)
+		}
+		r.see(autopilot.State{Term: 3, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		var got []string
+		for _, e := range log.all() {
+			got = append(got, e.Summary)
+		}
+		assert.Equal(t, []string{"a leads", "the risk zone-down begins", "a leads", "the autopilot changes nothing", "the autopilot can make changes again"}, got)
+	})
+}
+
+// BenchmarkHistory adds one event to a history in which five kinds are at their bound.
+func BenchmarkHistory(b *testing.B) {
+	log := newEventLog("n1")
+	e := Event{Servers: []raft.ServerID{"n2"}, Summary: "n2 is unhealthy", Reason: "it has not replied within LastContactThreshold", Since: time.Now()}
+	for _, e.Kind = range []EventKind{EventLeader, EventStep, EventRisk, EventHold, EventUnhealthy} {
+		log.write(1, slices.Repeat([]Event{e}, maxPerKind)...)
+	}
+	for b.Loop() {
+		log.write(1, e)
+	}
+	b.ReportMetric(float64(len(strings.Join(linesOf(log.all()), "\n")))/1e6, "MB-stored")
+}
+
 func TestAFlappingConditionCausesFewEvents(t *testing.T) {
 	t.Parallel()
 	for _, period := range []time.Duration{2 * time.Second, time.Minute, 3 * time.Minute, 6 * time.Minute} {

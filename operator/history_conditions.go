@@ -92,11 +92,11 @@ func (cs conditions) see(now time.Time, sightings []sighting) {
 
 // inherit goes on from what the history has up to a term, so that a new leader repeats no beginning,
 // and records the ends that its predecessor did not see.
-func (cs conditions) inherit(records []*record, term uint64) {
+func (cs conditions) inherit(records []*record, term uint64, kinds []EventKind) {
 	seen := map[conditionKey]bool{}
 	for _, r := range slices.Backward(records) {
 		key := keyOf(r.Event)
-		if r.Term > term || seen[key] || !slices.Contains(leaderConditions, r.Kind) {
+		if r.Term > term || seen[key] || !slices.Contains(kinds, r.Kind) {
 			continue
 		}
 		seen[key] = true

@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -76,8 +77,9 @@ type copier struct {
 
 // A source is a server that is being copied from.
 type source struct {
-	stop context.CancelFunc
-	err  error // of the last try
+	stop  context.CancelFunc
+	err   error     // of the last try
+	tried time.Time // when that ended
 }
 
 func newCopier(pilot *autopilot.Autopilot, o Options, peers *http.Client, log *eventLog) *copier {
@@ -114,7 +116,7 @@ func (c *copier) see(ctx context.Context, s autopilot.State, err error) {
 	for id := range wanted {
 		if wanted[id] && c.sources[id] == nil {
 			ctx, stop := context.WithCancel(ctx)
-			from := &source{stop: stop}
+			from := &source{stop: stop, tried: time.Now()}
 			c.sources[id] = from
 			c.work.Go(func() { c.copyFrom(ctx, id, from) })
 		}
@@ -176,7 +178,7 @@ func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (ne
 func (c *copier) note(id raft.ServerID, from *source, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if from.err = err; id != c.leader || !lacksRoute(err) {
+	if from.err, from.tried = err, time.Now(); id != c.leader || !lacksRoute(err) {
 		return
 	}
 	term, self := c.pilot.Standing().Term, c.options.ID
@@ -197,8 +199,9 @@ func (c *copier) notices() []string {
 		return []string{"this server is not in touch with a leader, so another may have later events"}
 	case c.leader != "" && c.options.URL == nil:
 		return []string{fmt.Sprintf("this server has no URL for the others, so it has only the events that it recorded itself; %s leads", c.leader)}
-	case from != nil && from.err != nil:
-		return []string{clip(fmt.Sprintf("this server cannot copy from the leader %s, which may have later events: %v", c.leader, from.err))}
+	case from != nil && (from.err != nil || time.Since(from.tried) > 3*copyWait):
+		cause := cmp.Or(from.err, errors.New("it has not answered"))
+		return []string{clip(fmt.Sprintf("this server cannot copy from the leader %s, which may have later events: %v", c.leader, cause))}
 	}
 	return nil
 }

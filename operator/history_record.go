@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -26,13 +27,17 @@ type recorder struct {
 	mu       sync.Mutex
 	state    autopilot.State // the last that this server had as the leader
 	lastStep uint64
-	led      conditions // nil unless it leads
-	merges   uint64     // of the log, when led last inherited from it
+	led      conditions  // nil unless it leads
+	kinds    []EventKind // those that it can judge
+	merges   uint64      // of the log, when led last inherited from it
 
 	leaderless bool
 	own        conditions
 	term       uint64 // the last in which it knew of a leader; without pre-votes raft's own runs ahead
 }
+
+// never is no count of merges, so that the conditions are inherited anew.
+const never = math.MaxUint64
 
 func newRecorder(pilot *autopilot.Autopilot, self raft.ServerID, log *eventLog) *recorder {
 	return &recorder{pilot: pilot, self: self, log: log, own: conditions{}}
@@ -75,9 +80,13 @@ func (r *recorder) see(s autopilot.State, err error) {
 		r.recordElection(s)
 	}
 	if r.led == nil {
-		r.led, r.merges = conditions{}, ^uint64(0)
+		// Risks and holds follow from the Config and the list, which a new leader may not have yet.
+		r.led, r.kinds, r.merges = conditions{}, []EventKind{EventProblem, EventUnhealthy}, never
 	}
-	r.led.see(time.Now(), conditionsOf(s, r.state))
+	if s.Problem == "" && len(r.kinds) < len(leaderConditions) {
+		r.kinds, r.merges = leaderConditions, never
+	}
+	r.led.see(time.Now(), slices.DeleteFunc(conditionsOf(s, r.state), func(s sighting) bool { return !slices.Contains(r.kinds, s.Kind) }))
 	r.state = s
 	r.recordSteps(s.Steps)
 	r.recordConditions()
@@ -134,7 +143,7 @@ func (r *recorder) recordConditions() {
 	}
 	if merges := r.log.mergeCount(); merges != r.merges { // another server may have had more of the earlier terms
 		r.merges = merges
-		r.led.inherit(r.log.all(), r.state.Term)
+		r.led.inherit(r.log.all(), r.state.Term, r.kinds)
 	}
 	r.log.write(r.state.Term, r.led.due(now, r.ending)...)
 }

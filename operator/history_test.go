@@ -236,6 +236,14 @@ func TestALeaderThatKeepsNoHistoryLeavesAGap(t *testing.T) {
 	})
 }
 
+func TestAServerSaysThatTheLeadersHistoryHangs(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		assert.Empty(n.t, n.notices("b"))
+		n.answer(func(_ http.ResponseWriter, r *http.Request) { <-r.Context().Done() }, "a")
+		assert.Contains(n.t, n.notices("b"), "cannot copy from the leader a, which may have later events: it has not answered")
+	})
+}
+
 func TestAnotherClustersHistoryIsNotCopied(t *testing.T) {
 	overNight(t, three, func(n *night) {
 		from := func(identity string) http.HandlerFunc {
