@@ -1,10 +1,10 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
-	"slices"
 
 	"github.com/hashicorp/raft"
 
@@ -72,19 +72,10 @@ func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
 	if err != nil {
 		return Outlook{}, err
 	}
-	if w.Config != nil {
-		s.Config = *w.Config
+	config := *cmp.Or(w.Config, &s.Config)
+	config.Paused, w.Config = false, &config
+	if d, ok := a.delegate.(Declarer); ok && d.Declared() {
+		w.StayListed = true
 	}
-	s.Config.Paused = false
-	if !slices.Contains(w.Stop, s.Leader) {
-		return Forecast(s, a.promoter, w.Stop...)
-	}
-	for _, srv := range s.Servers {
-		if srv.voter() && srv.Responsive && !slices.Contains(w.Stop, srv.ID) {
-			s.Leader = srv.ID
-			return Forecast(s, a.promoter, w.Stop...)
-		}
-	}
-	s.FailureTolerance, s.Healthy = 0, false
-	return Outlook{Start: s.Time, Steps: []Step{}, End: s, NoQuorum: true}, nil
+	return ForecastIf(s, a.promoter, w)
 }

@@ -1,8 +1,6 @@
 package autopilot
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -14,152 +12,120 @@ import (
 type Outlook struct {
 	// Start is the time of the State that the forecast began with.
 	Start time.Time `json:"start"`
-	// Steps has every change to come, with its time.
+	// Steps has every change to come, with the time at which it falls due.
 	Steps []Step `json:"steps"`
 	// End is the cluster once nothing is left to do or to wait for, with the Holds that remain.
 	End State `json:"end"`
 	// NoQuorum is true if the responsive voters are no majority at the end. Nobody then leads.
 	NoQuorum bool `json:"no_quorum"`
+	// Election is set if the voters must elect a leader on the way. Steps and End then show one of its outcomes.
+	Election *Election `json:"election,omitempty"`
+	// Assumptions say in words what else this forecast cannot know, and what it supposes instead.
+	Assumptions []string `json:"assumptions,omitempty"`
 }
 
-// WhatIf is a change to suppose in a forecast.
-type WhatIf struct {
-	// Config replaces the current one, if it is not nil.
-	Config *Config
-	// Stop has servers that stop now. If the leader is one, the first responsive voter is taken to
-	// be elected in its place, with the leader's clocks.
-	Stop []raft.ServerID
+// An Election is raft's choice of a leader. No forecast can know who wins it or how long it takes, so
+// the steps after it are timed as if it took no time, and come later by as much as it does take.
+type Election struct {
+	// Time is when the last leader falls silent.
+	Time time.Time `json:"time"`
+	// After is how many of the Steps come before it.
+	After int `json:"after"`
+	// Candidates are the voters that may win. The Outlook supposes that the first does.
+	Candidates []raft.ServerID `json:"candidates"`
+	// Otherwise has the Outlook for each other winner, unless there are more than nine candidates.
+	Otherwise map[raft.ServerID]Outlook `json:"otherwise,omitempty"`
 }
+
+// maxCandidates bounds the work and the size of an Outlook, as each candidate takes a forecast.
+const maxCandidates = 9
 
 // Forecast runs the planner on s, jumping from one deadline to the next, until nothing is left to
 // do. It is pure, so s may be edited or built by hand. A nil Promoter is the built-in one.
 //
 // A server answers once it is added or given its new address, unless it is named in down: those
-// are silent from s.Time on. A server that is lagging, stalled or backlogged stays so, a removed one is
-// forgotten, and clocks run on through a change of leader. Proofs succeed, and nobody calls Add.
+// are silent from s.Time on, and stay listed as they are. A server that is lagging, stalled or
+// backlogged stays so, and a pruned one is forgotten. A new leader starts every clock again, as a
+// real one does. Proofs succeed, and nobody calls Add.
 func Forecast(s State, promoter Promoter, down ...raft.ServerID) (Outlook, error) {
+	return ForecastIf(s, promoter, WhatIf{}, down...)
+}
+
+// ForecastIf is Forecast after a change that is only supposed.
+func ForecastIf(s State, promoter Promoter, w WhatIf, down ...raft.ServerID) (Outlook, error) {
 	if promoter == nil {
 		promoter = DefaultPromoter{}
 	}
-	f := forecast{state: s.clone(), proposer: proposer{Promoter: promoter}, down: map[raft.ServerID]bool{}}
-	if err := f.prepare(down); err != nil {
-		return Outlook{}, fmt.Errorf("forecast: %w", err)
+	ifElected := func(winner raft.ServerID) (Outlook, error) {
+		f := forecast{state: s.clone(), proposer: proposer{Promoter: promoter}, down: map[raft.ServerID]bool{}, winner: winner}
+		err := f.suppose(w, down)
+		if err == nil {
+			err = f.run()
+		}
+		if err != nil {
+			return Outlook{}, fmt.Errorf("forecast: %w", err)
+		}
+		return f.Outlook, nil
 	}
-	out := Outlook{Start: s.Time, Steps: []Step{}}
-	for limit := 100 + 10*len(s.Servers); len(out.Steps) < limit; {
-		deriveHealth(&f.state)
-		proposal := f.propose(&f.state)
-		d := reconcile(&f.state, proposal)
-		switch {
-		case d.step.Action != "":
+	outlook, err := ifElected("")
+	if e := outlook.Election; e != nil && len(e.Candidates) <= maxCandidates {
+		e.Otherwise = map[raft.ServerID]Outlook{}
+		for _, id := range e.Candidates[1:] {
+			if e.Otherwise[id], err = ifElected(id); err != nil {
+				return Outlook{}, err
+			}
+		}
+	}
+	return outlook, err
+}
+
+// A forecast is one course of events.
+type forecast struct {
+	Outlook
+	proposer
+	state  State
+	down   map[raft.ServerID]bool // they answer nowhere, though the leader may have yet to notice
+	winner raft.ServerID          // of an election; empty for the first candidate
+
+	stopping stopping
+	attempt  forecastAttempt
+}
+
+func (f *forecast) run() error {
+	s := &f.state
+	f.Steps = []Step{}
+	if f.down[s.Leader] {
+		f.elect(func(srv *ServerState) bool { return !f.down[srv.ID] })
+	}
+	for limit := 100 + 10*len(s.Servers); len(f.Steps) < limit; {
+		f.watchStopping()
+		deriveHealth(s)
+		proposal := f.propose(s)
+		d := reconcile(s, proposal)
+		ready, until := f.try(d)
+		switch next := sooner(sooner(d.deadline, until, s.Time), f.stopping.noticed, s.Time); {
+		case ready:
 			for _, step := range d.steps() {
-				step.Number, step.Time = uint64(len(out.Steps)+1), f.state.Time
-				out.Steps = append(out.Steps, step)
+				step.Number, step.Time = uint64(len(f.Steps)+1), s.Time
+				f.Steps = append(f.Steps, step)
 				f.apply(step)
 			}
-		case !d.deadline.IsZero():
-			f.state.Time = d.deadline
+		case !next.IsZero():
+			s.Time = next
 		default:
-			out.End, out.NoQuorum = f.end(proposal.Upgrade, d.holds), countVotes(&f.state).tolerance() < 0
-			return out, nil
+			f.End, f.NoQuorum = f.end(proposal.Upgrade, d.holds), countVotes(s).tolerance() < 0
+			f.assumeOfTheCourse()
+			return nil
 		}
 	}
-	return Outlook{}, fmt.Errorf("forecast: the Promoter does not settle: it still wants changes after %d steps", len(out.Steps))
-}
-
-type forecast struct {
-	proposer
-	state State
-	down  map[raft.ServerID]bool
-}
-
-// prepare checks a State that may have been built by hand, and silences the servers that are down.
-func (f *forecast) prepare(down []raft.ServerID) error {
-	s := &f.state
-	if err := s.Config.Validate(); err != nil {
-		return fmt.Errorf("invalid Config: %w", err)
-	}
-	if s.Time.IsZero() {
-		return errors.New("the State has no Time")
-	}
-	slices.SortFunc(s.Servers, func(a, b ServerState) int { return cmp.Compare(a.ID, b.ID) })
-	for i := range s.Servers {
-		srv := &s.Servers[i]
-		if i > 0 && s.Servers[i-1].ID == srv.ID {
-			return fmt.Errorf("server %q appears twice", srv.ID)
-		}
-		if err := f.prepareServer(srv); err != nil {
-			return err
-		}
-	}
-	f.prepareCallbacks()
-	for _, id := range down {
-		srv := s.find(id)
-		if srv == nil {
-			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
-		}
-		f.down[id] = true
-		srv.fallSilent()
-	}
-	switch leader := s.find(s.Leader); {
-	case leader == nil || !leader.voter():
-		return fmt.Errorf("the leader %q is no voter", s.Leader)
-	case f.down[s.Leader]:
-		return fmt.Errorf("the leader %q is down: set Leader to the voter that is to follow it", s.Leader)
-	default:
-		leader.Answering, leader.Lagging = true, false
-		return nil
-	}
-}
-
-func (f *forecast) prepareServer(srv *ServerState) error {
-	if err := srv.Validate(); err != nil {
-		return err
-	}
-	switch srv.Suffrage {
-	case Voter, NonVoter:
-		srv.RaftAddress = cmp.Or(srv.RaftAddress, srv.Address)
-	case NonMember:
-		srv.RaftAddress, srv.Answering, srv.Stale = "", false, false
-	default:
-		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
-	}
-	if srv.Stalled = srv.Stalled || srv.DiskHung; !srv.Answering && srv.ID != f.state.Leader {
-		srv.fallSilent()
-		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
-	}
-	if !srv.Stale || srv.NodeType == "" {
-		classify(f.Promoter, srv)
-	}
-	srv.Warning = versionWarning(versionText(&f.state.Config, srv))
-	return nil
-}
-
-// fallSilent clears the facts that only a server that answers can have.
-func (s *ServerState) fallSilent() {
-	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.DiskHung, s.DiskWorks = false, false, false, false, false, false
-}
-
-// prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays
-// so, and that any other succeeds.
-func (f *forecast) prepareCallbacks() {
-	s, blocked := &f.state, map[raft.ServerID]bool{}
-	slices.SortStableFunc(s.Blocked, compareHolds)
-	for i, h := range s.Blocked {
-		if blocked[h.ID] = true; h.Rule != RuleRetry && h.Rule != RuleLeader {
-			s.Blocked[i].Until = time.Time{}
-		}
-	}
-	for i := range s.Servers {
-		srv := &s.Servers[i]
-		srv.AwaitsJoinHook = srv.AwaitsJoinHook && blocked[srv.ID]
-	}
+	return fmt.Errorf("the Promoter does not settle: it still wants changes after %d steps", len(f.Steps))
 }
 
 // apply changes the facts as the step would.
 func (f *forecast) apply(step Step) {
 	s := &f.state
 	i := s.index(step.ID)
+	f.attempt, f.stopping.missedChange = forecastAttempt{}, true
 	switch srv := &s.Servers[i]; step.Action {
 	case ActionAdd, ActionReaddress:
 		if !srv.member() {
@@ -176,21 +142,63 @@ func (f *forecast) apply(step Step) {
 		if old := s.find(s.Leader); confirmsMove(old) {
 			old.fallSilent()
 		}
-		s.Leader = srv.ID
+		f.handTo(srv.ID)
 	case ActionResign:
-		f.elect()
+		f.elect(func(srv *ServerState) bool { return srv.DiskWorks })
 	case ActionRemove:
-		s.Servers = slices.Delete(s.Servers, i, i+1)
+		if srv.Retired && srv.wanted() { // the Delegate is not asked to drop it
+			*srv = ServerState{Server: srv.Server, Suffrage: NonMember, NodeType: srv.NodeType, Eligible: srv.Eligible, Warning: srv.Warning}
+		} else {
+			s.Servers = slices.Delete(s.Servers, i, i+1)
+		}
 	}
 }
 
-// elect has the first voter whose disk works take over from a leader that has gone silent.
-func (f *forecast) elect() {
+// elect replaces a leader that has fallen silent, if the responsive voters that are able to vote are a majority.
+func (f *forecast) elect(able func(*ServerState) bool) {
 	s := &f.state
-	winner := slices.IndexFunc(s.Servers, func(srv ServerState) bool { return srv.voter() && srv.Responsive && srv.DiskWorks })
-	s.Leader = s.Servers[winner].ID
+	f.notice()
+	deriveHealth(s)
+	e := Election{Time: s.Time, After: len(f.Steps)}
 	for i := range s.Servers {
-		s.Servers[i].DiskHung, s.Servers[i].DiskWorks = false, false
+		if srv := &s.Servers[i]; srv.voter() && srv.Responsive && able(srv) {
+			e.Candidates = append(e.Candidates, srv.ID)
+		}
+	}
+	if len(e.Candidates) < countVotes(s).majority() {
+		return
+	}
+	if i := slices.Index(e.Candidates, f.winner); i > 0 {
+		e.Candidates = slices.Concat([]raft.ServerID{f.winner}, e.Candidates[:i], e.Candidates[i+1:])
+	}
+	f.Election = &e
+	f.handTo(e.Candidates[0])
+}
+
+// handTo makes a server the leader, with no more than its first observation would tell it: none of the
+// last leader's clocks and memories, and no record of a server that is off the list.
+func (f *forecast) handTo(leader raft.ServerID) {
+	s := &f.state
+	f.notice()
+	s.LastLeader, s.Leader, s.Elected = s.Leader, leader, s.Time
+	s.Blocked = slices.DeleteFunc(s.Blocked, func(h Hold) bool { return h.Rule == RuleRetry || h.Rule == RuleLeader })
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if !srv.member() {
+			continue
+		}
+		if srv.Stale {
+			srv.Server, srv.NodeType, srv.Eligible, srv.Warning = Server{ID: srv.ID, Address: srv.RaftAddress}, TypeVoter, true, ""
+		}
+		if !srv.Answering {
+			srv.LastContact = time.Time{}
+		}
+		srv.MemberBeforeElection, srv.WatchedSince = true, s.Time
+		srv.Demoted, srv.Flaps, srv.Leaving, srv.HadVote = false, 0, false, false
+		srv.Unproven, srv.DiskHung, srv.DiskWorks = false, false, false
+		for _, clock := range []*time.Time{&srv.HealthySince, &srv.SilentSince, &srv.StaleSince, &srv.UnresponsiveSince, &srv.BackloggedSince} {
+			*clock = time.Time{}
+		}
 	}
 }
 

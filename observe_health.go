@@ -45,6 +45,7 @@ func deriveHealth(s *State) {
 		}
 	}
 
+	startTogether(s)
 	s.FailureTolerance = max(0, votes.tolerance())
 	belowMinQuorum, lastLeaderDown, reserve := votes.voters < s.Config.MinQuorum, lastLeaderDown(s, votes), -votes.majority()
 	for i := range s.Servers {

@@ -42,6 +42,9 @@ func countZones(s *State) int {
 		if !srv.member() || !srv.Eligible || s.departing(srv) && (!srv.Stale || !srv.Answering) {
 			continue
 		}
+		if srv.Stale && srv.Zone == "" && !srv.voter() {
+			continue // it has no vote to keep, and would be a zone only to a new leader, who never saw its record
+		}
 		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.watchedTooBriefly(srv))
 		// A stale server's tags may have gone with its record, or the list may be wrong about it.
 		// Gossip has none for a member that it has not heard of, and lists it as failed.

@@ -72,15 +72,34 @@ func (DefaultPromoter) Propose(s State) Proposal {
 	}
 
 	p := Proposal{Voters: make([]raft.ServerID, len(candidates)), Upgrade: m.Upgrade}
-	leader := s.find(s.Leader)
 	for n, i := range candidates {
+		p.Voters[n] = s.Servers[i].ID
+	}
+	p.Leader = preferredLeader(&s, candidates, &m)
+	return p
+}
+
+// preferredLeader returns the stable voter with the highest priority, if that is above the leader's. It waits
+// for a better one that is about to be stable, as a new leader would have that one stabilize again.
+func preferredLeader(s *State, chosen []int, m *migration) (id raft.ServerID) {
+	leader := s.find(s.Leader)
+	if leader == nil {
+		return ""
+	}
+	highest := leader.LeaderPriority
+	for _, i := range chosen {
 		srv := &s.Servers[i]
-		p.Voters[n] = srv.ID
-		if leader != nil && srv.LeaderPriority > leader.LeaderPriority && srv.voter() && srv.Stable && !srv.sidelined() && !m.outgoing(srv.ID) {
-			leader, p.Leader = srv, srv.ID
+		if srv.LeaderPriority < highest || !srv.voter() || !srv.Stable && srv.StableAt.IsZero() || srv.sidelined() || m.outgoing(srv.ID) {
+			continue
+		}
+		if srv.LeaderPriority > highest {
+			highest, id = srv.LeaderPriority, ""
+		}
+		if id == "" && srv.Stable && highest > leader.LeaderPriority {
+			id = srv.ID
 		}
 	}
-	return p
+	return id
 }
 
 // dropDraining drops the draining candidates that MinQuorum can spare, the least useful first.

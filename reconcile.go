@@ -256,7 +256,8 @@ func (p *planner) finish() decision {
 			p.deadline = sooner(p.deadline, srv.StaleSince.Add(s.Config.StaleGrace), s.Time)
 		case srv.Healthy && !srv.Stable:
 			p.deadline = sooner(p.deadline, srv.StableAt, s.Time)
-		case s.watchedTooBriefly(srv):
+		}
+		if s.watchedTooBriefly(srv) {
 			p.deadline = sooner(p.deadline, s.watchedEnoughAt(srv), s.Time)
 		}
 	}

@@ -28,6 +28,7 @@ type Roster struct {
 
 	mu      sync.RWMutex
 	servers map[raft.ServerID]autopilot.Server
+	detects bool // SetStatus has been called
 }
 
 // New returns a Roster that takes its Config from store, or uses the default one if store is nil.
@@ -89,7 +90,7 @@ func (r *Roster) SetStatus(id raft.ServerID, status autopilot.Status) error {
 	if err := s.Validate(); err != nil {
 		return fmt.Errorf("roster: %w", err)
 	}
-	r.servers[id] = s
+	r.servers[id], r.detects = s, true
 	return nil
 }
 
@@ -122,6 +123,14 @@ func (r *Roster) RemoveFailedServer(_ context.Context, s autopilot.Server) error
 		return errors.New("it is in the roster; take it out, or set its status to failed or left")
 	}
 	return nil
+}
+
+// Declared implements autopilot.Declarer. It is true until the first call of SetStatus, which shows that
+// the application has a failure detector.
+func (r *Roster) Declared() bool {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return !r.detects
 }
 
 // Changed implements autopilot.Notifier.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -128,23 +127,10 @@ func (r *Report) Forecast(c autopilot.Config, w autopilot.WhatIf) (autopilot.Out
 	if err != nil {
 		return autopilot.Outlook{}, err
 	}
-	if w.Config != nil {
-		s.Config = *w.Config
-	}
-	s.Config.Paused = false
+	config := *cmp.Or(w.Config, &c)
+	config.Paused, w.Config = false, &config
 	_, down := r.Facts(c)
-	down = append(down, w.Stop...)
-	if slices.Contains(w.Stop, s.Leader) {
-		i := slices.IndexFunc(s.Servers, func(srv autopilot.ServerState) bool {
-			return srv.Suffrage == autopilot.Voter && srv.Responsive && !slices.Contains(w.Stop, srv.ID)
-		})
-		if i < 0 {
-			s.FailureTolerance, s.Healthy = 0, false
-			return autopilot.Outlook{Start: s.Time, Steps: []autopilot.Step{}, End: s, NoQuorum: true}, nil
-		}
-		s.Leader = s.Servers[i].ID
-	}
-	return autopilot.Forecast(s, nil, down...)
+	return autopilot.ForecastIf(s, nil, w, down...)
 }
 
 // Product returns "Consul" or "Vault".

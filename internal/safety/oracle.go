@@ -20,6 +20,9 @@ type Oracle struct {
 	servers []*node
 	busy    bool
 
+	lastLeader  *node // if leadership has changed in the steps that were replayed
+	justDemoted *node // by the last step, which may be half a swap
+
 	// ClaimantMustReply is true where replies tell who sent them.
 	ClaimantMustReply bool
 	// Excused has the servers that count as stable while healthy, by one of the exceptions.
@@ -34,6 +37,7 @@ type node struct {
 	usurper                   raft.ServerID
 	answers, behind, dead     bool // dead: it would not answer anywhere
 	replica, draining         bool
+	inherited                 bool // it was a member at that change
 	retired                   bool
 	reservedUntil             time.Time
 	healthy, silent, unlisted time.Time // since when
@@ -125,7 +129,7 @@ func (o *Oracle) deadVoter() bool {
 }
 
 func (o *Oracle) promotable(n *node) bool {
-	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id)
+	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id) || o.standsInForLastLeader(n)
 	return n.member && !n.votes && o.isHealthy(n) && waited && !n.replica && !n.draining && !o.reserved(n)
 }
 
@@ -291,6 +295,7 @@ func (o *Oracle) breachOfRemoval(n *node) string {
 
 // apply changes the cluster as the rules of a cluster file say that a step does.
 func (o *Oracle) apply(step autopilot.Step) {
+	o.justDemoted = nil
 	switch n := o.get(step.ID); step.Action {
 	case autopilot.ActionAdd, autopilot.ActionReaddress:
 		n.member, n.raftAt, n.healthy, n.silent = true, step.Address, o.now, o.now
@@ -299,17 +304,37 @@ func (o *Oracle) apply(step autopilot.Step) {
 	case autopilot.ActionPromote:
 		n.votes = true
 	case autopilot.ActionDemote:
-		n.votes = false
+		n.votes, o.justDemoted = false, n
 	case autopilot.ActionTransfer:
 		old := o.get(o.leader)
-		old.answers, o.leader = old.raftAt == old.listedAt, n.id
-		old.backlogged, old.silent, old.unresponsive = old.backlogged && old.answers, o.now, o.now
+		old.answers = old.raftAt == old.listedAt
+		old.backlogged = old.backlogged && old.answers
+		o.changeLeader(n)
 	case autopilot.ActionResign:
-		o.leader = o.servers[slices.IndexFunc(o.servers, (*node).electable)].id
-		for _, c := range o.servers {
-			c.diskHung, c.diskWorks = false, false
-		}
+		o.changeLeader(o.servers[slices.IndexFunc(o.servers, (*node).electable)])
 	case autopilot.ActionRemove:
-		o.servers = slices.DeleteFunc(o.servers, func(c *node) bool { return c == n })
+		n.member, n.votes, n.answers, n.raftAt = false, false, false, ""
+		o.servers = slices.DeleteFunc(o.servers, func(c *node) bool { return c == n && (!n.retired || !n.listedLive()) })
 	}
+}
+
+// changeLeader starts every clock again. The new leader has never seen the record of a stale server.
+func (o *Oracle) changeLeader(n *node) {
+	o.lastLeader, o.leader = o.get(o.leader), n.id
+	for _, c := range o.servers {
+		c.healthy, c.silent, c.unlisted, c.unresponsive, c.counted = o.now, o.now, o.now, o.now, time.Time{}
+		c.diskHung, c.diskWorks, c.inherited = false, false, c.member
+		if c.member {
+			c.watched = o.now
+		}
+		if c.status == "stale" {
+			c.listedAt, c.zone, c.replica, c.draining = c.raftAt, "", false, slices.Contains(o.config.Drained, c.id)
+		}
+	}
+}
+
+// standsInForLastLeader reports whether n need not stabilize again, as the leader that watched it is down.
+func (o *Oracle) standsInForLastLeader(n *node) bool {
+	last := o.lastLeader
+	return n.inherited && last != nil && (last.votes || o.justDemoted == last) && !last.answers && !o.unwatched(last)
 }
