@@ -42,7 +42,9 @@ type apiError struct {
 }
 
 // codes name the errors that a client acts on, so that the messages are free to change.
-var codes = map[string]error{"config-changed": ErrConfigChanged, "unknown-server": autopilot.ErrUnknownServer}
+var codes = map[string]error{
+	"config-changed": ErrConfigChanged, "unknown-server": autopilot.ErrUnknownServer, "cannot-add": autopilot.ErrCannotAdd,
+}
 
 func refuseAPI(x exchange, status int, err error) {
 	body := apiError{Message: err.Error()}
@@ -59,21 +61,21 @@ func refuseAPI(x exchange, status int, err error) {
 
 func (h *Handler) routeAPI() {
 	for route, serve := range map[string]func(exchange) error{
-		"GET /v1/autopilot/state?after&wait&local": h.getState,
-		"GET /v1/autopilot/config?local":           h.getConfig,
-		"PATCH /v1/autopilot/config?cas":           h.patchConfig,
-		"GET /v1/autopilot/forecast?stop&config":   h.getForecast,
-		"GET /v1/autopilot/check?stop":             h.getCheck,
-		"POST /v1/autopilot/drain?id":              h.editing("drain", drained, true),
-		"POST /v1/autopilot/undrain?id":            h.undrain,
-		"POST /v1/autopilot/retire?id":             h.editing("retire", retired, true),
-		"POST /v1/autopilot/unretire?id":           h.editing("unretire", retired, false),
-		"POST /v1/autopilot/reserve?id&for&holder": h.reserve,
-		"POST /v1/autopilot/release?id":            h.release,
-		"POST /v1/autopilot/pause":                 h.pausing(true),
-		"POST /v1/autopilot/resume":                h.pausing(false),
-		"POST /v1/autopilot/remove?id":             h.remove,
-		"POST /v1/autopilot/transfer?id":           h.transfer,
+		"GET /v1/autopilot/state?after&wait&local":               h.getState,
+		"GET /v1/autopilot/config?local":                         h.getConfig,
+		"PATCH /v1/autopilot/config?cas":                         h.patchConfig,
+		"GET /v1/autopilot/forecast?stop&stay_listed&add&config": h.getForecast,
+		"GET /v1/autopilot/check?stop":                           h.getCheck,
+		"POST /v1/autopilot/drain?id":                            h.editing("drain", drained, true),
+		"POST /v1/autopilot/undrain?id":                          h.undrain,
+		"POST /v1/autopilot/retire?id":                           h.editing("retire", retired, true),
+		"POST /v1/autopilot/unretire?id":                         h.editing("unretire", retired, false),
+		"POST /v1/autopilot/reserve?id&for&holder":               h.reserve,
+		"POST /v1/autopilot/release?id":                          h.release,
+		"POST /v1/autopilot/pause":                               h.pausing(true),
+		"POST /v1/autopilot/resume":                              h.pausing(false),
+		"POST /v1/autopilot/remove?id":                           h.remove,
+		"POST /v1/autopilot/transfer?id":                         h.transfer,
 	} {
 		route, parameters, _ := strings.Cut(route, "?")
 		h.handle(route, refuseAPI, func(x exchange) error {
@@ -93,7 +95,7 @@ func checkRequest(x exchange, parameters []string) error {
 		switch {
 		case !slices.Contains(parameters, name):
 			return badRequest("unknown parameter %q; this route takes %s", name, cmp.Or(strings.Join(parameters, ", "), "none"))
-		case len(query[name]) > 1 && name != "stop":
+		case len(query[name]) > 1 && name != "stop" && name != "add":
 			return badRequest("%s is given twice", name)
 		}
 	}
@@ -227,24 +229,4 @@ func (h *Handler) getCheck(x exchange) error {
 	}
 	safe, reason := s.SafeToStop(stopping(x)...)
 	return reply(x, http.StatusOK, Verdict{safe, reason})
-}
-
-func (h *Handler) getForecast(x exchange) error {
-	if err := x.turn.take(x.Context(), h.readers.forecasts); err != nil {
-		return err
-	}
-	s, err := h.state(x.Context())
-	if err != nil {
-		return err
-	}
-	if settings := x.URL.Query().Get("config"); settings != "" {
-		if err = setFrom([]byte(settings), &s.Config); err != nil {
-			return badRequest("config: %w", err)
-		}
-	}
-	outlook, err := h.pilot.ForecastIf(autopilot.WhatIf{Config: &s.Config, Stop: stopping(x)})
-	if err != nil {
-		return err
-	}
-	return reply(x, http.StatusOK, outlook)
 }

@@ -99,6 +99,16 @@ func (c Client) everySetting(ctx context.Context, config autopilot.Config) (stri
 // Forecast tells what the autopilot will do, or would after a change that is only supposed.
 func (c Client) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Outlook, error) {
 	query := stopQuery(w.Stop)
+	if w.StayListed {
+		query.Set("stay_listed", "true")
+	}
+	for _, s := range w.Add {
+		record, err := json.Marshal(s)
+		if err != nil {
+			return autopilot.Outlook{}, err
+		}
+		query.Add("add", string(record))
+	}
 	if w.Config != nil {
 		settings, err := c.everySetting(ctx, *w.Config)
 		if err != nil {
