@@ -16,6 +16,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strconv"
 	"strings"
 	"time"
 
@@ -60,13 +61,14 @@ func TokenForChanges(token string) Authorizer {
 
 // Handler serves /ui and the routes under /v1/autopilot/, /v1/operator/ and /v1/sys/storage/raft/.
 type Handler struct {
-	pilot   *autopilot.Autopilot
-	options Options
-	mux     *http.ServeMux
-	peers   *http.Client
-	mirror  mirror
-	readers readers
-	history history
+	pilot     *autopilot.Autopilot
+	options   Options
+	mux       *http.ServeMux
+	peers     *http.Client
+	mirror    mirror
+	readers   readers
+	broadcast *broadcast
+	history   history
 	// track is history.track. As a value it keeps the JSON of an event from counting as every route's reply.
 	track func(r *http.Request, route string) (context.Context, func(outcome error))
 }
@@ -83,7 +85,7 @@ func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
 		o.Transport = &http.Transport{IdleConnTimeout: time.Minute}
 	}
 	h := &Handler{pilot: pilot, options: o, mux: http.NewServeMux(), peers: &http.Client{Transport: o.Transport, CheckRedirect: noRedirect}}
-	h.readers = newReaders()
+	h.readers, h.broadcast = newReaders(), newBroadcast(pilot)
 	h.history = newHistory(pilot, o, h.peers)
 	h.options.Store, h.track = h.history.configs, h.history.track
 	h.routeAPI()
@@ -133,6 +135,7 @@ func (x exchange) send(status int, contentType string, body []byte) {
 		_ = http.NewResponseController(x.w).SetWriteDeadline(time.Now().Add(writeTimeout)) // not every writer has one
 	}
 	x.w.Header().Set("Content-Type", contentType)
+	x.w.Header().Set("Content-Length", strconv.Itoa(len(body)))
 	x.w.WriteHeader(status)
 	_, _ = x.w.Write(body) // the client has gone
 }

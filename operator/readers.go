@@ -11,7 +11,7 @@ import (
 type readers struct {
 	answers   *queue // copying and encoding a State
 	forecasts *queue // a forecast can take seconds, so it must not hold up the answers
-	polls     *queue // each copies the State at every change
+	polls     *queue // each holds a connection
 }
 
 func newReaders() readers {

@@ -116,36 +116,28 @@ func noticeOf(leader raft.ServerID, notice string) error {
 
 // next returns this leader's State once its cursor is not after, or when wait is over.
 func (h *Handler) next(ctx context.Context, after string, wait time.Duration) (autopilot.State, error) {
-	h.awaitChange(ctx, after, wait)
+	h.broadcast.await(ctx, after, wait)
 	return h.state(ctx)
-}
-
-func (h *Handler) awaitChange(ctx context.Context, after string, wait time.Duration) {
-	ctx, cancel := context.WithTimeout(ctx, wait)
-	defer cancel()
-	for s, err := range h.pilot.Subscribe(ctx) {
-		if err != nil || current(s).Cursor != after {
-			return
-		}
-	}
 }
 
 // poll is next for a request. One too many is answered after a pause, as a refusal would let idle
 // polls cut the followers off from the State.
-func (h *Handler) poll(x exchange, after string, wait time.Duration) (autopilot.State, error) {
+func (h *Handler) poll(x exchange, after string, wait time.Duration) (body []byte, err error) {
+	mark := h.broadcast.mark()
 	if after != "" {
 		if x.turn.take(x.Context(), h.readers.polls) == nil {
-			h.awaitChange(x.Context(), after, wait)
+			h.broadcast.await(x.Context(), after, wait)
 		} else {
 			signal.Sleep(x.Context(), min(wait, mirrorWait))
 		}
+		mark = h.broadcast.mark()
 		if err := x.turn.take(x.Context(), h.readers.answers); err != nil {
-			return autopilot.State{}, err
+			return nil, err
 		}
 	}
 	ctx, cancel := context.WithTimeout(x.Context(), readyWait)
 	defer cancel()
-	return h.state(ctx)
+	return h.broadcast.encoded(ctx, mark, h.state)
 }
 
 // Status returns this server's own knowledge, and asks no other: the State if it leads, and else
@@ -210,9 +202,10 @@ func (h *Handler) getState(x exchange) error {
 		return reply(x, http.StatusOK, h.Status())
 	}
 
-	s, err := h.poll(x, after, wait)
+	body, err := h.poll(x, after, wait)
 	if err == nil {
-		return reply(x, http.StatusOK, current(s))
+		x.send(http.StatusOK, "application/json", body)
+		return nil
 	} else if errors.Is(err, errBusy) {
 		return err
 	}
