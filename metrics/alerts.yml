@@ -7,11 +7,31 @@ groups:
         for: 1m
         labels: {severity: page}
         annotations: {summary: No server leads with its autopilot running.}
-      - alert: RaftCannotLoseAServer
+      - alert: RaftCannotLoseAServer # the risk no-tolerance
         expr: min(autopilot_failure_tolerance) == 0
         for: 5m
         labels: {severity: page}
         annotations: {summary: The next voter that fails stops the cluster.}
+      - alert: RaftZoneDown
+        expr: max(autopilot_risk{kind="zone-down"}) == 1
+        for: 1m # keep it below dead_server_threshold, as the risk ends when the zone is pruned
+        labels: {severity: page}
+        annotations: {summary: "No server of a zone can vote. Run: autopilot status"}
+      - alert: RaftCannotLoseAZone
+        expr: max(autopilot_risk{kind="zone-holds-quorum"}) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "The loss of one zone stops the cluster. Run: autopilot status"}
+      - alert: RaftBelowMinQuorum
+        expr: max(autopilot_risk{kind="below-min-quorum"}) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "There are fewer voters than min_quorum. Add a server."}
+      - alert: AutopilotTagUnused
+        expr: max(autopilot_risk{kind="tag-unused"}) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "No server has the tag that zone_tag or version_tag names. Run: autopilot status"}
       - alert: RaftLeaderCannotGiveWay
         expr: max(autopilot_leader_should_give_way) == 1
         for: 1m
@@ -33,7 +53,7 @@ groups:
         labels: {severity: ticket}
         annotations: {summary: "Run: autopilot why {{ $labels.node_id }}"}
       - alert: AutopilotHeld
-        expr: max by (rule) (autopilot_holds{rule!~"grace|not-stable|paused"}) > 0
+        expr: max by (rule) (autopilot_holds{rule!~"grace|not-stable|paused|reserved"}) > 0
         for: 15m
         labels: {severity: ticket}
         annotations: {summary: "A repair is held by {{ $labels.rule }}. Run: autopilot status"}

@@ -18,7 +18,7 @@ type collector struct {
 	leader, steps, passes                           *prometheus.Desc
 	healthy, tolerance, optimistic, paused, problem *prometheus.Desc
 	holds, nodeHealthy, nodeLag, nodeContact        *prometheus.Desc
-	giveWay, diskHung                               *prometheus.Desc
+	giveWay, diskHung, risk                         *prometheus.Desc
 	nodeStalled, nodeBacklogged, nodeBacklog        *prometheus.Desc
 	all                                             []*prometheus.Desc
 }
@@ -36,8 +36,9 @@ func NewCollector(pilot *autopilot.Autopilot, prefix string) prometheus.Collecto
 	c.steps = desc("steps_total", "Changes that this process has made.", "action")
 	c.passes = desc("pass_duration_seconds", "Time spent observing and planning.")
 	c.healthy = desc("healthy", "1 if every member is healthy.")
+	c.risk = desc("risk", "1 if the cluster has this kind of risk, which autopilot status explains.", "kind")
 	c.tolerance = desc("failure_tolerance", "Responsive voters beyond a majority.")
-	c.optimistic = desc("optimistic_failure_tolerance", "Healthy voters and standbys beyond a majority.")
+	c.optimistic = desc("optimistic_failure_tolerance", "Healthy voters, and standbys that can step in, beyond a majority.")
 	c.paused = desc("paused", "1 if the autopilot is paused.")
 	c.problem = desc("delegate_failing", "1 if nothing is changed because the Delegate's answer cannot be used.")
 	c.holds = desc("holds", "Steps that are due and held.", "rule")
@@ -76,6 +77,15 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		return
 	}
 	gauge(c.healthy, bit(s.Healthy))
+	risks := map[autopilot.RiskKind]float64{
+		autopilot.RiskBelowMinQuorum: 0, autopilot.RiskNoTolerance: 0, autopilot.RiskZoneHoldsQuorum: 0, autopilot.RiskZoneDown: 0, autopilot.RiskTagUnused: 0,
+	}
+	for _, r := range s.Risks {
+		risks[r.Kind] = 1
+	}
+	for kind, value := range risks {
+		gauge(c.risk, value, string(kind))
+	}
 	gauge(c.tolerance, float64(s.FailureTolerance))
 	gauge(c.optimistic, float64(s.OptimisticFailureTolerance))
 	gauge(c.paused, bit(s.Config.Paused))

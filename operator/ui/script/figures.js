@@ -7,6 +7,7 @@ const isVoter = x => x.suffrage === "voter";
 function headline({ state: s, live }) {
   const unhealthy = s.servers.filter(isUnhealthy).length;
   if (unhealthy) return { mood: "bad", sign: "✕", text: `${unhealthy} unhealthy` };
+  if (live && risksOf(s).length) return { mood: "warn", sign: "!", text: "Healthy, at risk" };
   return live ? { mood: "good", sign: "✓", text: "Healthy" } : { mood: "", sign: "?", text: "Was healthy" };
 }
 

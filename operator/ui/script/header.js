@@ -19,6 +19,6 @@ function drawHeader(view) {
 
 // announce tells a screen reader of each notice once: their titles have no clock in them.
 function announce() {
-  const titles = [...document.querySelectorAll(".notice h3")].map(title => el("p", "", title.textContent));
+  const titles = [...document.querySelectorAll(":not(.old) > .notice h3")].map(title => el("p", "", title.textContent));
   patch(document.getElementById("alert"), titles.map(title => keyed(title.textContent, title)));
 }

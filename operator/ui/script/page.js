@@ -6,7 +6,7 @@ function draw() {
   drawHeader(view);
   show("notices", [linkNotice, stateNotices, standing]);
   // These need a state. Holds come before the servers: they are what an operator is here for.
-  show("cluster", view.state ? [oldTitle, figures, strangers, upgrade, holds, servers, steps] : []);
+  show("cluster", view.state ? [oldTitle, risks, figures, strangers, upgrade, holds, servers, steps] : []);
   document.getElementById("cluster").className = view.live || !view.state ? "" : "old";
   show("past", [historyPart]);
   announce();

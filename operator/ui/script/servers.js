@@ -7,7 +7,8 @@ function servers(view) {
   const all = byID(view.state.servers), zoneOf = x => x.zone ?? "";
   const names = [...new Set(all.map(zoneOf))].sort(byName);
   const content = names.join("") === "" ? all.map(x => server(view, x)) : names.map(name => zone(view, name, all.filter(x => zoneOf(x) === name)));
-  return section("servers", "Servers", el("div", "grid", content));
+  const gone = (view.state.config.retired ?? []).filter(id => !all.some(x => x.id === id)).sort(byName);
+  return section("servers", "Servers", el("div", "grid", content), gone.length > 0 && el("p", "soft aside", `Retired, and kept out: ${gone.join(", ")}`));
 }
 
 function zone(view, name, inside) {
@@ -25,7 +26,7 @@ function zoneSummary(s, name, inside) {
 
 function server(view, x) {
   const s = view.state, leads = x.id === s.leader;
-  const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.draining && (drained(s, x) ? "drained" : "draining")].filter(Boolean);
+  const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.reserved && "reserved", wayOut(s, x)].filter(Boolean);
   return keyed(x.id, el("div", `card server ${x.suffrage} ${isUnhealthy(x) ? "unhealthy" : ""}`,
     el("div", "line", el("h3", "", x.id), el("span", "tags", tags.map(text => tag(text)), tag(role(s, x), leads ? "leader" : ""))),
     health(view, x),
@@ -39,24 +40,31 @@ function role(s, x) {
 }
 
 function health(view, x) {
-  if (!isMember(x)) return el("p", "warn", `… ${x.reason}`);
+  if (!isMember(x)) return x.retired ? el("p", "", x.reason) : el("p", "warn", `… ${x.reason}`);
   if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), x.reason);
   const healthy = view.live ? "healthy" : "was healthy";
   if (x.stable) return el("p", "good", `${view.live ? "✓" : "?"} ${healthy}`);
   return el("p", "warn", `… ${healthy}, `, x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");
 }
 
+function wayOut(s, x) {
+  if (x.retired) return isMember(x) ? "retiring" : "retired";
+  return x.draining && (drained(s, x) ? "drained" : "draining");
+}
+
 // drained tells whether a drain has done all that it can. A voter keeps its vote if no server can take it.
 function drained(s, x) {
   if (!isVoter(x)) return true;
   const held = s.holds.some(h => h.id === x.id && h.action !== "remove" || h.rule === "paused");
-  const successor = s.servers.some(y => y.suffrage === "non-voter" && y.eligible && y.healthy && !y.draining);
+  const successor = s.servers.some(y => y.suffrage === "non-voter" && y.eligible && y.healthy && !y.draining && !y.reserved);
   return x.id !== s.leader && !held && !successor && !s.problem;
 }
 
 function remarks(view, x) {
+  const reservation = x.reserved && view.state.config.reserved?.find(r => r.id === x.id);
   return [
-    x.draining && isVoter(x) && drained(view.state, x) && ["drain", "", "it keeps its vote, as no server can take it"],
+    reservation && ["reservation", "", `it may be stopped${reservation.holder ? ` by ${reservation.holder}` : ""}; that ${ends(view)} `, until(view, reservation.until)],
+    wayOut(view.state, x) === "drained" && isVoter(x) && ["drain", "", "it keeps its vote, as no server can take it"],
     x.backlogged && ["backlog", "warn", "… backlogged ",
       x.backlogged_since ? since(view, x.backlogged_since) : "in a cluster where no majority is known to keep up, so it does not count"],
     x.warning && ["warning", "warn", `! ${x.warning}`],

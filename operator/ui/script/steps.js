@@ -2,7 +2,7 @@
 
 function holds(view) {
   const hold = h => row(`${h.rule} ${h.action} ${h.id}`, tag(h.rule), el("b", "", `${h.action} ${h.id}`),
-    el("span", "", h.reason, h.until && el("span", "soft", ` · ${view.live ? "ends" : "was to end"} ${until(view, h.until)}`)));
+    el("span", "", h.reason, h.until && el("span", "soft", ` · ${ends(view)} ${until(view, h.until)}`)));
   return view.state.holds.length > 0 && section("holds", "Held: what it may not do, and why", rows(byID(view.state.holds).map(hold)));
 }
 

@@ -21,6 +21,7 @@ function span(seconds) {
 // on would claim what is not known.
 const since = ({ state, live }, time) => live ? `for ${span(between(time, state.time))}` : `since ${timeOfDay(time)}`;
 const until = ({ state, live }, time) => live ? `in ${span(between(state.time, time))}` : `at ${timeOfDay(time)}`;
+const ends = ({ live }) => live ? "ends" : "was to end";
 
 function ago({ state, age }, time) {
   const seconds = between(time, state.time) + age;
