@@ -45,7 +45,9 @@ type cli struct {
 	Pause    pauseCommand    `cmd:"" group:"Steer" help:"Have the autopilot observe and change nothing."`
 	Resume   resumeCommand   `cmd:"" group:"Steer" help:"End a pause."`
 
-	Version versionCommand `cmd:"" help:"Print this program's version."`
+	Completion completionCommand `cmd:"" help:"Print a script that has bash, zsh or fish complete commands, flags and server IDs."`
+	Complete   completeCommand   `cmd:"" hidden:""`
+	Version    versionCommand    `cmd:"" help:"Print this program's version."`
 }
 
 // env is what a command runs in.
