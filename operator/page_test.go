@@ -57,7 +57,16 @@ func TestPageAgreesWithItself(t *testing.T) {
 	b.shows("drainednon-voter", "drainedvoter", "it keeps its vote, as no server can take it")
 	b.photograph(*screenshots, "drained")
 
-	l.List.Configure(func(c *autopilot.Config) { c.Drained = nil })
+	l.List.Configure(func(c *autopilot.Config) {
+		c.Drained, c.Retired = nil, []raft.ServerID{"n9"}
+		c.Reserved = []autopilot.Reservation{{ID: "n2", Until: time.Now().Add(time.Hour), Holder: "deploy"}}
+	})
+	b.shows("reserved", "it may be stopped by deploy; that ends in 59 min", "Retired, and kept out: n9")
+	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Retired, c.MinQuorum = true, []raft.ServerID{"n10"}, 5 })
+	b.shows("retiring", "! Healthy, at risk", "Risk: Too few voters")
+	b.photograph(*screenshots, "reserved")
+
+	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Retired, c.Reserved, c.MinQuorum = false, nil, nil, 3 })
 	l.List.SetStatus(autopilot.StatusLeft, "n3")
 	b.shows("✕ No longer a member", "This server has been removed from the cluster", "it is listed as left")
 	assert.NotRegexp(t, "(?i)no leader|to elect", b.text())
@@ -78,15 +87,22 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	for _, s := range cluster.Servers("a2", "b2", "c2") {
 		l.Add(inZone(s, "1.9.0"))
 	}
+	l.Add(inZone(autopilot.Server{ID: "c3", ReadReplica: true}, "1.9.0"))
 	b := openBrowser(t, program, l.Of("b1").URL+"/ui")
 	b.resize(1000)
-	b.shows("✓ Healthy", "of 6 members", "Can lose 1", "or 4 one by one", "standby", "● live")
+	b.shows("✓ Healthy", "of 7 members", "Can lose 1", "or 4 one by one", "standby", "● live")
 	b.photograph(*screenshots, "healthy")
 
 	l.Kill("c1", "c2")
 	l.List.SetStatus(autopilot.StatusFailed, "c1", "c2")
 	b.shows("✕ 2 unhealthy", "✕ lost", "voter, on loan", "demote c1", "remove c2", "less than DeadServerThreshold")
-	b.photograph(*screenshots, "lost-zone")
+	b.shows("Risk: A zone is down", "Risk: One zone holds the quorum")
+	assert.Contains(t, b.eval(`document.getElementById("cluster").firstChild.textContent`), "Risk: ", "risks lead the page")
+	for _, scheme := range []string{"dark", "light"} {
+		b.prefer(scheme)
+		assert.Empty(t, b.faintTexts(), scheme)
+		b.photograph(*screenshots, "lost-zone-"+scheme)
+	}
 	b.resize(360)
 	assert.Equal(t, "360", b.eval("document.documentElement.scrollWidth"), "it fits a phone")
 	b.photograph(*screenshots, "phone")

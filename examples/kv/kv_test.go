@@ -79,6 +79,7 @@ func TestOperatorsDecisionsOutlastLeadersAndRestarts(t *testing.T) {
 	})
 	leader.expect(http.StatusOK, "autopilot_paused 1", "GET", "/metrics", "")
 	leader.expect(http.StatusOK, "<title>autopilot", "GET", "/ui", "")
+	leader.expect(http.StatusOK, "<title>autopilot", "GET", "/", "")
 }
 
 func refuses(t *testing.T, why, dir string, args ...string) (log string) {

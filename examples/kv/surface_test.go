@@ -32,7 +32,7 @@ func TestSurface(t *testing.T) {
 	}
 
 	for route, code := range source.Routes() {
-		if method, path, exact := strings.Cut(route, " "); exact {
+		if method, path, exact := strings.Cut(strings.TrimSuffix(route, "{$}"), " "); exact {
 			assert.True(t, serves(method, path), "kv does not serve %s", route)
 		}
 		facts = append(append(facts, route+": route"), code.Replies(route)...)

@@ -18,9 +18,11 @@ function zone(view, name, inside) {
 }
 
 function zoneSummary(s, name, inside) {
+  // As for the risk zone-down, a read replica does not keep a zone up.
   const z = s.zones?.find(z => z.name === name);
+  const counted = inside.filter(x => (x.eligible || isVoter(x)) && !x.retired && x.status !== "left" && (isMember(x) || x.failed));
+  if (counted.length > 0 && !counted.some(x => x.answering && !x.stalled)) return el("b", "bad", "✕ lost");
   if (!z) return el("b", "warn", "! no member that may vote");
-  if (!inside.some(x => x.healthy && z.servers.includes(x.id))) return el("b", "bad", "✕ lost");
   return el("span", "soft", `${count(z.voters.length, "vote")} · can lose ${z.failure_tolerance}`);
 }
 
