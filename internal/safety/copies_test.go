@@ -4,6 +4,7 @@ import (
 	"flag"
 	"math"
 	"reflect"
+	"strconv"
 	"testing"
 	"time"
 
@@ -37,11 +38,20 @@ func TestEveryFieldOfAStateIsInItsJSON(t *testing.T) {
 	check(reflect.TypeFor[autopilot.State]())
 }
 
-func TestRandomStatesGiveTheSameForecastWhenCopied(t *testing.T) {
-	if checks := flag.Lookup("rapid.checks").Value; racy.Detector { // it makes parsing slow, and CI also runs without it
-		defer func(all string) { require.NoError(t, checks.Set(all)) }(checks.String())
-		require.NoError(t, checks.Set("100"))
+// checkOneIn has a slow property checked on a part of the cases. It is a fifteenth under the race detector,
+// and CI also runs without that.
+func checkOneIn(t *testing.T, n int) {
+	if racy.Detector {
+		n = 15
 	}
+	checks := flag.Lookup("rapid.checks").Value
+	all := checks.(flag.Getter).Get().(int)
+	t.Cleanup(func() { require.NoError(t, checks.Set(strconv.Itoa(all))) })
+	require.NoError(t, checks.Set(strconv.Itoa(all/n+1)))
+}
+
+func TestRandomStatesGiveTheSameForecastWhenCopied(t *testing.T) {
+	checkOneIn(t, 1)
 	rapid.Check(t, func(t *rapid.T) { require.NoError(t, safety.CheckCopies(drawLiveState(t))) })
 }
 
