@@ -48,7 +48,7 @@ func TestPageAgreesWithItself(t *testing.T) {
 	b.eval(`getSelection().selectAllChildren(document.querySelector("[data-key=n2] h3"))`)
 	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Drained = true, []raft.ServerID{"n10", "n2"} })
 	l.List.Set(autopilot.Server{ID: "n0", Address: "n0:1"})
-	b.shows("✓ Healthy", "of 4 members; 1 more listed", "… it is not in raft's configuration", "draining")
+	b.shows("✓ Healthy", "of 4 members; 1 more listed", "… it is not in raft's configuration", "drainingvoter")
 	assert.NotRegexp(t, "unhealthy|drained", b.text())
 	assert.Equal(t, "n2", b.eval("getSelection()"), "a section and a card have come before it, and its own card has changed")
 
@@ -61,9 +61,9 @@ func TestPageAgreesWithItself(t *testing.T) {
 		c.Drained, c.Retired = nil, []raft.ServerID{"n9"}
 		c.Reserved = []autopilot.Reservation{{ID: "n2", Until: time.Now().Add(time.Hour), Holder: "deploy"}}
 	})
-	b.shows("reserved", "it may be stopped by deploy; that ends in 59 min", "Retired, and kept out: n9")
+	b.shows("n2reserved", "it may be stopped by deploy; that ends in 59 min", "Retired, and kept out: n9")
 	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Retired, c.MinQuorum = true, []raft.ServerID{"n10"}, 5 })
-	b.shows("retiring", "! Healthy, at risk", "Risk: Too few voters")
+	b.shows("n10retiring", "! Healthy, at risk", "Risk: Too few voters")
 	b.photograph(*screenshots, "reserved")
 
 	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Retired, c.Reserved, c.MinQuorum = false, nil, nil, 3 })

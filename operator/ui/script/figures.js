@@ -15,10 +15,12 @@ function figures(view) {
   const figure = (mood, value, ...label) => el("div", "card", el("p", `figure ${mood}`, value), el("p", "soft", label));
   const s = view.state, members = s.servers.filter(isMember).length, voters = s.servers.filter(isVoter);
   const { mood, sign, text } = headline(view), outside = s.servers.length - members, spare = s.failure_tolerance;
+  const reserved = voters.filter(x => x.reserved && x.responsive).length;
   return keyed("figures", el("div", "grid figures",
     figure(mood, `${sign} ${text}`, `of ${count(members, "member")}`, outside > 0 && `; ${outside} more listed`),
     figure(spare ? "" : "bad", `${spare ? "" : "! "}${view.live ? "Can" : "Could"} lose ${spare || "none"}`,
-      s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : spare ? "of its voters" : "the next voter lost stops it"),
+      s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : spare ? "of its voters" : "the next voter lost stops it",
+      reserved > 0 && `; ${reserved} reserved to stop`),
     figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `${view.live ? "respond" : "responded"}; a majority is ${majorityOf(voters.length)}`),
     figure("", s.leader, `${view.live ? "leads" : "led"}, in term ${s.term}, `, since(view, s.elected))));
 }
