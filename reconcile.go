@@ -101,11 +101,25 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 func (p *planner) removeRetired() {
 	for _, id := range p.state.Config.Retired {
 		if srv := p.state.find(id); srv != nil && srv.member() && !srv.Superseded && id != p.state.Leader {
-			if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
+			m := move{action: ActionRemove, server: srv}
+			if h, held := p.awaitsOtherVoters(m); held {
+				p.note(h)
+			} else if p.passes(m) {
 				p.take(m, "it is retired")
 			}
 		}
 	}
+}
+
+// awaitsOtherVoters keeps a working vote until a new leader knows which of the others work.
+func (p *planner) awaitsOtherVoters(m move) (Hold, bool) {
+	h := m.hold(RuleGrace, "this leader has watched another voter for less than LastContactThreshold")
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && p.state.watchedTooBriefly(srv) {
+			h.Until = later(h.Until, p.state.watchedEnoughAt(srv))
+		}
+	}
+	return h, m.server.voter() && m.server.Responsive && !h.Until.IsZero()
 }
 
 // pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
