@@ -96,23 +96,33 @@ func TestALeaderDiesInTheMiddleOfAJoin(t *testing.T) {
 	}{"after the record is stored": {false, "abc"}, "after the server is added": {true, "abcd"}} {
 		t.Run(name, func(t *testing.T) {
 			var (
-				armed atomic.Pointer[cluster.Node]
-				w     *world
+				armed, adding atomic.Pointer[cluster.Node]
+				before        atomic.Uint64
+				w             *world
 			)
-			o := cluster.Options{BeforeChange: func(cluster.Change) {
-				if leader := armed.Swap(nil); leader != nil && c.added { // the entry goes out, and no reply comes back
-					for _, id := range w.Followers() {
-						w.Cut(id, leader.ID)
+			o := cluster.Options{
+				BeforeChange: func(cluster.Change) {
+					if leader := armed.Swap(nil); leader != nil && c.added {
+						before.Store(leader.Raft.LastIndex())
+						adding.Store(leader)
+					} else if leader != nil {
+						w.Partition(leader.ID)
 					}
-				} else if leader != nil {
-					w.Partition(leader.ID)
-				}
-			}}
+				},
+				AfterStore: func(id raft.ServerID, index, _ uint64) { // another voter has the entry
+					if leader := adding.Load(); leader != nil && id != leader.ID && id != "d" && index > before.Load() {
+						w.Kill(leader.ID)
+					}
+				},
+			}
 			virtual(t, o, func(t *testing.T, started *world) {
 				w = started
 				d, old := w.launch("d", false), w.Leader()
 				armed.Store(old)
-				require.Error(t, w.joinAt(old, d))
+				if err := w.joinAt(old, d); !c.added { // otherwise the answer races with the leader's end
+					require.Error(t, err)
+				}
+				adding.Store(nil)
 				w.Kill(old.ID)
 				w.Heal()
 				w.State()

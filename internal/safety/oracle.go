@@ -262,6 +262,13 @@ func (o *Oracle) breachOfVote(n *node, exempt bool) string {
 	return ""
 }
 
+func (o *Oracle) silenceAllowed(n *node) time.Duration {
+	if n.couldVote() || o.config.DeadReplicaThreshold == 0 {
+		return o.config.DeadServerThreshold
+	}
+	return o.config.DeadReplicaThreshold
+}
+
 func (o *Oracle) breachOfRemoval(n *node) string {
 	healthyVoters := o.count(func(c *node) bool { return c.votes && o.isHealthy(c) })
 	stale := o.count(func(c *node) bool { return c.status == "stale" })
@@ -280,7 +287,7 @@ func (o *Oracle) breachOfRemoval(n *node) string {
 		return "still-answering"
 	case n.status == "stale" && o.now.Sub(n.unlisted) < o.config.StaleGrace:
 		return "grace: not stale for long enough"
-	case (n.status == "failed" || n.status == "unknown") && o.now.Sub(n.silent) < o.config.DeadServerThreshold:
+	case (n.status == "failed" || n.status == "unknown") && o.now.Sub(n.silent) < o.silenceAllowed(n):
 		return "grace: not silent for long enough"
 	case n.status == "stale" && n.answers && (healthyVoters < 3 && healthyVoters < stale || n.votes && healthyVoters < o.config.MinQuorum):
 		return "list-doubt"

@@ -57,6 +57,7 @@ func drawCase(t *rapid.T) safety.Case {
 	c.ZoneTag, c.UpgradeMigration = rapid.SampledFrom([]string{"", "zone"}).Draw(t, "ZoneTag"), rapid.Bool().Draw(t, "migration")
 	c.StaleGrace = mostly(t, "StaleGrace", c.StaleGrace, 0, time.Second)
 	c.DeadServerThreshold = mostly(t, "DeadServerThreshold", c.DeadServerThreshold, 0, time.Second)
+	c.DeadReplicaThreshold = rapid.SampledFrom([]time.Duration{0, time.Second, 10 * time.Minute}).Draw(t, "DeadReplicaThreshold")
 
 	kinds := rapid.SliceOfN(rapid.Custom(drawKind), 1, 11).Draw(t, "servers")
 	leader := rapid.IntRange(0, len(kinds)-1).Draw(t, "leader")

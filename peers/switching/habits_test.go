@@ -45,8 +45,8 @@ func habits() (all []scenario) {
 }
 
 const (
-	aRound     = 5 * roundTrip // with the entries that raft commits
-	halfSecond = 500 * time.Millisecond
+	aRound  = 5 * roundTrip // with the entries that raft commits
+	aMoment = 500 * time.Millisecond
 )
 
 var calls = []habit{
@@ -59,7 +59,7 @@ var calls = []habit{
 		pilot, d := p.pilot("a"), p.launch("d")
 		return p.callLocked(func() error { return pilot.AddServer(d) })
 	}},
-	{"RemoveServer under the lock, of three", "abc", "<nil>, ab", halfSecond, func(p *program) (string, time.Duration) {
+	{"RemoveServer under the lock, of three", "abc", "<nil>, ab", aMoment, func(p *program) (string, time.Duration) {
 		pilot := p.settle()
 		return p.callLocked(func() error { return pilot.RemoveServer("c") })
 	}},
@@ -67,12 +67,12 @@ var calls = []habit{
 		pilot := p.settle()
 		return p.callLocked(func() error { return pilot.RemoveServer("d") })
 	}},
-	{"a rebuilt machine", "abc", "<nil>, ab+d, abd", halfSecond, func(p *program) (string, time.Duration) {
+	{"a rebuilt machine", "abc", "<nil>, ab+d, abd", aMoment, func(p *program) (string, time.Duration) {
 		pilot, d := p.settle(), p.rebuild("c", "d")
 		outcome, took := p.call(func() error { return pilot.AddServer(d) })
 		return outcome + ", " + p.after(30*time.Second), took
 	}},
-	{"a rebuilt machine under the lock", "abc", "<nil>, ab+d", halfSecond, func(p *program) (string, time.Duration) {
+	{"a rebuilt machine under the lock", "abc", "<nil>, ab+d", aMoment, func(p *program) (string, time.Duration) {
 		pilot, d := p.settle(), p.rebuild("c", "d")
 		return p.callLocked(func() error { return pilot.AddServer(d) })
 	}},
@@ -127,7 +127,7 @@ var cleanups = []habit{
 		return p.after(0), took
 	}},
 	// The reconcile interval is 10 s, and it counts from the next update.
-	{"a silent member that nobody lists", "abc", "abc", 12*time.Second + halfSecond, func(p *program) (string, time.Duration) {
+	{"a silent member that nobody lists", "abc", "abc", 12500 * time.Millisecond, func(p *program) (string, time.Duration) {
 		p.config.LastContactThreshold = 5 * time.Second // compat waits for that too
 		p.settle()
 		return p.stray()
