@@ -38,10 +38,15 @@ func (s *sample) contactSince(id raft.ServerID, t time.Time) bool {
 	return s.inTouch(id) && !s.at.Add(-s.replies[id].LastContact).Before(t)
 }
 
-// predates reports whether s comes from a cache, given that it was taken after the commit of an entry
-// that was written at t. That was a contact with a majority, which s would otherwise show.
-func (s *sample) predates(t time.Time, voters []raft.ServerID, leader raft.ServerID) bool {
-	return majority(voters, leader, s.inTouch) && !majority(voters, leader, func(id raft.ServerID) bool { return s.contactSince(id, t) })
+// fromCache reports whether s is older than an entry that was written at t, and had committed before s
+// was asked for. That was a contact with a majority. One of whom s has no figures may have been in it.
+func (a *Autopilot) fromCache(s *sample, t time.Time, voters []raft.ServerID, leader raft.ServerID) bool {
+	return !majority(voters, leader, func(id raft.ServerID) bool {
+		if r := s.replies[id]; r.ServerStats != (ServerStats{}) {
+			return r.LastContact >= 0 && !s.at.Add(-r.LastContact).Before(t)
+		}
+		return !a.unreachable(id)
+	})
 }
 
 // paceAfter returns the pace of a server whose last contact is so old at a time after s.

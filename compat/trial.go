@@ -138,7 +138,7 @@ func (t *trial) take(r *round) {
 		return // it was too slow to tell anything
 	}
 	t.latest = r
-	t.cached = t.cached || t.afterCommit(r) && r.predates(t.began, voters, t.leader.ID)
+	t.cached = t.cached || t.afterCommit(r) && t.a.fromCache(r.sample, t.began, voters, t.leader.ID)
 }
 
 func (t *trial) late() bool { return time.Since(t.began) >= patience }

@@ -229,7 +229,11 @@ func TestAServerThatMayAnswerKeepsItsAddress(t *testing.T) {
 // On a plain transport, a new process takes raft's calls for the old ID at its address. So only the
 // statistics tell that the old one is silent, and a commit tells nothing of the others.
 func TestARebuiltMachineThatRaftTakesForTheOldOne(t *testing.T) {
-	for _, c := range []struct{ locked, otherHangs bool }{{false, false}, {true, false}, {false, true}} {
+	for _, c := range []struct {
+		locked bool
+		other  func(*app, ...raft.ServerID) // a fault of the third voter
+		rule   core.Rule
+	}{{}, {locked: true}, {other: (*app).HangDisk, rule: core.RuleLiveQuorum}, {other: (*app).Partition, rule: core.RuleAddressConflict}} {
 		piped(t, "abc", func(t *testing.T, a *app) {
 			f := a.Followers()
 			a.fetched = func(_ context.Context, all stats) stats { delete(all, f[0]); return all }
@@ -237,13 +241,13 @@ func TestARebuiltMachineThatRaftTakesForTheOldOne(t *testing.T) {
 			if c.locked {
 				a.lock(t)
 			}
-			if c.otherHangs {
-				a.HangDisk(f[1])
+			if c.other != nil {
+				c.other(a, f[1])
 			}
 			began := time.Now()
 			err := pilot.AddServer(&autopilot.Server{ID: "d", Address: a.Node(f[0]).Address})
-			if c.otherHangs {
-				requireHeld(t, err, core.RuleLiveQuorum)
+			if c.other != nil {
+				requireHeld(t, err, c.rule)
 				assert.Empty(t, pilot.Core().Steps())
 				return
 			}

@@ -43,7 +43,7 @@ func (a *Autopilot) witness(ctx context.Context, loses, gains raft.ServerID) boo
 		q.ask(ctx)
 		select {
 		case r := <-q.answers:
-			if !r.predates(written, voters, leader.ID) || !r.hears(gains) || !r.replies[gains].caughtUp {
+			if !a.fromCache(r.sample, written, voters, leader.ID) || !r.hears(gains) || !r.replies[gains].caughtUp {
 				return false
 			}
 		case <-ctx.Done():
