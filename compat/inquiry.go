@@ -16,11 +16,10 @@ type inquiry struct {
 	next  time.Time
 }
 
-// A round is a sample that an inquiry has taken.
+// A round is a sample that an inquiry has taken. A slow one was cut short, so a server that it lacks may be up.
 type round struct {
 	*sample
-	began    time.Time
-	cutShort bool // it ran to its deadline, so a server that it lacks may only be slow
+	began time.Time
 }
 
 // roundLimit ends a round that waits for a lost server early enough to tell of that within patience.
@@ -47,7 +46,6 @@ func (q *inquiry) ask(ctx context.Context) {
 		if config, c := a.config.Load(), a.census.Load(); config != nil && c != nil && ctx.Err() == nil {
 			r.sample = a.takeSample(ctx, config, c, roundLimit)
 		}
-		r.cutShort = time.Since(r.began) >= roundLimit
 		q.answers <- r
 	}()
 }

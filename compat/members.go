@@ -18,7 +18,8 @@ import (
 
 // AddServer makes s a non-voter, which the Promoter may then promote, or gives a member its new
 // address. It is the only way in: being listed is not enough. A member that has the address is removed
-// first, as by RemoveServer, if it is silent. One that answers keeps it.
+// first, as by RemoveServer, if it is silent. One that answers keeps it. A voter that answers is moved only
+// while the others are a majority, which can undo a wrong address.
 //
 // Like RemoveServer, it needs neither Start nor reconciliation, and may be called with a lock that the
 // delegate takes. A refusal is a Hold of the root package, which errors.As finds. Raft's own errors

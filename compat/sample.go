@@ -14,6 +14,8 @@ type sample struct {
 	at      time.Time
 	replies map[raft.ServerID]reply
 	trails  bool // no follower's figures show what raft had committed before they were asked for
+	slow    bool // it took roundLimit or longer
+	empty   bool // it has no figures, not even the leader's
 }
 
 type reply struct {
@@ -32,10 +34,8 @@ func (s *sample) hears(id raft.ServerID) bool {
 	return s != nil && s.replies[id].inTouch && !s.replies[id].overdue()
 }
 
-func (s *sample) inTouch(id raft.ServerID) bool { return s.replies[id].inTouch }
-
 func (s *sample) contactSince(id raft.ServerID, t time.Time) bool {
-	return s.inTouch(id) && !s.at.Add(-s.replies[id].LastContact).Before(t)
+	return s.replies[id].inTouch && !s.at.Add(-s.replies[id].LastContact).Before(t)
 }
 
 // fromCache reports whether s is older than an entry that was written at t, and had committed before s
@@ -75,9 +75,11 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census, l
 
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
+	began := time.Now()
 	fetched := a.app.FetchServerStats(ctx, c.toAsk())
 
-	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}, trails: leads}
+	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}, trails: leads, empty: len(fetched) == 0}
+	s.slow = s.at.Sub(began) >= roundLimit
 	if leads {
 		s.replies[leader] = reply{ServerStats: *standard, inTouch: true, caughtUp: true}
 	} else {

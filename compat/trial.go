@@ -134,11 +134,13 @@ func (t *trial) afterCommit(r *round) bool {
 // take notes a round of statistics.
 func (t *trial) take(r *round) {
 	voters := votersOf(t.members)
-	if r.cutShort && !t.majority(voters, r.inTouch) {
-		return // it was too slow to tell anything
+	if r.slow && (r.empty || t.before != nil && t.before.slow) && !t.majority(voters, r.hears) {
+		return // it waited for the lock, or always needs longer; any other that turns slow tells of trouble
 	}
 	t.latest = r
-	t.cached = t.cached || t.afterCommit(r) && t.a.fromCache(r.sample, t.began, voters, t.leader.ID)
+	if t.a.monitor == nil && t.afterCommit(r) && t.a.fromCache(r.sample, t.began, voters, t.leader.ID) {
+		t.cached = true
+	}
 }
 
 func (t *trial) late() bool { return time.Since(t.began) >= patience }

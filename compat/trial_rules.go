@@ -39,10 +39,10 @@ func (t *trial) hold(rule core.Rule, format string, args ...any) error {
 func (t *trial) addressIsFree() error {
 	id := t.server.ID
 	switch {
-	case t.action == core.ActionReaddress && t.hasMoved():
+	case id != t.leader.ID && t.silent(id), t.action == core.ActionReaddress && t.ownAddress() == t.newcomer.Address:
 		return nil
-	case id != t.leader.ID && t.silent(id):
-		return nil
+	case id != t.leader.ID && t.action == core.ActionReaddress && t.listedAsMoved():
+		return t.moveCanBeUndone()
 	case id != t.leader.ID && !t.late():
 		return errUndecided
 	case id != t.leader.ID && !t.word().hears(id):
@@ -54,30 +54,54 @@ func (t *trial) addressIsFree() error {
 	}
 }
 
-// hasMoved reports whether the member is at the newcomer's address, by its own word or the list's. A
-// list without addresses leaves that to AddServer.
-func (t *trial) hasMoved() bool {
-	id, address := t.server.ID, t.newcomer.Address
-	if id == t.leader.ID {
-		return t.leader.Address == address
+// ownAddress returns where the member says that it is. Only the leader and a monitor can tell.
+func (t *trial) ownAddress() raft.ServerAddress {
+	if t.server.ID == t.leader.ID {
+		return t.leader.Address
 	}
-	if t.a.monitor != nil {
-		return t.known(id).OwnAddress == address
-	}
-	c := t.a.census.Load()
-	return c != nil && c.listed[id] && (c.records[id].Address == address || c.records[id].Address == "")
+	return t.known(t.server.ID).OwnAddress
 }
 
-// silent takes no single miss for silence, nor statistics that miss most of the others too.
-func (t *trial) silent(id raft.ServerID) bool {
-	if t.a.unreachable(id) && time.Since(t.began) >= settling {
-		return true
-	}
-	s := t.word()
-	if s == nil || s.hears(id) || !t.majority(t.staying(), s.hears) {
+// listedAsMoved stands in for that without a monitor. A list without addresses leaves them to AddServer.
+func (t *trial) listedAsMoved() bool {
+	c := t.a.census.Load()
+	if t.a.monitor != nil || c == nil || !c.listed[t.server.ID] {
 		return false
 	}
-	return t.before != nil && !t.before.hears(id) || t.late() && !t.latest.cutShort
+	address := c.records[t.server.ID].Address
+	return address == t.newcomer.Address || address == ""
+}
+
+// moveCanBeUndone wants a majority without the member, which a wrong address would cut off.
+func (t *trial) moveCanBeUndone() error {
+	voters, s := votersOf(t.members), t.word()
+	works := func(id raft.ServerID) bool { return id != t.server.ID && t.works(s, id) }
+	switch {
+	case t.server.Suffrage != raft.Voter, t.majority(voters, works) && time.Since(t.began) >= settling:
+		return nil
+	case !t.late():
+		return errUndecided
+	default:
+		return t.hold(core.RuleLiveQuorum, "nothing shows it to be silent at %s, and the other voters are no majority "+
+			"to undo a wrong address; stop the old process, or bring voters back", t.server.Address)
+	}
+}
+
+// silent wants raft's heartbeats to fail, or the statistics to miss the member and not most of the others
+// too. Either may be a blip, so it must last for all of patience, unless the last regular sample agrees.
+func (t *trial) silent(id raft.ServerID) bool {
+	s, missedBefore := t.word(), t.before != nil && !t.before.hears(id)
+	if t.a.unreachable(id) && (missedBefore && time.Since(t.began) >= settling || t.late()) {
+		return true
+	}
+	return s != nil && !s.hears(id) && t.majority(t.staying(), s.hears) && (missedBefore || t.late() && !s.slow)
+}
+
+// works reports whether s has a server following this leader, and raft has not lost it since.
+func (t *trial) works(s *sample, id raft.ServerID) bool {
+	// The core's limit for being caught up is kinder to a busy cluster than the application's.
+	return s.hears(id) && s.replies[id].LastTerm == t.leader.Term && (s.replies[id].caughtUp || t.known(id).Responsive) &&
+		!t.a.unreachable(id)
 }
 
 func (t *trial) staying() []raft.ServerID {
@@ -94,13 +118,8 @@ func (t *trial) majorityStays() error {
 	// One whose FSM is stuck stores only until raft's queue for it is full.
 	backlogged := func(id raft.ServerID) bool { return !t.known(id).BackloggedSince.IsZero() }
 	leansOnBacklog := t.known(t.server.ID).Responsive && !backlogged(t.server.ID) && slices.ContainsFunc(staying, backlogged)
-	works := func(id raft.ServerID) bool {
-		// The core's limit for being caught up is kinder to a busy cluster than the application's.
-		return s.hears(id) && (s.replies[id].caughtUp || t.known(id).Responsive) && !t.a.unreachable(id) && (!leansOnBacklog || !backlogged(id))
-	}
-	stored := func(id raft.ServerID) bool {
-		return works(id) && s.replies[id].LastTerm == t.leader.Term && s.replies[id].LastIndex >= t.entry
-	}
+	works := func(id raft.ServerID) bool { return t.works(s, id) && (!leansOnBacklog || !backlogged(id)) }
+	stored := func(id raft.ServerID) bool { return works(id) && s.replies[id].LastIndex >= t.entry }
 	committed := !t.committed.IsZero()
 	settled := committed && time.Since(t.committed) >= settling
 	switch {

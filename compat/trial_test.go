@@ -3,6 +3,7 @@ package autopilot_test
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	core "github.com/autopilot/autopilot"
 	autopilot "github.com/autopilot/autopilot/compat"
 	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -102,6 +104,58 @@ func TestRemoveServerGoesByNoStatisticsThatHaveLongBeenStuck(t *testing.T) {
 		time.Sleep(10 * time.Second)
 		requireHeld(t, pilot.RemoveServer(a.Followers()[0]), core.RuleLiveQuorum)
 	})
+}
+
+// The voter that was lost in the election is still in touch in them.
+func TestRemoveServerGoesByNoStatisticsOfAnEarlierTerm(t *testing.T) {
+	piped(t, "abc", func(t *testing.T, a *app) {
+		old, f, pilots := a.Leader(), a.Followers(), map[raft.ServerID]*autopilot.Autopilot{}
+		for _, id := range f {
+			pilots[id] = a.pilot(t, a.Node(id).Raft, autopilot.WithUpdateInterval(10*time.Second))
+			pilots[id].Start(t.Context())
+		}
+		a.lock(t)
+		a.Partition(old.ID)
+		await(t, 15*time.Second, func() bool { return a.Leader() != old })
+		if a.Leader().ID != f[0] {
+			slices.Reverse(f)
+		}
+		requireHeld(t, pilots[f[0]].RemoveServer(f[1]), core.RuleLiveQuorum)
+		assert.NoError(t, a.Apply([]byte("x")))
+	})
+}
+
+func TestRemoveServerWhenTheStatisticsRunOutOfTime(t *testing.T) {
+	for _, cause := range []string{"they always take long", "they wait for the lock", "a voter is cut off"} {
+		t.Run(cause, func(t *testing.T) {
+			piped(t, "abc", func(t *testing.T, a *app) {
+				leader, f := a.Leader().ID, a.Followers()
+				inTurn := func(ctx context.Context, all stats) stats { // one server uses up the time of the rest
+					if !signal.Sleep(ctx, 600*time.Millisecond) {
+						return stats{leader: all[leader]}
+					}
+					return all
+				}
+				if cause == "they always take long" {
+					a.fetched = inTurn
+				}
+				pilot := a.startWith(t, "")
+				began := time.Now()
+				switch cause {
+				case "a voter is cut off":
+					a.Partition(f[0])
+					a.set(func() { a.fetched = inTurn })
+					requireHeld(t, pilot.RemoveServer(f[1]), core.RuleLiveQuorum)
+				case "they wait for the lock":
+					a.set(func() { a.fetched = func(ctx context.Context, _ stats) stats { <-ctx.Done(); return nil } })
+					fallthrough
+				default:
+					require.NoError(t, pilot.RemoveServer(f[1]))
+				}
+				assert.Less(t, time.Since(began), 500*time.Millisecond)
+			})
+		})
+	}
 }
 
 func TestRemoveServerWaitsForSlowDisks(t *testing.T) {
@@ -226,6 +280,20 @@ func TestAServerThatMayAnswerKeepsItsAddress(t *testing.T) {
 	}
 }
 
+func TestAFailedHeartbeatCostsNoServerItsAddress(t *testing.T) {
+	for _, kind := range []string{"rpc", "cached", "locked", "monitor"} {
+		virtual(t, "abc", func(t *testing.T, a *app) {
+			pilot, holder := a.startWith(t, kind), a.Node(a.Followers()[0])
+			if kind == "locked" {
+				a.lock(t)
+			}
+			a.Kill(holder.ID)
+			time.AfterFunc(50*time.Millisecond, func() { a.Restart(holder.ID) })
+			requireHeld(t, pilot.AddServer(&autopilot.Server{ID: "x", Address: holder.Address}), core.RuleAddressConflict)
+		})
+	}
+}
+
 // On a plain transport, a new process takes raft's calls for the old ID at its address. So only the
 // statistics tell that the old one is silent, and a commit tells nothing of the others.
 func TestARebuiltMachineThatRaftTakesForTheOldOne(t *testing.T) {
@@ -269,6 +337,26 @@ func TestAMemberThatAnswersWhereItIsListedIsNotMoved(t *testing.T) {
 		require.NoError(t, pilot.AddServer(&autopilot.Server{ID: id, Address: n.Address}))
 		assert.Contains(t, pilot.Core().Members(), raft.Server{ID: id, Address: n.Address, Suffrage: raft.Voter})
 	})
+}
+
+// The list has no addresses, so nothing tells whether the new one is right.
+func TestAVoterThatAnswersMovesOnlyIfTheOthersAreAMajority(t *testing.T) {
+	racy.Skip(t)
+	for _, othersWork := range []bool{true, false} {
+		virtual(t, "abc", func(t *testing.T, a *app) {
+			pilot, f := a.startWith(t, "rpc"), a.Followers()
+			if !othersWork {
+				a.Kill(f[0])
+			}
+			if err := pilot.AddServer(&autopilot.Server{ID: f[1], Address: "elsewhere"}); othersWork {
+				require.NoError(t, err)
+			} else {
+				requireHeld(t, err, core.RuleLiveQuorum)
+			}
+			time.Sleep(2 * time.Second)
+			assert.NoError(t, a.Apply([]byte("x")))
+		})
+	}
 }
 
 func TestCallsAtOnceAreJudgedOneAfterAnother(t *testing.T) {
