@@ -113,7 +113,7 @@ func (f *forecast) run() error {
 		case !next.IsZero():
 			s.Time = next
 		default:
-			f.End, f.NoQuorum = f.end(proposal.Upgrade, d.holds), countVotes(s).tolerance() < 0
+			f.End, f.NoQuorum = f.end(proposal.Upgrade, f.foresee(s, proposal, d.holds)), countVotes(s).tolerance() < 0
 			f.assumeOfTheCourse()
 			return nil
 		}

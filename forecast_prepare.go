@@ -76,7 +76,8 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 
 // fallSilent clears the facts that only a server that answers can have.
 func (s *ServerState) fallSilent() {
-	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.DiskHung, s.DiskWorks = false, false, false, false, false, false
+	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.CannotLoad = false, false, false, false, false
+	s.DiskHung, s.DiskWorks = false, false
 }
 
 // prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays

@@ -46,6 +46,7 @@ func (l *leadership) pass() time.Time {
 
 	proposal := l.proposer.propose(state)
 	decision := reconcile(state, proposal)
+	decision.holds = l.proposer.foresee(state, proposal, decision.holds)
 	l.publisher.publish(o, proposal.Upgrade, l.executor.withProofHolds(state, decision), l.executor.submittedAt())
 	again := l.executor.execute(o, proposal, decision)
 	if l.publisher.published {

@@ -3,6 +3,7 @@ package autopilot
 import (
 	"context"
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -79,4 +80,28 @@ func TestPassAllocatesTheSameFewAtEverySize(t *testing.T) {
 	small := testing.AllocsPerRun(20, steady(t, 5))
 	assert.Less(t, small, 10.0)
 	assert.InDelta(t, small, testing.AllocsPerRun(20, steady(t, 2000)), 0)
+}
+
+// BenchmarkForesee is the dearest case: every non-voter waits to be stable, each until another time.
+func BenchmarkForesee(b *testing.B) {
+	for _, servers := range []int{500, 5000} {
+		b.Run(fmt.Sprint(servers), func(b *testing.B) {
+			s, p := State{Time: time.Now(), Leader: "0000", Config: DefaultConfig()}, proposer{Promoter: DefaultPromoter{}}
+			s.Config.TargetVoters = 3
+			for i := range servers {
+				srv := ServerState{Suffrage: NonVoter, Answering: true, Eligible: true, HealthySince: s.Time.Add(-time.Duration(i))}
+				if srv.ID = raft.ServerID(fmt.Sprintf("%04d", i)); i < 3 {
+					srv.Suffrage = Voter
+				}
+				s.Servers = append(s.Servers, srv)
+			}
+			deriveHealth(&s)
+			proposal := p.propose(&s)
+			holds := reconcile(&s, proposal).holds
+			require.Len(b, holds, servers-3)
+			for b.Loop() {
+				require.Empty(b, p.foresee(&s, proposal, slices.Clone(holds)))
+			}
+		})
+	}
 }

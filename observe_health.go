@@ -223,6 +223,8 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it has not replied yet"
 	case !srv.Answering:
 		return "it has not replied within LastContactThreshold"
+	case srv.CannotLoad:
+		return "it needs a snapshot, and fails to install one again and again; see its log, its disk and the transport's timeout"
 	case srv.DiskHung:
 		return "it is stalled: a write to its log store has hung for StallThreshold"
 	case srv.Stalled && srv.ID == s.Leader:

@@ -45,6 +45,7 @@ func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
 			srv.Answering = f.Verdict != contact.Silent
 			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
 			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
+			srv.CannotLoad = srv.Lagging && f.FailedLoads >= 3
 			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
 			if srv.voter() && !srv.Backlogged && (f.BacklogKnown || !srv.Answering) {

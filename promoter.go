@@ -13,7 +13,8 @@ import (
 // not judge the goal: a Promoter can put every vote in one zone, or move votes for ever.
 //
 // Its methods must be pure: no clock, I/O or waiting, and equal results for equal input. They must
-// not change the Tags they are given, or keep State.Servers after they return.
+// not change the Tags they are given, or keep State.Servers after they return. Propose is also
+// asked about States that are only supposed, for forecasts and to tell which servers wait for a vote.
 type Promoter interface {
 	// NodeType classifies a listed server.
 	NodeType(Server) NodeType
@@ -174,7 +175,8 @@ func prefer(wishes ...bool) (r rank) {
 // argument cannot mislead the guard.
 type proposer struct {
 	Promoter
-	scratch []ServerState
+	scratch  []ServerState
+	supposed []ServerState // for foresee
 }
 
 // propose leaves out of the State what a pass produces, so that no proposal depends on an earlier one.

@@ -73,18 +73,14 @@ func (p *planner) findNextVoter() *ServerState {
 
 // readProposal marks the proposed voters. A proposal that nobody could serve is set aside whole.
 func (p *planner) readProposal(voters []raft.ServerID) {
-	servers, usable, next := p.state.Servers, false, 0
+	servers, usable, i := p.state.Servers, false, -1
 	for _, id := range voters {
-		i := next // proposals tend to be in the order of the State
-		if i >= len(servers) || servers[i].ID != id {
-			i = p.state.index(id)
-		}
-		if i < 0 {
+		if i = p.state.indexAfter(i, id); i < 0 {
 			p.note(Hold{Action: ActionPromote, ID: id, Rule: RuleBadProposal,
 				Reason: "the Promoter wants it to vote, but it is neither listed nor a member"})
 			continue
 		}
-		p.proposed[i], next = true, i+1
+		p.proposed[i] = true
 		usable = usable || (servers[i].Responsive || id == p.state.Leader && servers[i].Stalled) && servers[i].potentialVoter()
 	}
 	if usable {
@@ -151,14 +147,16 @@ func (p *planner) prune() {
 			due = append(due, srv)
 		}
 	}
-	slices.SortStableFunc(due, func(a, b *ServerState) int {
-		return cmp.Or(pruneClass(a)-pruneClass(b), unresponsiveFirst(a, b))
-	})
+	slices.SortStableFunc(due, pruningOrder)
 	for _, srv := range due {
 		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
 			p.take(m, whyPruned(&p.state.Config, srv))
 		}
 	}
+}
+
+func pruningOrder(a, b *ServerState) int {
+	return cmp.Or(pruneClass(a)-pruneClass(b), unresponsiveFirst(a, b))
 }
 
 func whyPruned(c *Config, srv *ServerState) string {

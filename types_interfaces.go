@@ -87,6 +87,8 @@ type Stats struct {
 	LastIndex uint64
 	// Loading is true while it installs a snapshot.
 	Loading bool
+	// FailedLoads is how many snapshots in a row it has been sent and has not installed.
+	FailedLoads int
 	// StalledFor is how long it has stored nothing while it was sent entries, or 0 if that is not known.
 	StalledFor time.Duration
 	// Backlogged is true while committed entries have waited for its FSM for more than half a second.

@@ -77,6 +77,8 @@ type ServerState struct {
 	Lagging bool `json:"lagging"`
 	// Loading means it is installing a snapshot.
 	Loading bool `json:"loading,omitempty"`
+	// CannotLoad means it answers, and has failed to install the last three snapshots that it was sent.
+	CannotLoad bool `json:"cannot_load,omitempty"`
 	// Stalled means it answers, but has stored nothing for StallThreshold while it was sent entries.
 	// The leader is stalled when raft's loop has been blocked for that long.
 	Stalled bool `json:"stalled,omitempty"`
@@ -267,6 +269,14 @@ func (s State) index(id raft.ServerID) int {
 		return -1
 	}
 	return i
+}
+
+// indexAfter is index, and quicker if the server is the next after position i. Proposals tend to be in that order.
+func (s *State) indexAfter(i int, id raft.ServerID) int {
+	if i++; i < len(s.Servers) && s.Servers[i].ID == id {
+		return i
+	}
+	return s.index(id)
 }
 
 // find returns the server with the given ID, or nil.

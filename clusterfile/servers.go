@@ -86,6 +86,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("usurper", doc.Text(&e.Usurper)),
 		doc.Key("lagging", doc.Boolean(&e.Lagging)),
 		doc.Key("loading", doc.Boolean(&e.Loading)),
+		doc.Key("cannot_load", doc.Boolean(&e.CannotLoad)),
 		doc.Key("term", doc.Natural(&e.Term)),
 		doc.Key("last_index", func(v doc.Value) error { e.LastContact = now; return doc.Natural(&e.LastIndex)(v) }),
 		doc.Key("list_conflict", doc.Boolean(&e.ListConflict)),
@@ -156,7 +157,7 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 // lags reports whether the figures in a file make a server lag.
 func lags(s *autopilot.State, srv *autopilot.ServerState) bool {
 	confirmedNothing := !srv.LastContact.IsZero() && srv.LastIndex == 0
-	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.Term != s.Term || confirmedNothing
+	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.CannotLoad || srv.Term != s.Term || confirmedNothing
 }
 
 func defaultOwnAddress(s *autopilot.State, srv *autopilot.ServerState) raft.ServerAddress {

@@ -70,6 +70,7 @@ type server struct {
 	Usurper                raft.ServerID       `json:"usurper,omitempty"`
 	Lagging                bool                `json:"lagging,omitempty"`
 	Loading                bool                `json:"loading,omitempty"`
+	CannotLoad             bool                `json:"cannot_load,omitempty"`
 	Term                   *uint64             `json:"term,omitempty"`
 	LastIndex              *uint64             `json:"last_index,omitempty"`
 	ListConflict           bool                `json:"list_conflict,omitempty"`
@@ -124,7 +125,7 @@ func (e *server) setAddresses(s *autopilot.State, srv *autopilot.ServerState) {
 
 // setLag writes the figures that tell why a server lags.
 func (e *server) setLag(s *autopilot.State, srv *autopilot.ServerState) {
-	e.Lag, e.Loading, e.Term = srv.Lag, srv.Loading, &srv.Term
+	e.Lag, e.Loading, e.CannotLoad, e.Term = srv.Lag, srv.Loading, srv.CannotLoad, &srv.Term
 	if !srv.LastContact.IsZero() {
 		e.LastIndex = &srv.LastIndex
 	}

@@ -104,7 +104,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	case !resp.Success, heartbeat && resp.LastLog < before.match:
 		p.stats.LastIndex = 0
 	case !heartbeat:
-		p.stats.LastIndex = max(p.stats.LastIndex, lastIndexIn(req))
+		p.stats.LastIndex, p.stats.FailedLoads = max(p.stats.LastIndex, lastIndexIn(req)), 0
 	}
 	now := time.Now()
 	if heartbeat {

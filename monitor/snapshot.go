@@ -72,10 +72,11 @@ func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSn
 	if in.timer != nil {
 		in.timer.Stop()
 		p.installFailed = err != nil
+		p.stats.FailedLoads++
 	}
 	// The reply has no ID, so it is left to the next heartbeat to report.
 	if err == nil && resp.Success && p.usurper == "" {
-		p.stats.LastIndex, p.failures = req.LastLogIndex, 0
+		p.stats.LastIndex, p.stats.FailedLoads, p.failures = req.LastLogIndex, 0, 0
 		p.stall.clear()
 	} else {
 		p.stats.LastIndex = 0

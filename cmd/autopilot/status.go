@@ -270,7 +270,7 @@ func (c whyCommand) Run(e *env, client *source) error {
 		facts = append(facts, []string{"reserved", reservation(s, srv.ID)})
 	}
 	if srv.Unproven {
-		facts = append(facts, []string{"proof", "it has yet to store the leader's latest, which a majority has"})
+		facts = append(facts, []string{"proof", "it has been well behind a majority in storing the leader's, so others are preferred as the next leader"})
 	}
 	if srv.DiskWorks {
 		facts = append(facts, []string{"disk", "it has just made a durable write for the leader, whose own disk hangs"})

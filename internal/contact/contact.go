@@ -22,6 +22,7 @@ type Reply struct {
 	Term         uint64
 	LastIndex    uint64
 	Loading      bool
+	FailedLoads  int
 	StalledFor   time.Duration
 	Backlogged   bool
 	BacklogKnown bool

@@ -111,6 +111,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 		if srv.ID != s.Leader {
 			srv.Answering = srv.Answering || rarely(t, "still answers")
 			srv.Lagging = srv.Lagging && srv.Answering
+			srv.CannotLoad = srv.Lagging && rarely(t, "cannot load")
 			srv.Loading, srv.Term = rarely(t, "loading"), mostly[uint64](t, "term", s.Term, 0, 6)
 			srv.LastContact, srv.LastIndex, srv.Lag = ago("contact"), mostly[uint64](t, "index", 9, 0), mostly[uint64](t, "lag", 0, 1000)
 			if rarely(t, "usurped") {

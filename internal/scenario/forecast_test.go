@@ -44,14 +44,14 @@ func TestNoProposalGetsPastTheGuard(t *testing.T) {
 		promoter     autopilot.Promoter
 		steps, holds []string
 	}{
-		"nobody":          {wanting(""), nil, []string{"demote a: bad-proposal", deadNonVoter}},
-		"only strangers":  {wanting("", "y"), nil, []string{"demote a: bad-proposal", deadNonVoter, "promote y: bad-proposal"}},
+		"nobody":          {wanting(""), nil, []string{"demote a: bad-proposal"}},
+		"only strangers":  {wanting("", "y"), nil, []string{"demote a: bad-proposal", "promote y: bad-proposal"}},
 		"only the dead":   {wanting("", "x", "x"), nil, []string{"demote a: bad-proposal", deadNonVoter}},
-		"too few":         {wanting("", "a"), []string{"demote b", "demote c"}, []string{"demote d: min-quorum", "demote e: min-quorum", deadNonVoter}},
-		"not the leader":  {wanting("", "c", "d", "e"), []string{"demote b", "transfer c", "demote a"}, []string{deadNonVoter}},
-		"another leader":  {wanting("e", "a", "b", "c", "d", "e"), []string{"transfer e"}, []string{deadNonVoter}},
-		"non-voter leads": {wanting("x", "a", "b", "c", "d", "e"), nil, []string{deadNonVoter, "transfer x: bad-proposal"}},
-		"stranger leads":  {wanting("y", "a", "b", "c", "d", "e"), nil, []string{deadNonVoter, "transfer y: bad-proposal"}},
+		"too few":         {wanting("", "a"), []string{"demote b", "demote c"}, []string{"demote d: min-quorum", "demote e: min-quorum"}},
+		"not the leader":  {wanting("", "c", "d", "e"), []string{"demote b", "transfer c", "demote a"}, nil},
+		"another leader":  {wanting("e", "a", "b", "c", "d", "e"), []string{"transfer e"}, nil},
+		"non-voter leads": {wanting("x", "a", "b", "c", "d", "e"), nil, []string{"transfer x: bad-proposal"}},
+		"stranger leads":  {wanting("y", "a", "b", "c", "d", "e"), nil, []string{"transfer y: bad-proposal"}},
 		"edits its State": {proposing{propose: func(s autopilot.State) autopilot.Proposal {
 			slices.Reverse(s.Servers)
 			for i := range s.Servers {

@@ -2,6 +2,8 @@ package scenario_test
 
 import (
 	"context"
+	"errors"
+	"io"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -161,6 +163,41 @@ func TestJoinerLoadingASnapshotIsKept(t *testing.T) {
 		c.Wait(time.Minute, is("d", voting))
 		assert.Equal(t, []string{"add d", "promote d"}, c.Trace())
 		assert.GreaterOrEqual(t, when(t, c, "promote d").Sub(start), loading+stabilization)
+	})
+}
+
+// A pickyFSM refuses every snapshot for as long as it is told to.
+type pickyFSM struct {
+	raft.MockFSM
+	refuses *atomic.Bool
+}
+
+func (f *pickyFSM) Restore(snapshot io.ReadCloser) error {
+	if time.Sleep(100 * time.Millisecond); f.refuses.Load() {
+		return errors.New("out of memory")
+	}
+	return f.MockFSM.Restore(snapshot)
+}
+
+func TestAServerThatFailsToInstallSnapshotsIsNamed(t *testing.T) {
+	var refuses atomic.Bool
+	virtual(t, cluster.Options{
+		Raft: func(c *raft.Config) { c.TrailingLogs = 1 },
+		FSM:  func(raft.ServerID) raft.FSM { return &pickyFSM{refuses: &refuses} },
+	}, func(t *testing.T, c *cluster.Cluster) {
+		for range 10 {
+			require.NoError(t, c.Apply([]byte("x")))
+		}
+		require.NoError(t, c.Leader().Raft.Snapshot().Error())
+		refuses.Store(true)
+		c.Add(alive("d"))
+		c.Wait(10*time.Second, is("d", func(d autopilot.ServerState) bool { return d.CannotLoad }))
+		for range 200 { // during an install and between two
+			time.Sleep(70 * time.Millisecond)
+			require.Contains(t, server(c.State(), "d").Reason, "fails to install one again and again")
+		}
+		refuses.Store(false)
+		assert.False(t, server(c.Wait(time.Minute, is("d", voting)), "d").CannotLoad)
 	})
 }
 
