@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"iter"
+	"slices"
 
 	"github.com/hashicorp/raft"
 
@@ -73,9 +74,14 @@ func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
 		return Outlook{}, err
 	}
 	config := *cmp.Or(w.Config, &s.Config)
+	paused := s.Config.Paused || config.Paused
 	config.Paused, w.Config = false, &config
 	if d, ok := a.delegate.(Declarer); ok && d.Declared() {
 		w.StayListed = true
 	}
-	return ForecastIf(s, a.promoter, w)
+	outlook, err := ForecastIf(s, a.promoter, w)
+	if paused && err == nil {
+		outlook.Assumptions = slices.Insert(outlook.Assumptions, 0, "The autopilot is taken to be resumed now. While it is paused, it takes no step.")
+	}
+	return outlook, err
 }

@@ -66,7 +66,7 @@ func (f *forecast) stop(ids []raft.ServerID, stayListed bool) error {
 		}
 	}
 	if len(f.stopping.failing) > 0 {
-		f.assume("The Delegate is taken to list %s as failed, as a failure detector would. A server that stays listed as alive "+
+		f.assume("The Delegate is taken to list %s as failed in a moment, as a failure detector would. A server that stays listed as alive "+
 			"is never pruned, and one that is listed as left is pruned at once.", idList(f.stopping.failing))
 	}
 	if len(falling) > 1 && !f.down[s.Leader] {

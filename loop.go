@@ -70,7 +70,7 @@ func (l *leadership) run(ctx context.Context) {
 	defer l.observer.self.link.AskForDiskChecks(0)
 	defer l.end()
 
-	l.memory.elected()
+	l.memory.elected(&l.observer.state)
 	l.observer.observe() // so that the Monitor finds the members
 	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts}) })
 	l.runner.Go(func(ctx context.Context) {

@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"sync"
@@ -61,14 +62,15 @@ func (m *memory) retain(s *State) {
 	maps.DeleteFunc(m.flapping, func(id raft.ServerID, _ flapRecord) bool { return s.index(id) < 0 })
 }
 
-// elected notes that this process leads again, so the server it handed over to has lost the lead.
-func (m *memory) elected() {
+// elected notes that this process leads again, so the server it handed over to has lost the lead. If another
+// has led since, that server may have handed over in good order.
+func (m *memory) elected(s *State) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.madeLeader != "" {
+	if last := cmp.Or(s.LastLeader, s.Leader); m.madeLeader != "" && (last == m.madeLeader || last == s.Leader) {
 		m.flapping[m.madeLeader] = m.flapping[m.madeLeader].flapped()
-		m.madeLeader = ""
 	}
+	m.madeLeader = ""
 }
 
 // transferPace is slow because a transfer that fails blocks writes while it lasts, and a second

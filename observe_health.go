@@ -59,7 +59,7 @@ func deriveHealth(s *State) {
 			}
 			srv.Stable = !s.Time.Before(srv.StableAt)
 		}
-		if healthyVoterOrStandby(srv) {
+		if healthyVoterOrStandby(srv) && (srv.voter() || !s.Config.Paused && s.Problem == "") {
 			reserve++
 		}
 	}

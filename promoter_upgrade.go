@@ -138,17 +138,29 @@ func generationOf(text string, target *version.Version) generation {
 
 // shortfall says why the healthy new servers cannot replace every voter, or nothing if they can.
 func (m *migration) shortfall(s *State, size int) string {
-	fit, covered := 0, map[string]bool{"": true}
+	fit, draining, covered := 0, 0, map[string]bool{"": true}
 	for i, g := range m.generations {
-		if srv := &s.Servers[i]; g == newGeneration && srv.Healthy && srv.Eligible && !srv.Draining {
+		switch srv := &s.Servers[i]; {
+		case g != newGeneration || !srv.Healthy || !srv.Eligible:
+		case srv.Draining:
+			draining++
+		default:
 			fit, covered[srv.Zone] = fit+1, true
 		}
 	}
-	if fit < size {
+	switch {
+	case fit < size && draining > 0:
+		return fmt.Sprintf("the new version has %s, %d of them draining, and needs %d that are not",
+			count(fit+draining, "healthy server"), draining, size)
+	case fit < size:
 		return fmt.Sprintf("the new version has %s and needs %d", count(fit, "healthy server"), size)
 	}
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() && srv.Healthy && !covered[srv.Zone] {
+		switch srv := &s.Servers[i]; {
+		case !srv.voter() || !srv.Healthy || covered[srv.Zone]:
+		case draining > 0:
+			return fmt.Sprintf("the new version has no healthy server in the zone %s that is not draining", srv.Zone)
+		default:
 			return fmt.Sprintf("the new version has no healthy server in the zone %s", srv.Zone)
 		}
 	}

@@ -97,25 +97,26 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 func (p *planner) removeRetired() {
 	for _, id := range p.state.Config.Retired {
 		if srv := p.state.find(id); srv != nil && srv.member() && !srv.Superseded && id != p.state.Leader {
-			m := move{action: ActionRemove, server: srv}
-			if h, held := p.awaitsOtherVoters(m); held {
-				p.note(h)
-			} else if p.passes(m) {
+			if m := (move{action: ActionRemove, server: srv}); p.mayRemove(m) {
 				p.take(m, "it is retired")
 			}
 		}
 	}
 }
 
-// awaitsOtherVoters keeps a working vote until a new leader knows which of the others work.
-func (p *planner) awaitsOtherVoters(m move) (Hold, bool) {
-	h := m.hold(RuleGrace, "this leader has watched another voter for less than LastContactThreshold")
-	for i := range p.state.Servers {
-		if srv := &p.state.Servers[i]; srv.voter() && p.state.watchedTooBriefly(srv) {
-			h.Until = later(h.Until, p.state.watchedEnoughAt(srv))
-		}
+// mayRemove is passes for a removal, which also waits until a new leader knows which voters work. It might
+// otherwise give up a vote that is needed, or overtake a step that is held only until the first replies are in.
+func (p *planner) mayRemove(m move) bool {
+	if !p.passes(m) {
+		return false
 	}
-	return h, m.server.voter() && m.server.Responsive && !h.Until.IsZero()
+	if p.state.Time.Before(p.votersWatched) {
+		h := m.hold(RuleGrace, "this leader has watched another voter for less than LastContactThreshold")
+		h.Until = p.votersWatched
+		p.note(h)
+		return false
+	}
+	return true
 }
 
 // pruneClass returns a server's place in the order of pruning, or 0 if it stays. Non-voters go
@@ -149,7 +150,7 @@ func (p *planner) prune() {
 	}
 	slices.SortStableFunc(due, pruningOrder)
 	for _, srv := range due {
-		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
+		if m := (move{action: ActionRemove, server: srv}); p.mayRemove(m) {
 			p.take(m, whyPruned(&p.state.Config, srv))
 		}
 	}

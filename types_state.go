@@ -41,7 +41,8 @@ type State struct {
 	// FailureTolerance is the number of responsive voters beyond a majority.
 	FailureTolerance int `json:"failure_tolerance"`
 	// OptimisticFailureTolerance is healthy voters and standbys beyond a majority: how many servers
-	// may fail one by one, with time for a standby to step in after each.
+	// may fail one by one, with time for a standby to step in after each. None can while the autopilot
+	// is paused or has a Problem, so it then counts only voters.
 	OptimisticFailureTolerance int `json:"optimistic_failure_tolerance"`
 	// Zones has the redundancy zones, sorted by name.
 	Zones []Zone `json:"zones,omitempty"`

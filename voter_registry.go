@@ -38,6 +38,7 @@ type voterRegistry struct {
 	unhealthy int // servers
 
 	leaderStalled bool
+	votersWatched time.Time           // when every unresponsive voter has been watched for long enough
 	nextVoter     func() *ServerState // only a reason needs it
 
 	holders map[raft.ServerAddress]*ServerState // built on first use
@@ -62,6 +63,9 @@ func newVoterRegistry(s *State) voterRegistry {
 		if !srv.Healthy {
 			r.unhealthy++
 			r.leaderStalled = r.leaderStalled || srv.Stalled && srv.ID == s.Leader
+			if srv.voter() && !srv.Responsive {
+				r.votersWatched = later(r.votersWatched, s.watchedEnoughAt(srv))
+			}
 		}
 	}
 	return r

@@ -9,6 +9,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // Config returns our defaults, with what the servers show of the cluster's own settings.
@@ -115,9 +116,15 @@ func (r *Report) State(c autopilot.Config) (autopilot.State, error) {
 	outlook, err := autopilot.Forecast(facts, nil, down...)
 	s := outlook.End
 	s.Time, s.Config, s.Holds = facts.Time, c, []autopilot.Hold{}
+	spare := -quorum.Majority(len(s.With(autopilot.Voter))) // counted again, as the pause was only supposed
 	for i := range s.Servers {
-		s.Servers[i].Stable = s.Servers[i].Stable && !s.Servers[i].StableAt.After(s.Time)
+		srv := &s.Servers[i]
+		srv.Stable = srv.Stable && !srv.StableAt.After(s.Time)
+		if srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Eligible && !srv.Draining && !c.Paused) {
+			spare++
+		}
 	}
+	s.OptimisticFailureTolerance = max(0, spare)
 	return s, err
 }
 

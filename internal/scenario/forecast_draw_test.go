@@ -148,10 +148,11 @@ func (p *playwright) anyUp() raft.ServerID {
 	return oneOf(p, slices.DeleteFunc(p.Nodes(), func(n *cluster.Node) bool { return !n.Up() })...).ID
 }
 
-// spare returns a server without which the cluster keeps its quorum, if it draws one.
+// spare returns a server without which the cluster keeps its quorum, if it draws one. It is a member, as no
+// leader can tell that another is down.
 func (p *playwright) spare() (raft.ServerID, bool) {
 	s, id := p.State(), p.anyUp()
-	return id, s.FailureTolerance > 0 || !voting(server(s, id))
+	return id, server(s, id).Suffrage == autopilot.NonVoter || s.FailureTolerance > 0 && voting(server(s, id))
 }
 
 // disturb does one thing to the cluster, and returns when the leader and the Delegate have seen it. No
@@ -225,6 +226,9 @@ func (p *playwright) suppose(s autopilot.State) (w autopilot.WhatIf) {
 		}
 	}
 	w.Stop = slices.DeleteFunc(w.Stop, func(id raft.ServerID) bool { return server(s, id).ID == "" })
+	if slices.ContainsFunc(w.Stop, func(id raft.ServerID) bool { return server(s, id).Suffrage == autopilot.NonMember }) {
+		p.detection = s.Config.LastContactThreshold // as the forecast assumes: whether a new leader adds it depends on that
+	}
 	switch p.rand.IntN(6) {
 	case 0, 1:
 		for range 1 + p.rand.IntN(2) {

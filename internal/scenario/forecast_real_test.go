@@ -26,7 +26,7 @@ var (
 	firstForecast = flag.Int("forecast-seed", 1, "the seed of the first of them")
 )
 
-// lateness is how far from its forecast time a step may be made. It is the default LastContactThreshold.
+// lateness is how far from its forecast time a step may be made. A transfer that is late puts off what follows it.
 const lateness = 250 * time.Millisecond
 
 // TestForecastsComeTrue forecasts a random change to a random cluster, and then makes that change on real
@@ -87,8 +87,12 @@ func (st *stage) comesTrue(w autopilot.WhatIf) autopilot.Outlook {
 		got = append(got, ch.String())
 	}
 	require.Equal(t, want, got)
+	putOff := delay
 	for i, step := range outlook.Steps {
-		assert.WithinDuration(t, step.Time.Add(delay), changes[i].Time, lateness, want[i])
+		assert.WithinRange(t, changes[i].Time, step.Time.Add(delay-lateness), step.Time.Add(putOff+lateness), want[i])
+		if step.Action == autopilot.ActionTransfer {
+			putOff = max(putOff, changes[i].Time.Sub(step.Time))
+		}
 	}
 	if outlook.NoQuorum {
 		assert.ErrorIs(t, st.Apply(nil), raft.ErrNotLeader)

@@ -7,6 +7,7 @@ import (
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/testing/cluster"
@@ -121,4 +122,48 @@ func TestHoldsSayThatTheyCountFromTheElection(t *testing.T) {
 			assert.Regexp(t, `less than \w+, counted from this leader's election$`, reason)
 		}
 	})
+}
+
+func TestNoStandbyCountsWhileNoneWouldStepIn(t *testing.T) {
+	for top, want := range map[string]int{
+		"config: {target_voters: 3}":               3,
+		"config: {target_voters: 3, paused: true}": 1,
+		"config: {target_voters: 3}, problem: x":   1,
+	} {
+		outlook, err := parse(t, `{leader: a, `+top+`,
+			servers: [{id: a}, {id: b}, {id: c}, {id: d, suffrage: non-voter}, {id: e, suffrage: non-voter}]}`).Forecast(nil)
+		require.NoError(t, err)
+		assert.Equal(t, want, outlook.End.OptimisticFailureTolerance, top)
+	}
+}
+
+func TestAnUpgradeDoesNotCallDrainedServersUnhealthy(t *testing.T) {
+	outlook, err := parse(t, `{leader: a, config: {target_voters: 3, upgrade_migration: true, drained: [d, e]}, servers: [
+		{id: a, version: 1.0.0}, {id: b, version: 1.0.0}, {id: c, version: 1.0.0},
+		{id: d, version: 2.0.0, suffrage: non-voter}, {id: e, version: 2.0.0, suffrage: non-voter}]}`).Forecast(nil)
+	require.NoError(t, err)
+	assert.Equal(t, "the new version has 2 healthy servers, 2 of them draining, and needs 3 that are not", outlook.End.Upgrade.Reason)
+}
+
+func TestAServerThatPassesTheLeadOnHasNotFlapped(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		lead(t, c, "a")
+		before := server(c.State(), "b").Flaps
+		for _, id := range []raft.ServerID{"b", "c", "a"} {
+			lead(t, c, id)
+		}
+		assert.Equal(t, before, server(c.State(), "b").Flaps)
+		for _, id := range []raft.ServerID{"b", "a"} {
+			lead(t, c, id)
+		}
+		assert.Equal(t, before+1, server(c.State(), "b").Flaps, "the lead came straight back")
+	})
+}
+
+func TestANewLeaderPrunesNobodyUntilItKnowsWhichVotersWork(t *testing.T) {
+	outlook, err := parse(t, `{leader: a, servers: [{id: a}, {id: b}, {id: c, answering: false, watched_for: 100ms, for: 100ms},
+		{id: d, suffrage: non-voter, status: left}]}`).Forecast(nil)
+	require.NoError(t, err)
+	require.Len(t, outlook.Steps, 1)
+	assert.Equal(t, 400*time.Millisecond, outlook.Steps[0].Time.Sub(outlook.Start))
 }
