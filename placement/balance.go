@@ -118,7 +118,7 @@ func (b *balancer) find(src *source, to int, free bool) (n int, kindFits bool) {
 			kindFits = kindFits || l.deletesFrom(now.group, b.kind[to])
 			continue
 		}
-		if l.at(to) < 0 && !l.hasSpare(to) {
+		if l.at(to) < 0 && !l.hasSpare(to) && !l.avoids(to) {
 			return n, true
 		}
 		kindFits = true

@@ -13,8 +13,21 @@ func (l *layout) placeMembers() {
 	}
 	want := l.groups[members].count
 	l.addMembers()
+	// So far the spares are non-voters whose filters match no host. One gives up its host only to a
+	// member that has found no other.
+	kept := l.spares
+	if len(kept) > 0 && l.count(members) == want {
+		return
+	}
+	l.spares = nil
+	l.addMembers()
 	if len(l.values) > 1 {
-		l.searchMembers()
+		l.searchMembers(kept)
+	}
+	for _, r := range kept {
+		if l.weigh(r.host, -1); l.at(r.host) < 0 {
+			l.spare(r)
+		}
 	}
 	if have := l.count(members); have < want {
 		l.short = true
@@ -24,7 +37,7 @@ func (l *layout) placeMembers() {
 
 func (l *layout) addMembers() {
 	for n := l.count(members); n < l.groups[members].count; n++ {
-		if host, crowding := l.bestFree(members, -1); host != nowhere && crowding == 0 {
+		if host, crowding := l.bestFree(members, -1, nil); host != nowhere && crowding == 0 {
 			l.add(slot{host, members})
 			continue
 		}
@@ -50,7 +63,7 @@ func (l *layout) keepStandIns(missing int) {
 			}
 		}
 	}
-	if len(usable) >= missing {
+	if len(usable) >= missing && l.unmatched[GroupMember] == "" {
 		all = usable[:missing]
 	}
 	for _, r := range all {
@@ -58,9 +71,9 @@ func (l *layout) keepStandIns(missing int) {
 	}
 }
 
-// bestFree returns the host without a replica of this shard that suits a group best, leaving slot
-// except aside: the least crowded, then one that need not change its group, then the lightest.
-func (l *layout) bestFree(group, except int) (best int, crowding uint64) {
+// bestFree returns the host, neither barred nor with a replica of this shard, that suits a group best,
+// leaving slot except aside: the least crowded, then one that need not change its group, then the lightest.
+func (l *layout) bestFree(group, except int, barred []int) (best int, crowding uint64) {
 	l.taken.clear()
 	l.had.clear()
 	l.tried.clear()
@@ -71,6 +84,9 @@ func (l *layout) bestFree(group, except int) (best int, crowding uint64) {
 	}
 	for _, r := range l.spares {
 		l.taken.add(r.host)
+	}
+	for _, h := range barred {
+		l.taken.add(h)
 	}
 	for _, r := range l.before {
 		if r.group != l.groups[group].name {
@@ -118,20 +134,44 @@ func (l *layout) tally(group, except, n int) {
 	}
 }
 
-// placeNonVoters fills the named groups, and then spreads them.
-func (l *layout) placeNonVoters() {
+// arrange fills the named groups and spreads them, and takes what it can off the hosts to avoid.
+func (l *layout) arrange() {
 	l.addNonVoters()
-	for spread := len(l.values) > 0; spread; {
-		spread = false
-		for i, s := range l.slots {
-			if s.group == members || l.pinned(s) {
-				continue
-			}
-			if crowding := l.crowding(s, i); crowding > 0 && l.rehouse(i, crowding-1) {
-				spread = true
-			}
+	for moved := len(l.values)+len(l.avoided) > 0; moved; {
+		moved = false
+		for i := range l.slots { // members have the first choice
+			moved = l.slots[i].group == members && l.evacuate(i) || moved
+		}
+		for i := range l.slots {
+			moved = l.slots[i].group != members && (l.evacuate(i) || l.spread(i)) || moved
+		}
+		if moved && len(l.avoided) > 0 {
+			l.addNonVoters()
 		}
 	}
+}
+
+// evacuate moves slot i to a free host, if it is on one to avoid.
+func (l *layout) evacuate(i int) bool {
+	s := l.slots[i]
+	if !l.avoids(s.host) || l.pinned(s) {
+		return false
+	}
+	host, crowding := l.bestFree(s.group, i, l.avoided)
+	if host == nowhere || s.group == members && crowding > 0 {
+		return false
+	}
+	l.move(i, host)
+	return true
+}
+
+// spread moves the non-voter in slot i to where it is less crowded, if it can.
+func (l *layout) spread(i int) bool {
+	if l.pinned(l.slots[i]) {
+		return false
+	}
+	crowding := l.crowding(l.slots[i], i)
+	return crowding > 0 && l.rehouse(i, crowding-1)
 }
 
 func (l *layout) addNonVoters() {
@@ -154,6 +194,9 @@ const anyCrowding = math.MaxUint64
 func (l *layout) rehouse(i int, limit uint64) bool {
 	for _, moves := range [...]int{0, 1, len(l.slots)} { // of replicas that exist, which cost a copy each
 		c := chain{layout: l, even: limit != anyCrowding, visited: map[int]bool{i: true}}
+		if c.even {
+			c.barred = l.avoided
+		}
 		if c.house(i, limit, moves) {
 			return true
 		}
@@ -164,17 +207,19 @@ func (l *layout) rehouse(i int, limit uint64) bool {
 type chain struct {
 	*layout
 	even    bool         // no slot that makes way may end up more crowded
+	barred  []int        // hosts
 	visited map[int]bool // slots
 }
 
 func (c *chain) house(i int, limit uint64, moves int) bool {
 	s := c.slots[i]
-	if host, crowding := c.bestFree(s.group, i); host != nowhere && crowding <= limit {
+	if host, crowding := c.bestFree(s.group, i, c.barred); host != nowhere && crowding <= limit {
 		c.move(i, host)
 		return true
 	}
 	for j, o := range c.slots {
-		if c.visited[j] || o.group == s.group || !c.fits[s.group][o.host] || c.pinned(o) || c.crowding(slot{o.host, s.group}, i) > limit {
+		if c.visited[j] || o.group == s.group || !c.fits[s.group][o.host] || c.pinned(o) ||
+			slices.Contains(c.barred, o.host) || c.crowding(slot{o.host, s.group}, i) > limit {
 			continue
 		}
 		left, itsLimit := moves, uint64(anyCrowding)

@@ -16,7 +16,9 @@ type layout struct {
 	*rules
 	shard   *Shard
 	problem error     // why none of its replicas may be deleted
+	marked  bool      // for deletion
 	before  []replica // sorted by host
+	avoided []int     // hosts
 
 	slots  []slot    // the replicas that count toward their groups
 	spares []replica // those that count toward nothing, and must stay all the same
@@ -41,8 +43,15 @@ func (p *pool) newLayout(s *Shard) *layout {
 	}
 	slices.SortFunc(l.before, byHost)
 
-	if l.problem = cmp.Or(l.err, l.checkReplicas()); l.problem != nil {
-		l.rules = p.rulesFor(nil)
+	for _, id := range s.Avoid {
+		if h, known := p.index[id]; known {
+			l.avoided = append(l.avoided, h)
+		}
+	}
+
+	marked, badMark := s.marked()
+	if l.problem = cmp.Or(l.err, badMark, l.checkReplicas()); l.problem != nil || marked {
+		l.rules, l.marked = p.rulesFor(nil), l.problem == nil
 	} else if l.groups[members].count == 0 {
 		l.problem = errNoMemberTag
 	}
@@ -53,9 +62,9 @@ func (p *pool) newLayout(s *Shard) *layout {
 	}
 	for _, r := range l.before {
 		switch g := l.groupNamed(r.group); {
-		case g >= 0 && l.fits[g][r.host] && (g != members || l.problem == nil):
+		case g >= 0 && l.fits[g][r.host] && !l.marked && (g != members || l.problem == nil):
 			l.add(slot{r.host, g})
-		case l.deletesNothing():
+		case l.deletesNothing(), r.group != GroupMember && l.unmatched[r.group] != "":
 			l.spare(r)
 		}
 	}
@@ -167,6 +176,8 @@ func holds(sorted []replica, r replica) bool {
 func (l *layout) pinned(s slot) bool {
 	return s.group == members && l.trial || (s.group == members && l.short || l.deletesNothing()) && l.exists(s)
 }
+
+func (l *layout) avoids(host int) bool { return slices.Contains(l.avoided, host) }
 
 func (l *layout) covered(host int) bool { return l.covers != nil && l.covers[host] }
 

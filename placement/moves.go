@@ -103,6 +103,8 @@ func (l *layout) whyCreated(r replica, deleted []replica) string {
 func (l *layout) whyDeleted(r replica) string {
 	g := l.groupNamed(r.group)
 	switch {
+	case l.marked:
+		return "the shard is marked for deletion"
 	case r.host >= l.listed:
 		return "its host is not listed"
 	case l.hosts[r.host].Down:
@@ -115,6 +117,8 @@ func (l *layout) whyDeleted(r replica) string {
 		return "its host does not match the tags"
 	case inGroup(l.before, r.group) > l.groups[g].count:
 		return "the group is over its count"
+	case l.avoids(r.host):
+		return "the shard avoids its host"
 	}
 	for k, values := range l.values {
 		if g == members && slices.ContainsFunc(l.before, func(o replica) bool {
@@ -136,10 +140,21 @@ func (l *layout) appendUnplaced(unplaced []Unplaced) []Unplaced {
 			unplaced = append(unplaced, Unplaced{l.shard.ID, need.name, missing, cause, reason})
 		}
 	}
+	// To have nothing to cover is no fault in itself.
+	if l.unmatched[GroupCover] != "" && inGroup(l.spares, GroupCover) > 0 {
+		unplaced = append(unplaced, Unplaced{l.shard.ID, GroupCover, 0, CauseImpossible, l.whyUnmatched(GroupCover)})
+	}
 	return unplaced
 }
 
+func (l *layout) whyUnmatched(group string) string {
+	return fmt.Sprintf("impossible: no host matches %q, so the group keeps what it has", l.unmatched[group])
+}
+
 func (l *layout) whyMissing(g int) (Cause, string) {
+	if name := l.groups[g].name; l.unmatched[name] != "" {
+		return CauseImpossible, l.whyUnmatched(name)
+	}
 	count, fitting := l.groups[g].count, 0
 	for _, fits := range l.fits[g] {
 		if fits {
@@ -150,7 +165,7 @@ func (l *layout) whyMissing(g int) (Cause, string) {
 		return CauseImpossible, fmt.Sprintf("impossible: it needs %d hosts that match the tags and are neither down nor draining, and has %d", count, fitting)
 	}
 	keys := strings.Join(l.vary, " and ")
-	if w, want := l.witness, l.wanted(); w != nil && w.ceiling.members == want.members && (l.short || w.ceiling.nonVoters == want.nonVoters) && !l.deletesNothing() {
+	if w, want := l.witness, l.wanted(); w != nil && w.ceiling.members == want.members && (l.short || w.ceiling.nonVoters == want.nonVoters && len(l.spares) == 0) && !l.deletesNothing() {
 		return CauseBudget, fmt.Sprintf("past the search budget: no way was found to place all with members that differ in %s, though there may be one", keys)
 	}
 	if g == members {

@@ -7,6 +7,7 @@
 //	placement:cover         host:class=compute        a non-voter on every other matching host
 //	placement:vary          geo:zone;geo:rack         members share no value of these host tags,
 //	                                                  and other groups spread evenly over them
+//	placement:delete        orders                    no replica at all; the value is the shard's ID
 //
 // A filter is key=value, or a bare key for a host that has the tag. [Plan] returns the moves that
 // meet the tags and balance the load. It is pure; package fleet makes the moves on live groups.
@@ -36,6 +37,8 @@ type Shard struct {
 	// Tags say what it needs. Those that do not begin with "placement:" are the application's own.
 	Tags     map[string]string `json:"tags,omitempty"`
 	Replicas []Replica         `json:"replicas"`
+	// Avoid names hosts that its members and named groups use only for want of a free one.
+	Avoid []string `json:"avoid,omitempty"`
 }
 
 // Replica is a shard's copy on one host.
@@ -83,7 +86,7 @@ type Move struct {
 // Unplaced says what a shard lacks, and why.
 type Unplaced struct {
 	Shard string `json:"shard"`
-	// Group and Missing are zero for CauseInvalid.
+	// Group is empty for CauseInvalid. Missing is 0 then, and for GroupCover, which has no count.
 	Group   string `json:"group"`
 	Missing int    `json:"missing"`
 	Cause   Cause  `json:"cause"`
@@ -103,7 +106,8 @@ const (
 // Plan returns the moves that give each shard what its tags ask for, and balance the replicas over
 // the hosts by capacity. Equal input in any order gives equal output, and to plan the result again
 // moves nothing. It deletes no member unless the shard has its full count without it, on hosts that
-// are neither down nor draining.
+// are neither down nor draining, or is marked for deletion. A group whose filters match no host keeps
+// its replicas.
 //
 // Trouble with one shard stops that shard alone, and shows in Result.Unplaced. The error is for a
 // missing or repeated ID, or a capacity that is not positive.
@@ -137,7 +141,7 @@ func Plan(hosts []Host, shards []Shard) (Result, error) {
 	// A move for balance may free a host on which its shard's non-voters spread better.
 	for moved := layouts; len(moved) > 0; moved = p.balance(layouts) {
 		for _, l := range moved {
-			l.placeNonVoters()
+			l.arrange()
 		}
 	}
 

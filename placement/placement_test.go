@@ -123,6 +123,32 @@ func TestMovesAndTheirReasons(t *testing.T) {
 		"the first choice is a dead end": {
 			"a z=1 r=1, b z=1 r=2, c z=2 r=1", "member=2 vary=z;r", "a",
 			[]string{"+b:member", "+c:member", "-a:member the load or the spread is better without it"}},
+		"a misspelt filter": {
+			"a, b class=storage, c class=storage drain", "member=1 replica:read=1;class=stroage", "a b:read c:read",
+			[]string{`read lacks 1, impossible: no host matches "class=stroage", so the group keeps what it has`}},
+		"a misspelt filter of the members": {
+			"a ssd, b ssd, c ssd down", "member=1;sdd", "a b c",
+			[]string{`member lacks 1, impossible: no host matches "sdd", so the group keeps what it has`}},
+		"a misspelt filter of the cover": {
+			"a, b ssd", "member=1 cover=sdd", "a b:cover",
+			[]string{`cover lacks 0, impossible: no host matches "sdd", so the group keeps what it has`}},
+		"a misspelt vary key": {
+			"a zone=1, b zone=2", "member=1 replica:read=1 vary=zoen", "a b:read",
+			[]string{`member lacks 1, impossible: no host matches "zoen", so the group keeps what it has`,
+				`read lacks 1, impossible: no host matches "zoen", so the group keeps what it has`}},
+		"a misspelt filter does not hold up a repair": {
+			"a down, b", "member=1 replica:read=1;sdd", "a b:read",
+			[]string{"-b:read the replica on this host changes to the group member", "+b:member", "-a:member its host is down",
+				`read lacks 1, impossible: no host matches "sdd", so the group keeps what it has`}},
+		"nor does a repair take from that group needlessly": {
+			"a down z=1 r=1, b z=1 r=1, c z=1 r=1, d z=1 r=1", "member=1 vary=z;r cover=sdd", "a b:cover d:cover",
+			[]string{"+c:member", "-a:member its host is down", `cover lacks 0, impossible: no host matches "sdd;z;r", so the group keeps what it has`}},
+		"a count of 0 is no misspelling": {
+			"a, b", "member=1 replica:read=0;sdd", "a b:read", []string{"-b:read its host does not match the tags"}},
+		"nothing to cover": {"a", "member=1 cover=ssd", "a", nil},
+		"marked for deletion": {
+			"a, b down, c", "member=3 cover= delete=s", "a b:read",
+			[]string{"-a:member the shard is marked for deletion", "-b:read the shard is marked for deletion"}},
 	} {
 		assert.Equal(t, c.want, story(plan(t, hosts(c.hosts), []placement.Shard{shard(c.tags, c.replicas)})), name)
 	}
@@ -131,24 +157,27 @@ func TestMovesAndTheirReasons(t *testing.T) {
 func TestBadShardIsLeftAloneAndTheOthersGoOn(t *testing.T) {
 	for want, tags := range map[string]map[string]string{
 		`tag "placement:member=three": the count "three" is no whole number from 1 to 1000`: {"placement:member": "three"},
-		`tag "placement:member=1001"`:                         {"placement:member": "1001"},
-		`tag "placement:member=0"`:                            {"placement:member": "0"},
-		`tag "placement:member="`:                             {"placement:member": ""},
-		`tag "placement:member=3,zone=a"`:                     {"placement:member": "3,zone=a"},
-		`tag "placement:member=3;=a": the filter "=a" has no`: {"placement:member": "3;=a"},
-		`tag "placement:members=1": it is none of`:            {"placement:members": "1"},
-		`tag "Placement:replica:read=1": it is none of`:       {"placement:member": "1", "Placement:replica:read": "1"},
-		`tag "placement:replica:read=-1"`:                     {"placement:member": "1", "placement:replica:read": "-1"},
-		`tag "placement:replica:=1": the group needs a name`:  {"placement:member": "1", "placement:replica:": "1"},
-		`the name member is reserved`:                         {"placement:member": "1", "placement:replica:member": "1"},
-		`the name cover is reserved`:                          {"placement:member": "1", "placement:replica:cover": "1"},
-		`tag "placement:vary=": it needs the key`:             {"placement:member": "1", "placement:vary": ""},
-		`tag "placement:vary=zone=a": it takes keys`:          {"placement:member": "1", "placement:vary": "zone=a"},
-		`"zone!=a" is neither key=value`:                      {"placement:member": "1", "placement:replica:read": "1;zone!=a"},
-		`"zone==a" is neither key=value`:                      {"placement:member": "1", "placement:cover": "zone==a"},
-		`"!ssd" is neither key=value`:                         {"placement:member": "1;!ssd"},
-		`"zone,rack" has a comma`:                             {"placement:member": "1", "placement:vary": "zone,rack"},
-		`it has no tag placement:member`:                      {"placement:replica:read": "0", "owner": "billing"},
+		`tag "placement:member=1001"`:                                                {"placement:member": "1001"},
+		`tag "placement:member=0"`:                                                   {"placement:member": "0"},
+		`tag "placement:member="`:                                                    {"placement:member": ""},
+		`tag "placement:member=3,zone=a"`:                                            {"placement:member": "3,zone=a"},
+		`tag "placement:member=3;=a": the filter "=a" has no`:                        {"placement:member": "3;=a"},
+		`tag "placement:members=1": it is none of`:                                   {"placement:members": "1"},
+		`tag "Placement:replica:read=1": it is none of`:                              {"placement:member": "1", "Placement:replica:read": "1"},
+		`tag "placement:replica:read=-1"`:                                            {"placement:member": "1", "placement:replica:read": "-1"},
+		`tag "placement:replica:=1": the group needs a name`:                         {"placement:member": "1", "placement:replica:": "1"},
+		`the name member is reserved`:                                                {"placement:member": "1", "placement:replica:member": "1"},
+		`the name cover is reserved`:                                                 {"placement:member": "1", "placement:replica:cover": "1"},
+		`tag "placement:vary=": it needs the key`:                                    {"placement:member": "1", "placement:vary": ""},
+		`tag "placement:vary=zone=a": it takes keys`:                                 {"placement:member": "1", "placement:vary": "zone=a"},
+		`"zone!=a" is neither key=value`:                                             {"placement:member": "1", "placement:replica:read": "1;zone!=a"},
+		`"zone==a" is neither key=value`:                                             {"placement:member": "1", "placement:cover": "zone==a"},
+		`"!ssd" is neither key=value`:                                                {"placement:member": "1;!ssd"},
+		`"zone,rack" has a comma`:                                                    {"placement:member": "1", "placement:vary": "zone,rack"},
+		`tag "placement:delete=true": to delete the shard, the value must be its ID`: {"placement:member": "1", "placement:delete": "true"},
+		`tag "placement:delete=": to delete`:                                         {"placement:member": "1", "placement:delete": ""},
+		`tag "placement:vray=z"`:                                                     {"placement:delete": "bad", "placement:vray": "z"},
+		`it has no tag placement:member`:                                             {"placement:replica:read": "0", "owner": "billing"},
 	} {
 		bad := shard("", "a b c:read gone")
 		bad.ID, bad.Tags = "bad", tags
@@ -163,6 +192,12 @@ func TestBadShardIsLeftAloneAndTheOthersGoOn(t *testing.T) {
 		assert.EqualError(t, err, result.Unplaced[0].Reason)
 		assert.ErrorContains(t, err, `shard "bad"`)
 	}
+}
+
+func TestReplicaLeavesAnAvoidedHostIfAnotherIsFree(t *testing.T) {
+	s := shard("member=2 vary=z", "a b")
+	s.Avoid = []string{"a", "b", "gone"}
+	assert.Equal(t, []string{"+c:member", "-a:member the shard avoids its host"}, story(plan(t, hosts("a z=1, b z=2, c z=1"), []placement.Shard{s})))
 }
 
 func TestBadReplicasStopTheirShard(t *testing.T) {
@@ -272,6 +307,7 @@ func FuzzTags(f *testing.F) {
 	f.Add("placement:replica:read", "2;z=1", "2;ssd")
 	f.Add("placement:vary", "z;r", "3")
 	f.Add("placement:cover", "z=2", "1")
+	f.Add("placement:delete", "s", "1")
 	f.Fuzz(func(t *testing.T, key, value, member string) {
 		s := shard("", "a b c:read d:cover")
 		s.Tags = map[string]string{"placement:member": member}

@@ -22,7 +22,7 @@ type pool struct {
 	placed scale // leaves out those that only cover, as they are no choice
 
 	knownRules   map[string]*rules // by the text of the tags
-	knownMatches map[string][]bool // by the text of the filters
+	knownMatches map[string]match  // by the text of the filters
 	knownValues  map[string][]int  // by vary key: a number for each host's value
 
 	// Room to work in.
@@ -33,7 +33,7 @@ type pool struct {
 func newPool(hosts []Host, shards []Shard) (*pool, error) {
 	p := &pool{
 		hosts: hosts, listed: len(hosts), index: make(map[string]int, len(hosts)),
-		knownRules: map[string]*rules{}, knownMatches: map[string][]bool{}, knownValues: map[string][]int{},
+		knownRules: map[string]*rules{}, knownMatches: map[string]match{}, knownValues: map[string][]int{},
 	}
 	for i, h := range hosts {
 		if !(h.Capacity >= 0) || math.IsInf(h.Capacity, 0) {
@@ -69,48 +69,72 @@ type rules struct {
 	covers  []bool   // by host; nil without a cover tag
 	values  [][]int  // by vary key and host
 	witness *witness // made on first use
+
+	// unmatched has, by group, the filters that no listed host matches, whether usable or not. They are
+	// more likely misspelt than meant.
+	unmatched map[string]string
 }
 
 func (p *pool) rulesFor(tags map[string]string) *rules {
 	var text strings.Builder
 	for _, key := range placementKeys(tags) {
-		fmt.Fprintf(&text, "%d:%s%d:%s", len(key), key, len(tags[key]), tags[key])
+		if key != tagDelete {
+			fmt.Fprintf(&text, "%d:%s%d:%s", len(key), key, len(tags[key]), tags[key])
+		}
 	}
 	if r := p.knownRules[text.String()]; r != nil {
 		return r
 	}
-	r := new(rules)
+	r := &rules{unmatched: map[string]string{}}
 	p.knownRules[text.String()] = r
 	r.needs, r.err = parseTags(tags)
 	var varied []filter
 	for _, key := range r.vary {
 		varied, r.values = append(varied, filter{key: key, bare: true}), append(r.values, p.valuesOf(key))
 	}
+	fitting := func(g need) []bool {
+		m := p.matching(slices.Concat(g.filters, varied))
+		if m.none && m.text != "" && (g.count > 0 || g.name == GroupCover) {
+			r.unmatched[g.name] = m.text
+		}
+		return m.fits
+	}
 	for _, g := range r.groups {
-		r.fits = append(r.fits, p.matching(slices.Concat(g.filters, varied)))
+		r.fits = append(r.fits, fitting(g))
 	}
 	if r.cover != nil {
-		r.covers = p.matching(slices.Concat(r.cover.filters, varied))
+		r.covers = fitting(*r.cover)
 	}
 	return r
 }
 
-// matching tells for each host whether it is usable and matches every filter.
-func (p *pool) matching(filters []filter) []bool {
-	text := fmt.Sprintf("%#v", filters)
-	if fits, known := p.knownMatches[text]; known {
-		return fits
+// A match is what some filters make of the hosts.
+type match struct {
+	text string // the filters, as in a tag
+	fits []bool // by host: it is usable and matches every filter
+	none bool   // no host matches them, not even one that is down or draining
+}
+
+func (p *pool) matching(filters []filter) match {
+	texts := make([]string, len(filters))
+	for i, f := range filters {
+		texts[i] = f.String()
 	}
-	fits, side := make([]bool, len(p.hosts)), make([]int, len(p.hosts))
-	for i := range p.hosts {
+	text := strings.Join(texts, ";")
+	if m, known := p.knownMatches[text]; known {
+		return m
+	}
+	m, side := match{text, make([]bool, len(p.hosts)), true}, make([]int, len(p.hosts))
+	for i := range p.listed {
 		h := &p.hosts[i]
-		if fits[i] = h.usable() && !slices.ContainsFunc(filters, func(f filter) bool { return !f.matches(h) }); fits[i] {
+		matches := !slices.ContainsFunc(filters, func(f filter) bool { return !f.matches(h) })
+		if m.fits[i], m.none = matches && h.usable(), m.none && !matches; m.fits[i] {
 			side[i] = 1
 		}
 	}
-	p.knownMatches[text] = fits
+	p.knownMatches[text] = m
 	p.tellApart(side)
-	return fits
+	return m
 }
 
 func (p *pool) valuesOf(key string) []int {

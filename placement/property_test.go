@@ -68,6 +68,42 @@ func (a ask) fits(g group, h placement.Host) bool {
 		!slices.ContainsFunc(a.vary, func(key string) bool { return h.Tags[key] == "" })
 }
 
+// unmatched reports whether a group asks for what no host has, in whatever state.
+func (a ask) unmatched(g group, hosts []placement.Host) bool {
+	return (g.count > 0 || g.name == "cover") && !slices.ContainsFunc(hosts, func(h placement.Host) bool {
+		h.Down, h.Drain = false, false
+		return a.fits(g, h)
+	})
+}
+
+// kept returns the non-voters of the groups that match no host.
+func (a ask) kept(hosts []placement.Host, s placement.Shard) []placement.Replica {
+	groups := slices.Clone(a.groups[1:])
+	if a.cover != nil {
+		groups = append(groups, *a.cover)
+	}
+	return slices.DeleteFunc(slices.Clone(s.Replicas), func(r placement.Replica) bool {
+		return !slices.ContainsFunc(groups, func(g group) bool { return g.name == r.Group && a.unmatched(g, hosts) })
+	})
+}
+
+// without returns the hosts that have none of some replicas.
+func (w world) without(replicas []placement.Replica) []placement.Host {
+	return slices.DeleteFunc(slices.Clone(w.Hosts), func(h placement.Host) bool {
+		return slices.ContainsFunc(replicas, func(r placement.Replica) bool { return r.Host == h.ID })
+	})
+}
+
+// avoiding has each shard avoid some hosts, in every other world.
+func (w world) avoiding(r *rand.Rand) world {
+	for i := range len(w.Shards) * r.IntN(2) {
+		for range r.IntN(3) {
+			w.Shards[i].Avoid = append(w.Shards[i].Avoid, fmt.Sprint("h", r.IntN(len(w.Hosts)+1)))
+		}
+	}
+	return w
+}
+
 func (a ask) clash(x, y placement.Host) bool {
 	return slices.ContainsFunc(a.vary, func(key string) bool { return x.Tags[key] == y.Tags[key] })
 }
@@ -188,14 +224,18 @@ func missing(result placement.Result, shard, group string) int {
 
 func TestPlacesAsMuchAsBruteForce(t *testing.T) {
 	forAll(t, func(t *testing.T, r *rand.Rand) {
-		w := randomWorld(r, 1+r.IntN(4))
+		w := randomWorld(r, 1+r.IntN(4)).avoiding(r)
 		result := w.plan(t)
 		for _, u := range result.Unplaced {
 			require.Equal(t, placement.CauseImpossible, u.Cause, w)
 		}
 		for i, s := range result.Shards {
 			a := w.asks[i]
-			members, nonVoters := a.most(w.Hosts)
+			// What an unmatched group keeps counts toward nothing, and takes up its host.
+			kept := a.kept(w.Hosts, s)
+			s.Replicas = slices.DeleteFunc(s.Replicas, func(r placement.Replica) bool { return slices.Contains(kept, r) })
+			members, _ := a.most(w.Hosts)
+			_, nonVoters := a.most(w.without(kept))
 			valid, _ := a.most(w.hostsOf(s, "member"))
 			require.Equal(t, members, valid, "%s of %s", s.ID, w)
 			require.Equal(t, a.groups[0].count-members, missing(result, s.ID, "member"), w)
@@ -210,9 +250,11 @@ func TestPlacesAsMuchAsBruteForce(t *testing.T) {
 			require.Len(t, s.Replicas, known+placed, w)
 			if members == a.groups[0].count {
 				require.Len(t, w.hostsOf(s, "member"), members, w)
-				require.Equal(t, nonVoters, placed, "%s of %s", s.ID, w)
+				if len(a.kept(w.Hosts, w.Shards[i])) == 0 || len(a.vary) <= 1 { // or else it does not search
+					require.Equal(t, nonVoters, placed, "%s of %s", s.ID, w)
+				}
 			}
-			for _, h := range w.Hosts {
+			for _, h := range w.without(kept) {
 				at := slices.IndexFunc(s.Replicas, func(r placement.Replica) bool { return r.Host == h.ID })
 				if a.cover != nil && a.fits(*a.cover, h) {
 					require.GreaterOrEqual(t, at, 0, w)
@@ -224,9 +266,51 @@ func TestPlacesAsMuchAsBruteForce(t *testing.T) {
 	})
 }
 
+func TestGroupThatMatchesNoHostLosesNothing(t *testing.T) {
+	forAll(t, func(t *testing.T, r *rand.Rand) {
+		w := randomWorld(r, 1+r.IntN(4)).avoiding(r)
+		for i, s := range w.plan(t).Shards {
+			a, kept := w.asks[i], w.asks[i].kept(w.Hosts, w.Shards[i])
+			elsewhere, _ := a.most(w.without(kept))
+			for _, r := range kept {
+				promoted := slices.Contains(s.Replicas, placement.Replica{Host: r.Host, Group: "member"})
+				require.True(t, slices.Contains(s.Replicas, r) || promoted && (elsewhere < a.groups[0].count || len(a.vary) > 1), w)
+			}
+			if a.unmatched(a.groups[0], w.Hosts) {
+				require.ElementsMatch(t, w.hostsOf(w.Shards[i], "member"), w.hostsOf(s, "member"), w)
+			}
+		}
+	})
+}
+
+func TestAvoidedHostIsUsedOnlyForWantOfAFreeOne(t *testing.T) {
+	forAll(t, func(t *testing.T, r *rand.Rand) {
+		w := randomWorld(r, 1+r.IntN(4)).avoiding(r)
+		result := w.plan(t)
+		for i, s := range result.Shards {
+			a := w.asks[i]
+			free := w.without(slices.DeleteFunc(slices.Clone(s.Replicas), func(r placement.Replica) bool {
+				return r.Group == "cover" && a.cover != nil && !a.unmatched(*a.cover, w.Hosts)
+			}))
+			for n, g := range a.groups {
+				if n == 0 && missing(result, s.ID, "member") > 0 {
+					continue // it moves none
+				}
+				hosts := w.hostsOf(s, g.name)
+				for _, h := range hosts {
+					require.False(t, slices.Contains(s.Avoid, h.ID) && slices.ContainsFunc(free, func(f placement.Host) bool {
+						clashes := n == 0 && slices.ContainsFunc(hosts, func(o placement.Host) bool { return o.ID != h.ID && a.clash(o, f) })
+						return a.fits(g, f) && !clashes && !slices.Contains(s.Avoid, f.ID)
+					}), "%s on %s in %s", s.ID, h.ID, w)
+				}
+			}
+		}
+	})
+}
+
 func TestMovesAreSafeAndLeadToTheResult(t *testing.T) {
 	forAll(t, func(t *testing.T, r *rand.Rand) {
-		w := randomWorld(r, 1+r.IntN(4))
+		w := randomWorld(r, 1+r.IntN(4)).avoiding(r)
 		result := w.plan(t)
 		for i, s := range w.Shards {
 			groupOn, deleting := map[string]string{}, false
@@ -264,7 +348,7 @@ func TestMovesAreSafeAndLeadToTheResult(t *testing.T) {
 
 func TestResultIsFinalAndIgnoresOrder(t *testing.T) {
 	forAll(t, func(t *testing.T, r *rand.Rand) {
-		w := randomWorld(r, 1+r.IntN(8))
+		w := randomWorld(r, 1+r.IntN(8)).avoiding(r)
 		given := w.String()
 		result := w.plan(t)
 		require.Equal(t, given, w.String(), "the input was changed")

@@ -33,8 +33,8 @@ type witness struct {
 
 // searchMembers replaces the members if others are more, leave room for more non-voters, or keep
 // more of those that exist. Several vary keys make this a many-dimensional matching, for which
-// there is nothing better than to search.
-func (l *layout) searchMembers() {
+// there is nothing better than to search. It tries the hosts of the kept replicas last.
+func (l *layout) searchMembers(kept []replica) {
 	s := search{layout: l, budget: shardBudget}
 	for _, slot := range l.slots {
 		if slot.group == members {
@@ -59,7 +59,13 @@ func (l *layout) searchMembers() {
 	if s.ceiling.kept = min(len(existing), s.ceiling.members); !s.score.below(s.ceiling) {
 		return
 	}
-	s.explore(l.candidates(existing, l.scale().order))
+	order := slices.Clone(l.scale().order)
+	for _, r := range kept {
+		if i := slices.Index(order, r.host); i >= 0 {
+			order = append(slices.Delete(order, i, i+1), r.host)
+		}
+	}
+	s.explore(l.candidates(existing, order))
 
 	for i, slot := range slices.Backward(l.slots) {
 		if slot.group == members || slices.Contains(s.best, slot.host) {

@@ -1,6 +1,7 @@
 package placement
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -14,6 +15,7 @@ const (
 	tagReplica = "placement:replica:"
 	tagCover   = "placement:cover"
 	tagVary    = "placement:vary"
+	tagDelete  = "placement:delete"
 
 	maxCount = 1000
 )
@@ -41,17 +43,39 @@ func (f filter) matches(h *Host) bool {
 	return has && (f.bare || value == f.value)
 }
 
-// Voters returns how many members the shard's tags ask for. The error names a placement tag that is
-// malformed, unknown or missing, so this also serves to check a shard before it is stored.
+func (f filter) String() string {
+	if f.bare {
+		return f.key
+	}
+	return f.key + "=" + f.value
+}
+
+// Voters returns how many members the shard's tags ask for, which is 0 only if they mark it for
+// deletion. The error names a placement tag that is malformed, unknown or missing, so this also serves
+// to check a shard before it is stored.
 func (s Shard) Voters() (int, error) {
 	n, err := parseTags(s.Tags)
-	if err == nil && n.groups[0].count == 0 {
-		err = errNoMemberTag
-	}
-	if err != nil {
+	marked, badMark := s.marked()
+	switch err = cmp.Or(err, badMark); {
+	case err != nil:
 		return 0, s.blame(err)
+	case marked:
+		return 0, nil
+	case n.groups[0].count == 0:
+		return 0, s.blame(errNoMemberTag)
+	default:
+		return n.groups[0].count, nil
 	}
-	return n.groups[0].count, nil
+}
+
+// marked reports whether the shard is to be deleted. The mark has to name it, as shards often share
+// their tags, and "false" must delete nothing.
+func (s Shard) marked() (bool, error) {
+	value, has := s.Tags[tagDelete]
+	if has && value != s.ID {
+		return false, fmt.Errorf("tag %q: to delete the shard, the value must be its ID", tagDelete+"="+value)
+	}
+	return has, nil
 }
 
 var errNoMemberTag = errors.New("it has no tag " + tagMember)
@@ -91,8 +115,9 @@ func (n *needs) read(key, value string) (err error) {
 		n.cover.filters, err = parseFilters(value)
 	case key == tagVary:
 		n.vary, err = parseKeys(value)
+	case key == tagDelete: // see Shard.marked
 	case !named:
-		err = fmt.Errorf("it is none of %s, %sNAME, %s and %s", tagMember, tagReplica, tagCover, tagVary)
+		err = fmt.Errorf("it is none of %s, %sNAME, %s, %s and %s", tagMember, tagReplica, tagCover, tagVary, tagDelete)
 	case name == "" || name != strings.TrimSpace(name) || strings.ContainsAny(name, "=;"):
 		err = errors.New("the group needs a name, with no = or ; in it and no space around it")
 	case strings.EqualFold(name, GroupMember) || strings.EqualFold(name, GroupCover):
@@ -115,8 +140,7 @@ func parseGroup(name, value string, least int) (need, error) {
 	return need{name, count, filters}, err
 }
 
-// parseFilters refuses what looks like another language. Taken at its word it would match no host,
-// and have the group deleted.
+// parseFilters refuses what looks like another language, which would match no host.
 func parseFilters(text string) (filters []filter, err error) {
 	for part := range strings.SplitSeq(text, ";") {
 		key, value, valued := strings.Cut(part, "=")

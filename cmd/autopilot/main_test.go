@@ -82,7 +82,7 @@ func TestBadPlacementFile(t *testing.T) {
 		"hosts: [{id: a, capacity: '1,5'}]":              `line 1: hosts[0].capacity: "1,5" is no number above 0, such as 2 or 1.5`,
 		"hosts: [{id: a, tags: [zone=a]}]":               `line 1: hosts[0].tags: expected keys and values`,
 		"shards: [{id: s, replicas: [{group: member}]}]": `line 1: shards[0].replicas[0]: "host" is missing`,
-		"shards: [{id: s, replica: []}]":                 `line 1: shards[0]: unknown key "replica"; the keys are id, tags, replicas`,
+		"shards: [{id: s, replica: []}]":                 `line 1: shards[0]: unknown key "replica"; the keys are id, tags, replicas, avoid`,
 		"hosts: &all [*all]":                             `the file's aliases stand for more than a million values or 16 MiB`,
 		"a: &a [" + strings.Repeat("x, ", 4000) + "]\nb: [" + strings.Repeat("*a, ", 4000) + "]": `the file's aliases stand for more than a million values or 16 MiB`,
 	} {

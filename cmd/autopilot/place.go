@@ -40,7 +40,7 @@ func (c placeCommand) Run(e *env) error {
 	}
 	for _, u := range result.Unplaced {
 		what := fmt.Sprintf("%s lacks %d", u.Group, u.Missing)
-		if u.Cause == placement.CauseInvalid {
+		if u.Missing == 0 {
 			what = "nothing is deleted"
 		}
 		unplaced = append(unplaced, []string{u.Shard, what, u.Reason})

@@ -82,10 +82,15 @@ func (f *placementFile) readShard(v doc.Value) (string, error) {
 		s.Replicas = append(s.Replicas, r)
 		return nil
 	}
+	readAvoided := func(v doc.Value) error {
+		s.Avoid = append(s.Avoid, "")
+		return doc.Text(&s.Avoid[len(s.Avoid)-1])(v)
+	}
 	err := v.Fields(
 		doc.Key("id", doc.Text(&s.ID)),
 		doc.Key("tags", doc.Tags(&s.Tags)),
 		doc.Key("replicas", func(v doc.Value) error { return v.EachOf(maxHosts, readReplica) }),
+		doc.Key("avoid", func(v doc.Value) error { return v.EachOf(maxAvoided, readAvoided) }),
 	)
 	f.shards = append(f.shards, s)
 	return s.ID, err

@@ -12,15 +12,20 @@ import (
 // planner looks at every host for each rule, and a shard may cover them all.
 const (
 	maxHosts, maxShards = 50_000, 250_000
+	maxAvoided          = 100
 	maxLooks            = 20_000_000
 	maxReplicas         = 2_000_000
 )
+
+func isRule(tag string) bool {
+	return strings.HasPrefix(tag, "placement:") && tag != "placement:delete"
+}
 
 func (f placementFile) checkSize() error {
 	rules, looks := map[string]bool{}, 0
 	for _, s := range f.shards {
 		for key, value := range s.Tags {
-			if strings.HasPrefix(key, "placement:") && !rules[value] {
+			if isRule(key) && !rules[value] {
 				rules[value], looks = true, looks+len(f.hosts)*max(1, strings.Count(value, ";"))
 			}
 		}
@@ -41,7 +46,7 @@ func (f placementFile) checkSize() error {
 					covered[value] = f.covered(value)
 				}
 				asked += covered[value]
-			} else if strings.HasPrefix(key, "placement:") {
+			} else if isRule(key) {
 				number, _, _ := strings.Cut(value, ";")
 				count, _ := strconv.ParseUint(strings.TrimSpace(number), 10, 16) // the planner reports a bad one
 				asked += int(count)
