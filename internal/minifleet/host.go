@@ -27,7 +27,7 @@ type replica struct {
 	id        raft.ServerID
 	logs      *raft.InmemStore
 	snapshots *raft.InmemSnapshotStore
-	server    *server // nil while the host is off
+	server    *server // nil while the host is off, or after a crash
 }
 
 // A server is a replica that runs.
@@ -88,6 +88,9 @@ func (s *System) start(h *host, r *replica) (err error) {
 
 func (s *System) stop(r *replica) {
 	srv := r.server
+	if srv == nil {
+		return
+	}
 	r.server = nil
 	srv.transport.DisconnectAll()
 	for _, peer := range s.servers(r.shard) {
@@ -98,7 +101,7 @@ func (s *System) stop(r *replica) {
 
 func (s *System) powerOn(h *host) (err error) {
 	for _, r := range h.replicas {
-		if !h.on {
+		if r.server == nil {
 			err = errors.Join(err, s.start(h, r))
 		}
 	}
@@ -108,9 +111,7 @@ func (s *System) powerOn(h *host) (err error) {
 
 func (s *System) powerOff(h *host) {
 	for _, r := range h.replicas {
-		if h.on {
-			s.stop(r)
-		}
+		s.stop(r)
 	}
 	h.on = false
 }

@@ -85,6 +85,13 @@ func (s *System) Power(id string, on bool) {
 	}
 }
 
+// Crash stops one replica of a host, until Power starts that host again.
+func (s *System) Crash(host, shard string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stop(s.hosts[host].replicas[shard])
+}
+
 // addressOf gives a1.2, the machine a1 with its second disk, the address of a1.
 func addressOf(host string) raft.ServerAddress {
 	machine, _, _ := strings.Cut(host, ".")
@@ -98,6 +105,9 @@ func (s *System) Unlist(id string) { s.store(command{Unlist: id}) }
 func (s *System) SetShard(id string, tags map[string]string) {
 	s.store(command{Shard: &fleet.Shard{ID: id, Tags: tags}})
 }
+
+// UnlistShard takes a shard off the list.
+func (s *System) UnlistShard(id string) { s.store(command{UnlistShard: id}) }
 
 func (s *System) store(c command) {
 	s.t.Helper()

@@ -27,11 +27,12 @@ func newRegistry() *registry {
 
 // A command does one of these.
 type command struct {
-	Host   *fleet.Host
-	Unlist string
-	Shard  *fleet.Shard
-	Roster *fleet.Roster
-	Fence  fleet.Fence // of the Roster
+	Host        *fleet.Host
+	Unlist      string
+	Shard       *fleet.Shard
+	UnlistShard string
+	Roster      *fleet.Roster
+	Fence       fleet.Fence // of the Roster
 }
 
 func (r *registry) Apply(entry *raft.Log) any {
@@ -47,6 +48,8 @@ func (r *registry) Apply(entry *raft.Log) any {
 	case c.Shard != nil:
 		c.Shard.Roster = r.Shards[c.Shard.ID].Roster
 		r.Shards[c.Shard.ID] = *c.Shard
+	case c.UnlistShard != "":
+		delete(r.Shards, c.UnlistShard)
 	case c.Roster == nil:
 		delete(r.Hosts, c.Unlist)
 	case !listed || c.Fence.Term != entry.Term || c.Fence.Revision != shard.Roster.Revision:

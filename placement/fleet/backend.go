@@ -19,7 +19,8 @@ type Backend interface {
 	// replicas are then forgotten and not deleted. With a new disk it needs a new ID.
 	Hosts(ctx context.Context) ([]Host, error)
 	// Shards returns every shard, each with the last Roster that was set. One that is no longer
-	// listed is left as it is. Never use an ID again.
+	// listed is left as it is: to delete one, tag it placement:delete and wait for Roster.Deleted.
+	// Never use an ID again.
 	Shards(ctx context.Context) ([]Shard, error)
 	// SetRoster stores a shard's Roster, where the shard's replicas can read it. It must refuse,
 	// atomically, unless f.Term is the control group's current term and f.Revision is that of the

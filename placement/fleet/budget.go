@@ -17,6 +17,9 @@ func (l *leadership) newMoveBudget() moveBudget {
 		if g.job != nil && g.job.leader != nil {
 			b.take(g.job.leader.Host)
 		}
+		if g.job != nil && g.Roster.dissolved() {
+			b.total++
+		}
 		for _, replica := range g.Roster.Replicas {
 			if replica.copying() && l.up(replica.Host) && (l.inFlight(g, replica) || g.stalled(replica)) {
 				b.toHost[replica.Host]++
@@ -40,7 +43,7 @@ func (g *group) stalled(r Replica) bool {
 }
 
 func (l *leadership) inFlight(g *group, r Replica) bool {
-	frozen := g.job == nil && l.leaderless(g) || g.state != nil && g.state.Config.Paused
+	frozen := g.job == nil && g.leaderless() || g.state != nil && g.state.Config.Paused
 	return r.copying() && l.up(r.Host) && !frozen && !g.stalled(r)
 }
 
@@ -67,6 +70,15 @@ func (b *moveBudget) takeRetry(g *group, roster Roster, others int) bool {
 	default:
 		b.total++
 	}
+	return true
+}
+
+// takeDeletion takes room for the deletion of a shard.
+func (b *moveBudget) takeDeletion() bool {
+	if b.total >= b.options.MaxMoves {
+		return false
+	}
+	b.total++
 	return true
 }
 

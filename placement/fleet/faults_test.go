@@ -289,7 +289,10 @@ func TestRandomChangesEndInAFleetAtRest(t *testing.T) {
 				dead := "" // one at a time, so that a lost quorum is the Controller's doing
 				for range 20 {
 					switch id, what := oneOf(hosts), random.IntN(10); {
-					case what < 2 && dead == "":
+					case what == 0 && dead == "": // and nobody reports it
+						dead = id
+						r.Power(id, false)
+					case what == 1 && dead == "":
 						dead = id
 						r.SetHost(down(id))
 					case what < 2:

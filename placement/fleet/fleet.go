@@ -13,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -25,22 +26,29 @@ import (
 
 // Options tune a Controller. A field that is zero has its default.
 type Options struct {
-	// Interval is how often it reads the hosts, the shards and the State of each. The default is 1s.
+	// Interval is how often it reads the hosts, the shards and the State of each shard that is
+	// changing. The default is 1s.
 	Interval time.Duration
+	// QuietInterval is the longest that it leaves a shard unasked. The default is 30 times the Interval.
+	QuietInterval time.Duration
+	// MaxStateCalls limits the calls to Backend.State that are in flight. The default is 64.
+	MaxStateCalls int
 	// CallTimeout bounds each call to the Backend. The default is 10s.
 	CallTimeout time.Duration
-	// DownWait is how long it must see a host down before it replaces its replicas. The default is 5m.
+	// DownWait is how long it must see a host down, or a replica unhealthy on a host that is up, before
+	// it replaces what is there. The default is 5m.
 	DownWait time.Duration
 
-	// MaxMoves limits the replicas that are being created or are catching up. The bootstrap of a
-	// shard and a transfer of leadership count as one each, and one that has stalled as none. The default is 64.
+	// MaxMoves limits the replicas that are being created or are catching up. The bootstrap or deletion
+	// of a shard and a transfer of leadership count as one each, and one that has stalled as none. The
+	// default is 64.
 	MaxMoves int
 	// MaxMovesPerHost limits those that go to one host. The default is 4.
 	MaxMovesPerHost int
 	// MaxMovesPerShard limits those of one shard. The default is 1.
 	MaxMovesPerShard int
 
-	// Logger gets every write, and the beginning and end of every Hold. The default logs nothing.
+	// Logger gets every write with its reason, and the beginning and end of every Hold. The default logs nothing.
 	Logger hclog.Logger
 }
 
@@ -63,8 +71,9 @@ func New(control autopilot.Raft, b Backend, o Options) (*Controller, error) {
 		orDefault("Interval", &o.Interval, time.Second), orDefault("CallTimeout", &o.CallTimeout, 10*time.Second),
 		orDefault("DownWait", &o.DownWait, 5*time.Minute), orDefault("MaxMoves", &o.MaxMoves, 64),
 		orDefault("MaxMovesPerHost", &o.MaxMovesPerHost, 4), orDefault("MaxMovesPerShard", &o.MaxMovesPerShard, 1),
+		orDefault("MaxStateCalls", &o.MaxStateCalls, 64),
 	)
-	if err != nil {
+	if err := cmp.Or(err, orDefault("QuietInterval", &o.QuietInterval, 30*o.Interval)); err != nil {
 		return nil, err
 	}
 	if o.Logger == nil {
@@ -141,6 +150,7 @@ func (c *Controller) Progress() (Progress, error) {
 		own := *s
 		own.Holds, own.Unplaced = slices.Clone(s.Holds), slices.Clone(s.Unplaced)
 		own.Moving, own.Waiting = slices.Clone(s.Moving), slices.Clone(s.Waiting)
+		own.Avoided = maps.Clone(s.Avoided)
 		return own, nil
 	}
 }

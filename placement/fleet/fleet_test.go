@@ -91,7 +91,7 @@ func TestHostThatIsBackInTimeKeepsItsReplicas(t *testing.T) {
 
 		r.Power("a1", false)
 		s := r.wait(held(fleet.RuleUnhealthy))
-		assert.Regexp(t, `^replica "a1-r1" is not healthy: it has not replied.*; mend it, or drain its host$`, s.Holds[0].Reason)
+		assert.Regexp(t, `^replica "a1-r1" is not healthy: it has not replied.*; once that has lasted for DownWait, it is replaced if another host can take it$`, s.Holds[0].Reason)
 	})
 }
 

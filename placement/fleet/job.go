@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/placement"
 )
 
 // A job is the writes of one pass to one shard. A shard has one at a time, and a slow one holds up
@@ -17,6 +19,7 @@ type job struct {
 	changed  bool      // the Roster is to be stored first
 	replicas []Replica // to create or delete
 	leader   *Replica
+	reasons  map[string]string     // by host, for the replica that comes, goes or changes its group there
 	done     chan map[string]error // the outcome of each write, by its name
 }
 
@@ -40,7 +43,7 @@ func (r Replica) dueWrite() string {
 // write starts a job that stores next and does what it calls for, and reports whether there is any.
 func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 	j, retries := &job{roster: next, changed: !next.equal(g.Roster)}, 0
-	due := map[string]bool{moveLeader: !next.moving(), setRoster: j.changed}
+	due := map[string]bool{moveLeader: !next.moving() && !next.dissolved(), setRoster: j.changed}
 	for _, r := range next.Replicas {
 		name := r.dueWrite()
 		if name == "" || !p.up(r.Host) {
@@ -57,18 +60,51 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 		}
 		j.replicas = append(j.replicas, r)
 	}
-	maps.DeleteFunc(g.retries, func(name string, _ call.Backoff) bool { return !due[name] })
+	defer func() {
+		if !j.changed || g.job != nil { // until then, the failures are the grounds for the change
+			maps.DeleteFunc(g.retries, func(name string, _ call.Backoff) bool { return !due[name] })
+		}
+	}()
 	if !j.changed && len(j.replicas) == 0 || g.backsOff(setRoster, p.now) {
 		return false
 	}
+	if next.dissolved() && !p.budget.takeDeletion() {
+		p.markWaiting(g)
+		return false
+	}
+	j.reasons = p.reasons(g)
 	p.start(ctx, g, j)
 	return true
 }
 
-func (l *leadership) start(ctx context.Context, g *group, j *job) {
+func (p *pass) reasons(g *group) map[string]string {
+	reasons := map[string]string{}
+	for _, m := range slices.Backward(p.plan.moves[g.ID]) { // a change of group is told by its deletion
+		reasons[m.Host] = m.Reason
+		if m.Action == placement.ActionDelete && slices.Contains(p.hostsToAvoid(g, p.avoided), m.Host) {
+			reasons[m.Host] = cmp.Or(g.failures[m.Host].reason, p.avoided[m.Host], m.Reason)
+		}
+	}
+	for _, r := range g.Roster.Replicas {
+		if g.deleting() {
+			reasons[r.Host] = "the shard is marked for deletion"
+		} else if p.lost(r) {
+			reasons[r.Host] = "its host is not listed"
+		}
+	}
+	return reasons
+}
+
+// start reports whether it has started the job. One that follows from an old State is dropped, and
+// the next pass decides again on a new one.
+func (l *leadership) start(ctx context.Context, g *group, j *job) bool {
+	if g.wake(); g.Roster.Revision > 0 && !g.fresh && !g.deleting() {
+		return false
+	}
 	shard, stored := g.ID, g.Roster
 	g.job, j.done = j, make(chan map[string]error, 1)
 	l.calls.Go(func() { j.done <- l.runJob(ctx, shard, stored, j) })
+	return true
 }
 
 // runJob stores the Roster before it acts on it, so that no replica exists that is not on record.
@@ -84,9 +120,16 @@ func (l *leadership) runJob(ctx context.Context, shard string, stored Roster, j 
 			return false
 		}
 		for _, r := range next.Replicas {
+			log := log
+			if !slices.ContainsFunc(stored.Replicas, func(o Replica) bool { return o.ID == r.ID && o.Group == r.Group && o.Leaving == r.Leaving }) {
+				log = log.With("reason", j.reasons[r.Host])
+			}
 			if !slices.Contains(stored.Replicas, r) {
 				log.Info("replica", "id", r.ID, "group", r.Group, "phase", r.Phase, "leaving", r.Leaving)
 			}
+		}
+		if next.Deleted() {
+			log.Info("shard deleted")
 		}
 		stored = next
 		return true

@@ -13,7 +13,11 @@ import (
 func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 	leaders := map[string]int{}
 	for _, g := range p.groups {
-		if !p.leaderless(g) {
+		switch {
+		case g.deleting() || g.leaderless():
+		case g.Roster.Bootstrapped && g.heard.IsZero():
+			return // the count would be wrong
+		default:
 			leaders[g.leader]++
 		}
 	}
@@ -42,9 +46,9 @@ func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 			p.budget.take(successor.Host)
 			leaders[g.leader]--
 			leaders[successor.Host]++
-			g.leader = successor.Host
-			p.markMoving(g)
-			p.start(ctx, g, &job{roster: g.Roster, leader: successor})
+			if p.markMoving(g); p.start(ctx, g, &job{roster: g.Roster, leader: successor}) {
+				g.leader = successor.Host
+			}
 		}
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -30,13 +31,17 @@ type rig struct {
 	options     fleet.Options
 	shards      []string
 	controllers map[raft.ServerID]*fleet.Controller
+	stops       map[raft.ServerID]func()
 	late        sync.WaitGroup
+	reads       atomic.Int64 // of the hosts, the shards and States
+	marked      sync.Map     // the shards that the test has marked for deletion
 
 	mu       sync.Mutex
 	writes   []write // that were tried
 	founders map[string][]raft.Server
 	fault    func(context.Context, write, func() error) error // decides whether and when a write arrives
 	distort  func(*autopilot.State)
+	onAsk    func(ctx context.Context, shard string) error // comes before each call to State
 }
 
 type write struct {
@@ -67,12 +72,17 @@ func draining(id string) placement.Host {
 
 func virtual(t *testing.T, o fleet.Options, hosts string, test func(*testing.T, *rig)) {
 	t.Helper()
+	config := autopilot.DefaultConfig()
+	config.ServerStabilizationTime = 2 * time.Second
+	virtualWith(t, config, o, hosts, test)
+}
+
+func virtualWith(t *testing.T, config autopilot.Config, o fleet.Options, hosts string, test func(*testing.T, *rig)) {
+	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		config := autopilot.DefaultConfig()
-		config.ServerStabilizationTime = 2 * time.Second
 		r := &rig{
 			System: minifleet.Start(t, config), t: t, options: o,
-			controllers: map[raft.ServerID]*fleet.Controller{}, founders: map[string][]raft.Server{},
+			controllers: map[raft.ServerID]*fleet.Controller{}, stops: map[raft.ServerID]func(){}, founders: map[string][]raft.Server{},
 		}
 		t.Cleanup(r.late.Wait)
 		for _, id := range strings.Fields(hosts) {
@@ -87,7 +97,7 @@ func virtual(t *testing.T, o fleet.Options, hosts string, test func(*testing.T, 
 
 func (r *rig) runController(id raft.ServerID) {
 	n := r.Control.Node(id)
-	r.controllers[id], _ = r.RunController(n.Raft, wire{r.Backend(n), r}, r.options)
+	r.controllers[id], r.stops[id] = r.RunController(n.Raft, wire{r.Backend(n), r}, r.options)
 }
 
 // add adds shards with a client each.
@@ -231,6 +241,12 @@ func (r *rig) distortStates(distort func(*autopilot.State)) {
 	r.distort = distort
 }
 
+func (r *rig) beforeStates(onAsk func(ctx context.Context, shard string) error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.onAsk = onAsk
+}
+
 var errInjected = errors.New("the disk is full")
 
 // A wire is a Backend at the other end of an RPC.
@@ -247,20 +263,28 @@ func sent[T fleet.Roster | fleet.Replica | autopilot.State | []fleet.Host | []fl
 }
 
 func (w wire) Hosts(ctx context.Context) ([]fleet.Host, error) {
+	w.rig.reads.Add(1)
 	hosts, err := w.Backend.Hosts(ctx)
 	return sent(w.rig.t, hosts), err
 }
 
 func (w wire) Shards(ctx context.Context) ([]fleet.Shard, error) {
+	w.rig.reads.Add(1)
 	shards, err := w.Backend.Shards(ctx)
 	return sent(w.rig.t, shards), err
 }
 
 func (w wire) State(ctx context.Context, shard string) (autopilot.State, error) {
-	s, err := w.Backend.State(ctx, shard)
+	w.rig.reads.Add(1)
 	w.rig.mu.Lock()
-	distort := w.rig.distort
+	distort, onAsk := w.rig.distort, w.rig.onAsk
 	w.rig.mu.Unlock()
+	if onAsk != nil {
+		if err := onAsk(ctx, shard); err != nil {
+			return autopilot.State{}, err
+		}
+	}
+	s, err := w.Backend.State(ctx, shard)
 	if distort != nil {
 		distort(&s)
 	}
@@ -303,7 +327,9 @@ func (w wire) CreateReplica(ctx context.Context, f fleet.Fence, r fleet.Replica,
 
 func (w wire) DeleteReplica(ctx context.Context, f fleet.Fence, r fleet.Replica) error {
 	members, _ := w.rig.Members(f.Shard)
-	assert.False(w.rig.t, slices.ContainsFunc(members, func(m raft.Server) bool { return m.ID == r.ID }), "%s is deleted while raft has it", r.ID)
+	if _, marked := w.rig.marked.Load(f.Shard); !marked {
+		assert.False(w.rig.t, slices.ContainsFunc(members, func(m raft.Server) bool { return m.ID == r.ID }), "%s is deleted while raft has it", r.ID)
+	}
 	return w.send(ctx, "delete", f, r.Host, func() error { return w.Backend.DeleteReplica(ctx, f, r) })
 }
 

@@ -10,8 +10,7 @@ import (
 // members, so that no write is ever kept on fewer hosts than was asked for.
 func (p *pass) firstRoster(g *group) Roster {
 	next := p.withMoves(g.Roster, p.plan.moves[g.ID])
-	var err error
-	if next.Voters, err = (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters(); err != nil {
+	if next.Voters = g.voters; g.tagErr != nil {
 		return g.Roster // it is among the unplaced
 	}
 	if founders := len(next.founders()); founders < next.Voters {
@@ -35,10 +34,9 @@ func (p *pass) move(g *group, roster Roster) Roster {
 		return roster
 	}
 	next := roster
-	voters, err := (placement.Shard{ID: g.ID, Tags: g.Tags}).Voters()
-	if moves := p.withoutRecentlyDown(p.plan.moves[g.ID]); err == nil && p.mayBegin(g, roster, moves) {
+	if moves := p.withoutRecentlyDown(p.plan.moves[g.ID]); g.tagErr == nil && p.mayBegin(g, roster, moves) {
 		next = p.withMoves(roster, moves)
-		next.Voters = voters
+		next.Voters = g.voters
 	}
 	if p.budget.startQueued(g, next) || !slices.ContainsFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseQueued }) {
 		return next
@@ -76,7 +74,8 @@ func (p *pass) mayBegin(g *group, roster Roster, moves []placement.Move) bool {
 	deletes, repairs := map[string]bool{}, p.withMoves(roster, moves).members() > roster.members()
 	for _, m := range moves {
 		if m.Action == placement.ActionDelete {
-			deletes[m.Host], repairs = true, repairs || !p.up(m.Host) || p.hosts[m.Host].Drain
+			deletes[m.Host] = true
+			repairs = repairs || !p.up(m.Host) || p.hosts[m.Host].Drain || slices.Contains(p.hostsToAvoid(g, p.avoided), m.Host)
 		}
 	}
 	if repairs || len(deletes) == 0 {

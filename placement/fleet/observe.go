@@ -11,14 +11,13 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/call"
-	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/placement"
 )
 
-// A leadership is the Controller at work, for one term. It remembers only clocks and calls under way.
+// A leadership is the Controller at work, for one term. It remembers clocks, calls under way and what
+// it was last told, and nothing that the next one needs.
 type leadership struct {
 	*Controller
 	term    uint64
@@ -30,30 +29,28 @@ type leadership struct {
 	hosts     map[string]Host
 	downSince map[string]time.Time // of the hosts that are down, or named by a Roster and not listed
 	groups    []*group             // sorted by ID
+	avoided   map[string]string    // why every shard avoids a host
 	lastPlan  plan
+
+	answering, failing lane
+	answers            chan answer // with room for every call in flight
 }
 
 // A group is a shard and what is known of its raft group.
 type group struct {
 	Shard
-	reading chan reading // a call to State that is under way
-	job     *job
-	retries map[string]call.Backoff // by what failed
+	view
+	voters int // that its tags ask for
+	tagErr error
 
-	state           *autopilot.State // as read for this pass; nil if nobody leads or has answered
-	previousState   *autopilot.State // the last one before, while a replica is being removed
-	stateErr        error
-	leaderlessSince time.Time
-	leader          string // the host that led last
-}
-
-type reading struct {
-	state autopilot.State
-	err   error
+	job            *job
+	retries        map[string]call.Backoff // by what failed
+	unhealthySince map[raft.ServerID]time.Time
+	failures       map[string]failure // by host
 }
 
 func newLeadership(c *Controller, term uint64) *leadership {
-	return &leadership{Controller: c, term: term}
+	return &leadership{Controller: c, term: term, answers: make(chan answer, c.options.MaxStateCalls)}
 }
 
 func (l *leadership) leads() bool { return raftops.Leads(l.control, l.term) }
@@ -76,9 +73,10 @@ func (l *leadership) observe(ctx context.Context) error {
 	if err := l.withTimeout(ctx, l.readShards); err != nil {
 		return fmt.Errorf("cannot use the list of shards: %w", err)
 	}
+	l.watchHosts()
 	l.readStates(ctx)
 	l.now = time.Now()
-	l.watchHosts()
+	l.watchFailures()
 	if err := l.await(ctx, l.control.VerifyLeader); err != nil || !l.leads() {
 		return fmt.Errorf("confirming that this server leads: %w", cmp.Or(err, raft.ErrLeadershipLost))
 	}
@@ -135,8 +133,9 @@ func (l *leadership) readShards(ctx context.Context) error {
 	for i, s := range shards {
 		g := known[s.ID]
 		if g == nil {
-			g = &group{retries: map[string]call.Backoff{}}
+			g = &group{retries: map[string]call.Backoff{}, failures: map[string]failure{}}
 		}
+		g.voters, g.tagErr = placement.Shard{ID: s.ID, Tags: s.Tags}.Voters()
 		if g.Shard, l.groups[i] = s, g; g.job != nil {
 			g.Roster = g.job.roster
 		}
@@ -145,85 +144,13 @@ func (l *leadership) readShards(ctx context.Context) error {
 	return nil
 }
 
-var errNoAnswerYet = errors.New("it has not answered yet")
-
-// readStates asks every group that is not being written to. One that takes longer than the
-// Interval holds up no other, and its answer serves a later pass.
-func (l *leadership) readStates(ctx context.Context) {
-	for _, g := range l.groups {
-		if g.Roster.Revision > 0 && g.job == nil && g.reading == nil {
-			id, answer := g.ID, make(chan reading, 1)
-			g.reading = answer
-			l.calls.Go(func() {
-				var r reading
-				r.err = l.withTimeout(ctx, func(ctx context.Context) (err error) {
-					r.state, err = l.backend.State(ctx, id)
-					return err
-				})
-				answer <- r
-			})
-		}
-	}
-	waiting, cancel := context.WithTimeout(ctx, l.options.Interval)
-	defer cancel()
-	for _, g := range l.groups {
-		if g.reading == nil || g.job != nil {
-			continue
-		}
-		r := reading{err: errNoAnswerYet}
-		select {
-		case r = <-g.reading:
-			g.reading = nil
-		case <-waiting.Done():
-			if len(g.reading) > 0 {
-				r, g.reading = <-g.reading, nil
-			}
-		}
-		g.accept(r)
-	}
-}
-
-func (g *group) accept(r reading) {
-	if g.previousState = cmp.Or(g.state, g.previousState); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
-		g.previousState = nil
-	}
-	if g.state, g.stateErr = nil, r.err; r.err == nil && !majorityIs(&r.state, func(s autopilot.ServerState) bool { return s.Responsive }) {
-		g.stateErr = errors.New("no majority of its voters is responsive")
-	}
-	if g.stateErr != nil {
-		if g.leaderlessSince.IsZero() {
-			g.leaderlessSince = time.Now()
-		}
-		return
-	}
-	g.state, g.leaderlessSince = &r.state, time.Time{}
-	for _, replica := range g.Roster.Replicas {
-		if replica.ID == r.state.Leader {
-			g.leader = replica.Host
-		}
-	}
-}
-
-// majorityIs reports whether a majority of the voters meet a condition.
-func majorityIs(s *autopilot.State, met func(autopilot.ServerState) bool) bool {
-	voters, meeting := 0, 0
-	for _, srv := range s.Servers {
-		if srv.Suffrage != autopilot.Voter {
-			continue
-		}
-		if voters++; met(srv) {
-			meeting++
-		}
-	}
-	return meeting >= quorum.Majority(voters)
-}
-
-// watchHosts keeps the time since which this Controller has seen each host down without a break.
+// watchHosts keeps the time since which this Controller has seen each host down without a break. It
+// wakes the groups on a host that has gone down or come back.
 func (l *leadership) watchHosts() {
-	since := map[string]time.Time{}
+	since, now := map[string]time.Time{}, time.Now()
 	watch := func(id string) {
 		if !l.up(id) {
-			since[id] = cmp.Or(l.downSince[id], l.now)
+			since[id] = cmp.Or(l.downSince[id], now)
 		}
 	}
 	for id := range l.hosts {
@@ -231,7 +158,9 @@ func (l *leadership) watchHosts() {
 	}
 	for _, g := range l.groups {
 		for _, r := range g.Roster.Replicas {
-			watch(r.Host)
+			if watch(r.Host); !since[r.Host].Equal(l.downSince[r.Host]) {
+				g.wake()
+			}
 		}
 	}
 	l.downSince = since
@@ -246,4 +175,10 @@ func (l *leadership) up(host string) bool {
 func (l *leadership) recentlyDown(host string) bool {
 	since, down := l.downSince[host]
 	return down && l.now.Sub(since) < l.options.DownWait
+}
+
+// lost reports whether r's host has been off the list for DownWait.
+func (l *leadership) lost(r Replica) bool {
+	_, listed := l.hosts[r.Host]
+	return !listed && (r.Lost || !l.recentlyDown(r.Host))
 }

@@ -25,7 +25,7 @@ type pass struct {
 func (l *leadership) pass(ctx context.Context) Progress {
 	p := pass{leadership: l, progress: Progress{Term: l.term, Moving: []string{}, Waiting: []string{}, Holds: []Hold{}, Unplaced: []placement.Unplaced{}}}
 	err := l.observe(ctx)
-	if err == nil {
+	if p.progress.Avoided = l.avoided; err == nil {
 		p.plan, err = l.plan()
 	}
 	if err != nil {
@@ -35,7 +35,7 @@ func (l *leadership) pass(ctx context.Context) Progress {
 
 	p.budget = l.newMoveBudget()
 	var idle []*group
-	for _, g := range p.mostUrgentFirst() {
+	for _, g := range l.mostUrgentFirst(l.groups) {
 		if p.reconcileShard(ctx, g) {
 			idle = append(idle, g)
 		}
@@ -47,35 +47,31 @@ func (l *leadership) pass(ctx context.Context) Progress {
 	slices.SortStableFunc(p.progress.Holds, compareHolds)
 	p.progress.Holds = slices.CompactFunc(p.progress.Holds, func(a, b Hold) bool { return compareHolds(a, b) == 0 })
 	for _, u := range p.plan.unplaced {
-		if i, _ := slices.BinarySearchFunc(l.groups, u.Shard, func(g *group, id string) int { return cmp.Compare(g.ID, id) }); !l.leaderless(l.groups[i]) {
+		if i, _ := slices.BinarySearchFunc(l.groups, u.Shard, func(g *group, id string) int { return cmp.Compare(g.ID, id) }); !l.groups[i].leaderless() {
 			p.progress.Unplaced = append(p.progress.Unplaced, u)
 		}
 	}
 	return p.progress
 }
 
-func (l *leadership) leaderless(g *group) bool {
-	return !g.leaderlessSince.IsZero() && l.now.Sub(g.leaderlessSince) >= electionTime
-}
-
-// mostUrgentFirst gives the room under the limits to the shards with the most members down, then to
-// those on draining hosts, and then to those that have begun to move.
-func (p *pass) mostUrgentFirst() []*group {
-	urgency := make(map[*group]int, len(p.groups))
-	for _, g := range p.groups {
+// mostUrgentFirst gives the room under the limits to the shards with the most members down or
+// failed, then to those on draining hosts, and then to those that have begun to move.
+func (l *leadership) mostUrgentFirst(groups []*group) []*group {
+	urgency := map[*group]int{}
+	for _, g := range groups {
 		for _, r := range g.Roster.Replicas {
 			switch {
 			case r.retired():
-			case r.member() && !p.up(r.Host):
+			case r.member() && (!l.up(r.Host) || r.Phase == PhaseActive && l.whyGivenUp(g, r) != ""):
 				urgency[g] += 1 << 20
-			case p.hosts[r.Host].Drain:
+			case l.hosts[r.Host].Drain:
 				urgency[g] |= 2
 			case r.Phase == PhaseQueued:
 				urgency[g] |= 1
 			}
 		}
 	}
-	return slices.SortedStableFunc(slices.Values(p.groups), func(a, b *group) int { return urgency[b] - urgency[a] })
+	return slices.SortedStableFunc(slices.Values(groups), func(a, b *group) int { return urgency[b] - urgency[a] })
 }
 
 func (p *pass) markMoving(g *group)  { p.progress.Moving = append(p.progress.Moving, g.ID) }
@@ -96,13 +92,19 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 	case g.job != nil:
 		p.markMoving(g)
 		return false
+	case g.deleting():
+		p.deleteShard(ctx, g)
+		return false
 	case g.Roster.Revision == 0:
 		next = p.firstRoster(g)
+	case g.heard.IsZero():
+		p.markWaiting(g)
+		return false
 	case g.state == nil && !g.Roster.Bootstrapped:
-		if p.leaderless(g) {
+		if g.leaderless() {
 			p.hold(g, RuleBootstrap, "its first members have elected no leader: %v; bring their hosts back, or begin again under a new ID", g.stateErr)
 		}
-	case g.state == nil && p.leaderless(g):
+	case g.state == nil && g.leaderless():
 		p.hold(g, RuleNoQuorum, "it has no leader, and is left alone: %v; bring back a majority of its voters", g.stateErr)
 		return false
 	case g.state == nil:
@@ -116,11 +118,21 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 		next = p.move(g, p.advance(g))
 	}
 	if p.write(ctx, g, next) || next.moving() || g.state != nil && g.votesPending() {
-		p.markMoving(g)
+		if p.markMoving(g); p.underWay(g) {
+			g.wake()
+		}
 		return false
 	}
 	return g.state != nil && len(p.plan.moves[g.ID]) == 0
 }
+
+// underWay reports whether a shard that is moving may change at any time. One that waits for room, or
+// for a host that fails, can be many for long.
+func (p *pass) underWay(g *group) bool {
+	return p.movesInFlight(g, g.Roster) > 0 || !slices.ContainsFunc(g.Roster.Replicas, Replica.arriving)
+}
+
+const downWithReplica = "host %q is down, with a replica to delete; bring it back, or take it off the list"
 
 // noteHolds names the replicas that are not well, and the moves that the group's guard holds for long.
 func (p *pass) noteHolds(g *group) {
@@ -132,10 +144,14 @@ func (p *pass) noteHolds(g *group) {
 		case !p.up(r.Host) && !r.Leaving && len(p.plan.moves[g.ID]) == 0:
 			p.hold(g, RuleHostDown, "host %q is down, and its replica cannot be replaced; bring it back, or add a host", r.Host)
 		case !p.up(r.Host) && r.Phase == PhaseDeleting:
-			p.hold(g, RuleHostDown, "host %q is down, with a replica to delete; bring it back, or take it off the list", r.Host)
-		case p.up(r.Host) && known && !srv.Healthy && !r.Leaving && (r.Phase == PhaseActive || silentFor(g.state, srv) >= electionTime):
-			p.hold(g, RuleUnhealthy, "replica %q is not healthy: %s; mend it, or drain its host", r.ID, srv.Reason)
+			p.hold(g, RuleHostDown, downWithReplica, r.Host)
+		case p.up(r.Host) && known && !srv.Healthy && !r.Leaving && (r.Phase == PhaseActive || r.Phase == PhaseJoining && g.stalled(r)):
+			p.hold(g, RuleUnhealthy, "replica %q is not healthy: %s; %s", r.ID, srv.Reason,
+				cmp.Or(excuse(r, srv), "once that has lasted for DownWait, it is replaced if another host can take it"))
 		}
+	}
+	for _, r := range p.stranded(g, p.plan.moves[g.ID]) {
+		p.hold(g, RuleUnreplaceable, "replica %q has failed, and stays for want of a free host on which the shard has not; mend it, or add a host", r.ID)
 	}
 	for _, h := range g.state.Holds {
 		switch h.Rule {

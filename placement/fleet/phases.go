@@ -14,17 +14,18 @@ func (l *leadership) advance(g *group) Roster {
 	next.Bootstrapped = true
 	for i := range next.Replicas {
 		r := &next.Replicas[i]
-		h, listed := l.hosts[r.Host]
-		r.Address, r.Lost = cmp.Or(h.Address, r.Address), !listed && (r.Lost || !l.recentlyDown(r.Host))
+		r.Address, r.Lost = cmp.Or(l.hosts[r.Host].Address, r.Address), l.lost(*r)
 		switch srv, _ := g.state.Server(r.ID); {
 		case r.Phase == PhaseRemoving && g.removed(*r):
 			r.Phase = PhaseDeleting
 		case r.retired():
-		case r.Leaving && srv.Suffrage != autopilot.Voter && g.replaced(*r, srv):
+		case r.Leaving && srv.Suffrage != autopilot.Voter && l.replaced(g, *r, srv):
 			r.Phase = PhaseRemoving
 		case r.Phase == PhaseJoining && srv.Healthy && (!r.member() || srv.Stable || srv.Suffrage == autopilot.Voter):
 			r.Phase = PhaseActive
 		}
+		// The planner would keep it if its host was the last to match its group's filters.
+		r.Leaving = r.Leaving || r.Lost && !r.member()
 	}
 	next.Replicas = slices.DeleteFunc(next.Replicas, func(r Replica) bool { return r.Phase == PhaseDeleting && r.Lost })
 	return next
@@ -45,9 +46,10 @@ func (g *group) votesPending() bool {
 
 // replaced reports whether the replicas that stay have taken over from one that leaves. While it
 // works, it is kept as a standby for any of them that does not.
-func (g *group) replaced(leaving Replica, its autopilot.ServerState) bool {
+func (l *leadership) replaced(g *group, leaving Replica, its autopilot.ServerState) bool {
 	if !leaving.member() {
-		return !its.Responsive || !slices.ContainsFunc(g.Roster.Replicas, func(r Replica) bool { return r.Group == leaving.Group && r.arriving() })
+		mayRecover := leaving.Phase == PhaseActive && l.up(leaving.Host) && !l.hosts[leaving.Host].Drain
+		return !its.Responsive && !mayRecover || !slices.ContainsFunc(g.Roster.Replicas, func(r Replica) bool { return r.Group == leaving.Group && r.arriving() })
 	}
 	voters := 0
 	for _, r := range g.Roster.Replicas {

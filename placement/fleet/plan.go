@@ -20,34 +20,51 @@ type plan struct {
 
 // plan asks the planner about the fleet as it will be once the moves under way are done.
 func (l *leadership) plan() (plan, error) {
-	p := plan{hosts: l.listed, shards: make([]placement.Shard, len(l.groups))}
-	for i, g := range l.groups {
-		p.shards[i] = placement.Shard{ID: g.ID, Tags: g.Tags}
+	p := plan{hosts: l.listed}
+	groups := slices.DeleteFunc(slices.Clone(l.groups), (*group).deleting)
+	for _, g := range groups {
+		s := placement.Shard{ID: g.ID, Tags: g.Tags, Avoid: l.hostsToAvoid(g, l.avoided)}
 		for _, r := range g.Roster.Replicas {
 			if !r.Leaving {
-				p.shards[i].Replicas = append(p.shards[i].Replicas, placement.Replica{Host: r.Host, Group: r.Group})
+				s.Replicas = append(s.Replicas, placement.Replica{Host: r.Host, Group: r.Group})
 			}
 		}
-		if l.leaderless(g) {
-			p.shards[i].Tags = nil // its replicas weigh on their hosts, and stay there
+		if g.leaderless() {
+			s.Tags = nil // its replicas weigh on their hosts, and stay there
 		}
+		p.shards = append(p.shards, s)
 	}
 	if reflect.DeepEqual(p.hosts, l.lastPlan.hosts) && reflect.DeepEqual(p.shards, l.lastPlan.shards) {
 		return l.lastPlan, nil
 	}
-
-	result, err := placement.Plan(p.hosts, p.shards)
-	if err != nil {
+	if err := p.answer(p.shards); err != nil {
 		return plan{}, err
 	}
-	p.moves = map[string][]placement.Move{}
+
+	// A host on which others have failed is still better than one on which this shard has.
+	shards, again := slices.Clone(p.shards), false
+	for i, g := range groups {
+		if len(l.avoided) > 0 && len(l.stranded(g, p.moves[g.ID])) > 0 {
+			shards[i].Avoid, again = l.hostsToAvoid(g, nil), true
+		}
+	}
+	if again {
+		if err := p.answer(shards); err != nil {
+			return plan{}, err
+		}
+	}
+	l.lastPlan = p
+	return p, nil
+}
+
+func (p *plan) answer(shards []placement.Shard) error {
+	result, err := placement.Plan(p.hosts, shards)
+	p.moves, p.unplaced = map[string][]placement.Move{}, result.Unplaced
 	for _, m := range result.Moves {
 		p.moves[m.Shard] = append(p.moves[m.Shard], m)
 	}
-	p.unplaced = result.Unplaced
 	slices.SortFunc(p.unplaced, compareUnplaced)
-	l.lastPlan = p
-	return p, nil
+	return err
 }
 
 // withMoves returns the Roster with a shard's moves in it, all at once. Half of a group's moves

@@ -16,12 +16,15 @@ type Progress struct {
 	Problem string `json:"problem,omitempty"`
 	// Moving has the shards that are changing, or between two leaders. Every list is sorted by shard.
 	Moving []string `json:"moving"`
-	// Waiting has the shards whose next move waits for room under the limits.
+	// Waiting has the shards whose next move waits for room under the limits, and those that have
+	// yet to be asked for their State.
 	Waiting []string `json:"waiting"`
 	// Holds has the shards that wait for something else.
 	Holds []Hold `json:"holds"`
 	// Unplaced has what no move can mend.
 	Unplaced []placement.Unplaced `json:"unplaced"`
+	// Avoided says, by host, why it gets a new replica only for want of another.
+	Avoided map[string]string `json:"avoided,omitempty"`
 }
 
 // Settled reports whether every shard is where it should be, with nothing left to do.
@@ -41,12 +44,14 @@ type Rule string
 
 // What a shard can wait for.
 const (
-	RuleNoQuorum  Rule = "no-quorum" // its group has no leader, and is left alone
-	RuleAutopilot Rule = "autopilot" // its autopilot is paused, cannot read the Roster, or holds a move
-	RuleHostDown  Rule = "host-down" // a host is down
-	RuleUnhealthy Rule = "unhealthy" // a replica is not healthy, though its host is up
-	RuleBootstrap Rule = "bootstrap" // it is new, and cannot begin
-	RuleRetry     Rule = "retry"     // a write failed, and will be tried again
+	RuleNoQuorum      Rule = "no-quorum"     // its group has no leader, and is left alone
+	RuleAutopilot     Rule = "autopilot"     // its autopilot is paused, cannot read the Roster, or holds a move
+	RuleHostDown      Rule = "host-down"     // a host is down
+	RuleUnhealthy     Rule = "unhealthy"     // a replica is not healthy, though its host is up
+	RuleBootstrap     Rule = "bootstrap"     // it is new, and cannot begin
+	RuleRetry         Rule = "retry"         // a write failed, and will be tried again
+	RuleUnreplaceable Rule = "unreplaceable" // a replica has failed, and no other host can take it
+	RuleDeleted       Rule = "deleted"       // its mark was taken off after its deletion had begun
 )
 
 func compareHolds(a, b Hold) int {
@@ -71,6 +76,16 @@ func (p *Progress) logChanges(log hclog.Logger, old *Progress) {
 	for _, h := range old.Holds {
 		if _, is := slices.BinarySearchFunc(p.Holds, h, compareHolds); !is {
 			log.Info("hold ended", "shard", h.Shard, "rule", h.Rule)
+		}
+	}
+	for host, reason := range p.Avoided {
+		if old.Avoided[host] == "" {
+			log.Warn("avoiding a host", "host", host, "reason", reason)
+		}
+	}
+	for host := range old.Avoided {
+		if p.Avoided[host] == "" {
+			log.Info("no longer avoiding a host", "host", host)
 		}
 	}
 	for _, u := range p.Unplaced {

@@ -15,7 +15,8 @@ import (
 type Roster struct {
 	// Revision counts the changes. It is 0 until the shard's first members are chosen.
 	Revision uint64 `json:"revision"`
-	// Voters is how many replicas vote. It is the group's MinQuorum and TargetVoters.
+	// Voters is how many replicas vote. It is the group's MinQuorum and TargetVoters. It is 0 once
+	// the shard's deletion has begun.
 	Voters int `json:"voters"`
 	// Bootstrapped is true once the group has had a leader. No replica is bootstrapped after that.
 	Bootstrapped bool      `json:"bootstrapped"`
@@ -47,7 +48,7 @@ const (
 	PhaseJoining  Phase = "joining"  // it catches up
 	PhaseActive   Phase = "active"
 	PhaseRemoving Phase = "removing" // the group's autopilot takes it out of raft
-	PhaseDeleting Phase = "deleting" // raft has removed it, and its host is asked to delete it
+	PhaseDeleting Phase = "deleting" // raft has removed it, or the whole shard goes; its host is asked to delete it
 )
 
 func (r Replica) member() bool { return r.Group == placement.GroupMember }
@@ -62,6 +63,15 @@ func (r Replica) arriving() bool { return r.copying() || r.Phase == PhaseQueued 
 
 // retired reports whether r is past the point at which it could be called back.
 func (r Replica) retired() bool { return r.Phase == PhaseRemoving || r.Phase == PhaseDeleting }
+
+// Deleted reports whether the shard was marked for deletion and has no replica left. It can then be
+// taken off the list.
+func (r Roster) Deleted() bool { return r.dissolved() && len(r.Replicas) == 0 }
+
+// dissolved reports whether the shard's deletion has begun.
+func (r Roster) dissolved() bool {
+	return r.Bootstrapped && r.Voters == 0 && !slices.ContainsFunc(r.Replicas, func(r Replica) bool { return r.Phase != PhaseDeleting })
+}
 
 func (r Roster) clone() Roster {
 	r.Replicas = slices.Clone(r.Replicas)
