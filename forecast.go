@@ -104,6 +104,7 @@ func (f *forecast) run() error {
 		d := reconcile(s, proposal)
 		ready, until := f.try(d)
 		switch next := sooner(sooner(d.deadline, until, s.Time), f.stopping.noticed, s.Time); {
+		case ready && f.leap(d.step):
 		case ready:
 			for _, step := range d.steps() {
 				step.Number, step.Time = uint64(len(f.Steps)+1), s.Time

@@ -179,10 +179,15 @@ type proposer struct {
 	supposed []ServerState // for foresee
 }
 
+func (p *proposer) builtIn() bool {
+	_, is := p.Promoter.(DefaultPromoter)
+	return is
+}
+
 // propose leaves out of the State what a pass produces, so that no proposal depends on an earlier one.
 func (p *proposer) propose(state *State) Proposal {
 	s := *state
-	if _, builtIn := p.Promoter.(DefaultPromoter); !builtIn {
+	if !p.builtIn() {
 		p.scratch = append(p.scratch[:0], s.Servers...)
 		s.Servers, s.Config = p.scratch, s.Config.clone()
 	}

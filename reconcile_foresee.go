@@ -140,9 +140,7 @@ func foreseeRefusals(future *State, graces []*Hold) {
 			h.Reason, h.Until = fmt.Sprintf("%s, and after that %s will keep it: %s", h.Reason, rule, reason), time.Time{}
 			continue
 		}
-		if r.votes = r.after(m); m.server.potentialVoter() {
-			r.potential--
-		}
+		r.forget(m)
 	}
 }
 

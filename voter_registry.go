@@ -98,6 +98,13 @@ func (r *voterRegistry) after(m move) votes {
 	return v
 }
 
+// forget counts as if the removal m were done.
+func (r *voterRegistry) forget(m move) {
+	if r.votes = r.after(m); m.server.potentialVoter() {
+		r.potential--
+	}
+}
+
 // guard has the rules that every change must pass, in order. Each returns why it holds the move,
 // or nothing.
 var guard = []struct {
