@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -21,18 +20,22 @@ type manager interface {
 	join(id raft.ServerID)
 	kill(id raft.ServerID)
 	healthy(id raft.ServerID) bool
-	// chatter returns how many servers were asked for statistics, and how many States were announced.
-	chatter() (fetches, notifications int64)
 }
 
 // A contender starts a manager that runs until ctx ends.
 type contender func(ctx context.Context, c *cluster.Cluster, running *sync.WaitGroup) manager
 
-var contenders = [...]contender{
-	startPeer(),
-	startPeer(peer.WithUpdateInterval(100*time.Millisecond), peer.WithReconcileInterval(100*time.Millisecond)),
-	startOurs,
-}
+// The contenders, by position.
+const (
+	atDefaults = iota
+	at100ms
+	oursAt
+)
+
+var (
+	peerOptions = [...][]peer.Option{at100ms: {peer.WithUpdateInterval(100 * time.Millisecond), peer.WithReconcileInterval(100 * time.Millisecond)}}
+	contenders  = [...]contender{startPeer(peerOptions[atDefaults]...), startPeer(peerOptions[at100ms]...), startOurs}
+)
 
 // manage starts a cluster of real raft nodes, which is the same for every contender.
 func manage(t cluster.TB, start contender, ids ...raft.ServerID) (*cluster.Cluster, manager) {
@@ -49,21 +52,13 @@ func manage(t cluster.TB, start contender, ids ...raft.ServerID) (*cluster.Clust
 }
 
 type ours struct {
-	c             *cluster.Cluster
-	pilot         *autopilot.Autopilot
-	notifications atomic.Int64
+	c     *cluster.Cluster
+	pilot *autopilot.Autopilot
 }
 
 func startOurs(ctx context.Context, c *cluster.Cluster, running *sync.WaitGroup) manager {
 	o := &ours{c: c, pilot: c.Leader().Autopilot}
 	running.Go(func() { _ = o.pilot.Run(ctx) }) // a trial that goes wrong times out
-	running.Go(func() {
-		for _, err := range o.pilot.Subscribe(ctx) {
-			if err == nil {
-				o.notifications.Add(1)
-			}
-		}
-	})
 	return o
 }
 
@@ -76,14 +71,10 @@ func (o *ours) healthy(id raft.ServerID) bool {
 	return s.Healthy
 }
 
-// The monitor has no call to count: it only listens.
-func (o *ours) chatter() (fetches, notifications int64) { return 0, o.notifications.Load() }
-
 // theirs is the peer and its ApplicationIntegration, with statistics that cost no round trip.
 type theirs struct {
-	c                      *cluster.Cluster
-	pilot                  *peer.Autopilot
-	fetches, notifications atomic.Int64
+	c     *cluster.Cluster
+	pilot *peer.Autopilot
 }
 
 func startPeer(options ...peer.Option) contender {
@@ -111,17 +102,13 @@ func (p *theirs) healthy(id raft.ServerID) bool {
 	return h != nil && h.Healthy
 }
 
-func (p *theirs) chatter() (fetches, notifications int64) {
-	return p.fetches.Load(), p.notifications.Load()
-}
-
 func (*theirs) AutopilotConfig() *peer.Config {
 	return &peer.Config{
 		CleanupDeadServers: true, MinQuorum: 3, MaxTrailingLogs: 250, LastContactThreshold: threshold, ServerStabilizationTime: stabilization,
 	}
 }
 
-func (p *theirs) NotifyState(*peer.State)           { p.notifications.Add(1) }
+func (p *theirs) NotifyState(*peer.State)           {}
 func (p *theirs) RemoveFailedServer(s *peer.Server) { p.c.List.Drop(s.ID) }
 
 // KnownServers leaves out a server that has left, which is the peer's quickest way to remove it.
@@ -142,7 +129,6 @@ func (p *theirs) KnownServers() map[raft.ServerID]*peer.Server {
 func (p *theirs) FetchServerStats(_ context.Context, servers map[raft.ServerID]*peer.Server) map[raft.ServerID]*peer.ServerStats {
 	stats := map[raft.ServerID]*peer.ServerStats{}
 	for id := range servers {
-		p.fetches.Add(1)
 		if n := p.c.Node(id); n.Up() {
 			term, _ := strconv.ParseUint(n.Raft.Stats()["last_log_term"], 10, 64)
 			stats[id] = &peer.ServerStats{LastTerm: term, LastIndex: n.Raft.LastIndex()}

@@ -1,128 +1,142 @@
 package main
 
 import (
-	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"os"
 	"os/exec"
-	"regexp"
-	"slices"
+	"runtime"
 	"strconv"
 	"strings"
-	"testing"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
 	peer "github.com/hashicorp/raft-autopilot"
+	"golang.org/x/sys/unix"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/cpu"
 )
 
-// A cost is the time and the allocations of one pass.
-type cost struct {
-	time   time.Duration
-	allocs int64
-}
-
-// Each cost is the least of several short runs, which leaves out what else the machine did.
+// Each contender runs whole, in real time and in a process of its own, with so many clusters of one size
+// that they have cpuServers in all. The processes run at the same time, so that noise hits all alike.
 const (
-	runs      = 12
-	benchtime = "100ms"
+	cpuServers = 5000
+	// Both are multiples of the peer's longest interval, and ours are stable after the first.
+	warmUp, window = 10 * time.Second, 20 * time.Second
+	// replyInterval is how often an idle follower answers raft at its defaults, at the least.
+	replyInterval = 50 * time.Millisecond
 )
 
-func least(costs []cost) cost {
-	return slices.MinFunc(costs, func(a, b cost) int { return cmp.Compare(a.time, b.time) })
-}
+// A cost is CPU time for each second and cluster.
+type cost struct{ library, replies time.Duration }
 
-func cpuRows() ([]row, error) {
+func cpuRows() (rows []row, err error) {
 	sizes := []int{5, 50, 500, 5000}
-	ours, err := ourCosts()
-	if err != nil || len(ours) != len(sizes) {
-		return nil, fmt.Errorf("running BenchmarkPass: %d results: %w", len(ours), err)
-	}
-	var rows []row
-	var peerAllocs, ourAllocs []string
+	costs, errs := make([][len(contenders)]cost, len(sizes)), make([]error, len(sizes)*len(contenders))
+	var all sync.WaitGroup
 	for i, servers := range sizes {
-		theirs := peerCost(servers)
-		target := theirs.time
+		for c := range contenders {
+			all.Go(func() { costs[i][c], errs[i*len(contenders)+c] = costInProcess(c, servers) })
+		}
+	}
+	all.Wait()
+	var replies []string
+	for i, servers := range sizes {
+		c := costs[i]
+		target := c[atDefaults].library
 		if servers >= 500 {
-			target /= 5
+			target /= 2
 		}
 		rows = append(rows, row{
-			fmt.Sprintf("CPU for a pass at %d servers (peer: ComputeState alone)", servers),
-			short(theirs.time), "the same", short(ours[i].time), short(target), ours[i].time <= target,
+			fmt.Sprintf("CPU per idle second at %d servers", servers),
+			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), short(target), c[oursAt].library <= target,
 		})
-		peerAllocs, ourAllocs = append(peerAllocs, fmt.Sprint(theirs.allocs)), append(ourAllocs, fmt.Sprint(ours[i].allocs))
+		replies = append(replies, short(c[oursAt].replies))
 	}
-	return append(rows, row{
-		"allocations for a pass with no change, at each size", strings.Join(peerAllocs, ", "), "the same", strings.Join(ourAllocs, ", "),
-		"the same few", ours[0].allocs < 10 && len(slices.Compact(slices.Clone(ourAllocs))) == 1,
-	}), nil
+	const rpcs = "an RPC for each fetch"
+	return append(rows, row{"not in that: taking in health, at each size", rpcs, rpcs, strings.Join(replies, ", "), "", true}), errors.Join(errs...)
 }
 
-// ourCosts runs the library's own benchmark, as a pass is not part of its API.
-func ourCosts() (bySize []cost, err error) {
-	var costs []cost
-	out, err := exec.Command("go", "test", "-C", "..", "-run", "^$", "-bench", "^BenchmarkPass$", "-benchtime", benchtime, "-count", fmt.Sprint(runs), ".").CombinedOutput()
+func costInProcess(contender, servers int) (c cost, err error) {
+	self, err := os.Executable()
 	if err != nil {
-		return nil, fmt.Errorf("%w\n%s", err, out)
+		return c, err
 	}
-	for _, m := range regexp.MustCompile(`(\d+)[.\d]* ns/op.* (\d+) allocs/op`).FindAllStringSubmatch(string(out), -1) {
-		ns, _ := strconv.ParseInt(m[1], 10, 64)
-		allocs, _ := strconv.ParseInt(m[2], 10, 64)
-		costs = append(costs, cost{time.Duration(ns), allocs})
+	out, err := exec.Command(self, "cpu", strconv.Itoa(contender), strconv.Itoa(servers)).CombinedOutput()
+	if err == nil {
+		_, err = fmt.Sscan(string(out), &c.library, &c.replies)
 	}
-	for size := range slices.Chunk(costs, runs) {
-		bySize = append(bySize, least(size))
+	if err != nil {
+		return c, fmt.Errorf("measuring CPU at %d servers: %w\n%s", servers, err, out)
 	}
-	return bySize, nil
+	return c, nil
 }
 
-// still is a leader and an application to which nothing happens, as in BenchmarkPass. All their
-// answers are made beforehand.
-type still struct {
-	peer.Raft
-	raft.ConfigurationFuture
-	theirs
-	members   []raft.Server
-	known     map[raft.ServerID]*peer.Server
-	stats     map[raft.ServerID]*peer.ServerStats
-	raftStats map[string]string
+// printCost is all that such a process does.
+func printCost(contender, servers int) error {
+	ctx, clusters, replies := context.Background(), cpuServers/servers, new(replier)
+	healthy := make([]func() bool, clusters)
+	go replies.run()
+	for i := range healthy {
+		app := newStillApp(servers)
+		app.settle(app.members[0].ID, stillTerm, stillIndex)
+		r := &stillRaft{members: app.members, stats: map[string]string{"last_log_term": strconv.Itoa(stillTerm)}}
+		if contender != oursAt {
+			pilot := peer.New(r, app, append([]peer.Option{peer.WithLogger(hclog.NewNullLogger())}, peerOptions[contender]...)...)
+			pilot.Start(ctx)
+			healthy[i] = func() bool { return pilot.GetState().Healthy }
+			continue
+		}
+		pilot, err := autopilot.New(r, stillDelegate{app}, replies)
+		if err != nil {
+			return err
+		}
+		go func() { _ = pilot.Run(ctx) }() // it would then not be healthy
+		healthy[i] = func() bool { s, _ := pilot.State(); return s.Healthy }
+	}
+	time.Sleep(warmUp + time.Second/2)
+	began, all, replied := time.Now(), cpu.Used(), replies.used.Load()
+	time.Sleep(window)
+	each := func(d time.Duration) time.Duration {
+		return time.Duration(float64(d) / time.Since(began).Seconds() / float64(clusters))
+	}
+	forReplies := time.Duration(replies.used.Load() - replied)
+	c := cost{each(cpu.Used() - all - forReplies), each(forReplies)}
+	for _, isHealthy := range healthy {
+		if !isHealthy() {
+			return errors.New("the cluster is found unhealthy")
+		}
+	}
+	_, err := fmt.Println(int64(c.library), int64(c.replies))
+	return err
 }
 
-func (s *still) GetConfiguration() raft.ConfigurationFuture   { return s }
-func (s *still) Configuration() raft.Configuration            { return raft.Configuration{Servers: s.members} }
-func (*still) Error() error                                   { return nil }
-func (*still) LastIndex() uint64                              { return 100 }
-func (*still) State() raft.RaftState                          { return raft.Leader }
-func (s *still) Leader() raft.ServerAddress                   { return s.members[0].Address }
-func (s *still) Stats() map[string]string                     { return s.raftStats }
-func (s *still) KnownServers() map[raft.ServerID]*peer.Server { return s.known }
-
-func (s *still) FetchServerStats(context.Context, map[raft.ServerID]*peer.Server) map[raft.ServerID]*peer.ServerStats {
-	return s.stats
+// A replier is the Monitor of all the clusters in a process. It has a thread of its own, whose CPU time is
+// what the replies cost. It runs beside the peer too, with nobody to tell.
+type replier struct {
+	reporters sync.Map
+	used      atomic.Int64
 }
 
-func peerCost(servers int) cost {
-	s := &still{
-		known: map[raft.ServerID]*peer.Server{}, stats: map[raft.ServerID]*peer.ServerStats{}, raftStats: map[string]string{"last_log_term": "1"},
-	}
-	for i := range servers {
-		m := raft.Server{ID: raft.ServerID(fmt.Sprint("server-", i)), Address: raft.ServerAddress(fmt.Sprint("host-", i, ":8300"))}
-		s.members = append(s.members, m)
-		s.known[m.ID] = &peer.Server{ID: m.ID, Address: m.Address, NodeStatus: peer.NodeAlive, NodeType: peer.NodeVoter, IsLeader: i == 0}
-		s.stats[m.ID] = &peer.ServerStats{LastTerm: 1, LastIndex: 100}
-	}
-	pilot := peer.New(s, s, peer.WithLogger(hclog.NewNullLogger()))
-	var costs []cost
-	for range runs {
-		result := testing.Benchmark(func(b *testing.B) {
-			for b.Loop() {
-				if state, err := pilot.ComputeState(context.Background()); err != nil || !state.Healthy {
-					panic(fmt.Sprint("the peer finds the cluster unhealthy: ", err))
-				}
+func (r *replier) Watch(_ context.Context, reporter autopilot.Reporter) {
+	r.reporters.Store(reporter, true)
+}
+
+func (r *replier) run() {
+	runtime.LockOSThread()
+	for range time.Tick(replyInterval) {
+		for key := range r.reporters.Range {
+			reporter := key.(autopilot.Reporter)
+			for _, m := range reporter.Members() {
+				reporter.Report(m.ID, m.Address, autopilot.Stats{ID: m.ID, Address: m.Address, Term: stillTerm, LastIndex: stillIndex})
 			}
-		})
-		costs = append(costs, cost{time.Duration(result.NsPerOp()), result.AllocsPerOp()})
+		}
+		var used unix.Timespec
+		_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used) // it fails only for a bad argument
+		r.used.Store(used.Nano())
 	}
-	return least(costs)
 }

@@ -1,17 +1,16 @@
 // Compare measures this autopilot beside hashicorp/raft-autopilot, prints a table, and exits with
-// status 1 if a target is missed. Run it from the folder above, on a quiet machine.
+// status 1 if a target is missed. Run it from the folder above.
 package main
 
 import (
-	"flag"
 	"fmt"
 	"log"
 	"os"
 	"os/exec"
 	"regexp"
 	"slices"
+	"strconv"
 	"sync"
-	"testing"
 	"text/tabwriter"
 	"time"
 )
@@ -32,20 +31,24 @@ type row struct {
 
 func main() {
 	log.SetFlags(0)
-	testing.Init() // for its benchmarks
-	if err := flag.CommandLine.Parse([]string{"-test.benchtime=" + benchtime}); err != nil {
-		log.Fatal(err)
+	if len(os.Args) == 4 && os.Args[1] == "cpu" {
+		contender, _ := strconv.Atoi(os.Args[2]) // costInProcess has written them
+		servers, _ := strconv.Atoi(os.Args[3])
+		if err := printCost(contender, servers); err != nil {
+			log.Fatal(err)
+		}
+		return
 	}
 	// CPU first, while nothing else runs.
 	cpu, err := cpuRows()
 	if err != nil {
 		log.Fatal(err)
 	}
-	idle, err := idleRow()
+	idle, err := idleRows()
 	if err != nil {
 		log.Fatal(err)
 	}
-	rows := slices.Concat(latencyRows(), []row{idle}, cpu)
+	rows := slices.Concat(latencyRows(), idle, cpu)
 
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 3, ' ', 0)
 	fmt.Fprintln(table, "\tpeer at its defaults\tpeer at 100 ms\tours\ttarget\t")
@@ -80,14 +83,26 @@ func short(d time.Duration) string {
 	}
 }
 
-func idleRow() (row, error) {
+// callNoise is well above how much the count of raft's own calls varies.
+const callNoise = 0.01
+
+func idleRows() ([]row, error) {
 	out, err := exec.Command("go", "test", "-v", "-run", "^TestIdleMinute$", "./compare").CombinedOutput()
-	counts := regexp.MustCompile(`idle: (.*)`).FindAllStringSubmatch(string(out), -1)
-	if len(counts) != len(contenders) {
-		return row{}, fmt.Errorf("running TestIdleMinute: %w\n%s", err, out)
+	counts := regexp.MustCompile(`idle: (\d+) (\d+) (\d+)`).FindAllStringSubmatch(string(out), -1)
+	if len(counts) != 1+len(contenders) {
+		return nil, fmt.Errorf("running TestIdleMinute: %w\n%s", err, out)
 	}
-	const none = "0, 0"
-	return row{"an idle minute, 5 servers: statistics fetches, notifications", counts[0][1], counts[1][1], counts[2][1], none, counts[2][1] == none}, nil
+	var rows []row
+	for i, what := range []string{"calls between servers", "log entries", "notifications"} {
+		figure := func(contender int) string { return counts[1+contender][1+i] }
+		alone, _ := strconv.ParseFloat(counts[0][1+i], 64) // they are digits
+		ours, _ := strconv.ParseFloat(figure(oursAt), 64)
+		rows = append(rows, row{
+			"an idle minute, 5 servers: " + what, figure(atDefaults), figure(at100ms), figure(oursAt),
+			counts[0][1+i] + ", as with no autopilot", ours <= alone*(1+callNoise),
+		})
+	}
+	return rows, nil
 }
 
 func latencyRows() []row {
@@ -111,7 +126,7 @@ func latencyRows() []row {
 
 	var rows []row
 	for l, latency := range latencies {
-		ours := times[2][l]
+		ours := times[oursAt][l]
 		rows = append(rows, row{
 			latency.name, times[0][l].String(), times[1][l].String(), ours.String(), short(latency.target) + " worst", slices.Max(ours) <= latency.target,
 		})
