@@ -216,6 +216,11 @@ func (e *executor) submittedAt() time.Time {
 	return e.attempt.since
 }
 
+// idle reports whether it has no attempt, request or proof to see to.
+func (e *executor) idle() bool {
+	return e.attempt.phase == attemptIdle && len(e.requests.open()) == 0 && e.proof.index == 0
+}
+
 // accept queues a request by hand.
 func (e *executor) accept(r *request) {
 	r.arrived, r.reading = time.Now(), e.reader.ask()

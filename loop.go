@@ -24,6 +24,7 @@ type leadership struct {
 	contacts *contact.Table
 	runner   *call.Runner
 	incoming chan *request
+	deadline time.Time // of the last decision
 
 	raft    Raft
 	leader  raftops.Leader
@@ -59,6 +60,11 @@ func (l *leadership) pass() time.Time {
 	if again {
 		return state.Time
 	}
+	if l.deadline = decision.deadline; l.idle(o) {
+		if wake := l.endOfRest(state.Time); l.contacts.Rest(state.Time, o.deadline, wake) {
+			return wake
+		}
+	}
 	return sooner(sooner(next, decision.deadline, state.Time), o.deadline, state.Time)
 }
 
@@ -74,9 +80,6 @@ func (l *leadership) run(ctx context.Context) {
 	l.observer.observe() // so that the Monitor finds the members
 	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts}) })
 	l.runner.Go(func(ctx context.Context) {
-		l.observer.self.pulse.Take(ctx, l.raft, func() time.Duration { return l.contacts.Limits().Stall / 5 })
-	})
-	l.runner.Go(func(ctx context.Context) {
 		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
 		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
 			l.reader.poll(ctx, l.observer.accept)
@@ -87,8 +90,12 @@ func (l *leadership) run(ctx context.Context) {
 	defer timer.Stop()
 	for ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term) {
 		began := time.Now()
-		timer.Reset(time.Until(l.pass()))
-		l.memory.countPass(time.Since(began))
+		wake, rests := l.restOn(began)
+		if !rests {
+			wake = l.pass()
+			l.memory.countPass(time.Since(began))
+		}
+		timer.Reset(time.Until(wake))
 
 		var incoming chan *request // none until there is a State to judge it by
 		if l.publisher.published {

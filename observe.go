@@ -23,6 +23,7 @@ type observation struct {
 	merges     uint64    // counts the changes of the list and of raft's members
 	stoodStill bool      // this process did so since the last pass
 	deadline   time.Time // when the first answering server turns silent unless it replies
+	calm       bool      // the leader has written nothing since the last pass, and waits for nothing of its own
 }
 
 // workFor returns the work for a server, or nil if the server is gone.
@@ -68,6 +69,7 @@ type observer struct {
 	merged    *listing                      // the list that is in the State
 	members   []raft.Server                 // likewise, in raft's order
 	lingering map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
+	news      bool                          // a reading since the last observation calls for another
 }
 
 // firstObservation is where a new leader starts from.
@@ -81,6 +83,7 @@ func firstObservation(leader raftops.Leader, lastLeader raft.ServerID, config Co
 
 // accept takes in a reading of the Delegate. What failed stays as it last was.
 func (o *observer) accept(r reading) {
+	o.news = o.news || r.number != o.reading || r.problem != o.state.Problem
 	o.reading, o.readAt, o.state.Problem = r.number, time.Now(), r.problem
 	if r.config != nil {
 		o.acceptConfig(r.config)
@@ -91,6 +94,7 @@ func (o *observer) accept(r reading) {
 }
 
 func (o *observer) acceptConfig(c *Config) {
+	o.news = o.news || !c.equal(o.state.Config)
 	o.state.Config = *c
 	o.memory.noteConfig(c)
 }
@@ -109,14 +113,21 @@ func (o *observer) observe() *observation {
 	deriveHealth(&o.state)
 	o.countFlaps()
 	o.reviewWork()
+	o.news = false
 	return &o.observation
+}
+
+// nothingNew reports whether a calm observation still stands, but for the members' replies. A change of
+// raft's members is a write, which stillCalm sees.
+func (o *observer) nothingNew(now time.Time) bool {
+	return !o.news && o.list == o.merged && o.stillCalm(now)
 }
 
 // advanceTo discounts time in which this process did not run, or kept silent. Raft sent nothing then,
 // so every server looks silent through no fault of its own.
 func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
-	gap := now.Sub(s.Time)
+	gap := max(0, now.Sub(later(s.Time, o.contacts.Awake())))
 	// The last pass set its timer by the Config that it had.
 	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; o.stoodStill {
 		o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)

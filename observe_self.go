@@ -2,6 +2,7 @@ package autopilot
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/autopilot/autopilot/internal/backlog"
@@ -17,6 +18,7 @@ type selfWatch struct {
 	pulse *raftops.Pulse
 
 	lastIndex uint64
+	pulsed    time.Time // when the Pulse was last taken
 	excused   time.Time // until then, raft's loop had another reason to leave the Pulse waiting
 	resumed   time.Time // when this process last stood still
 }
@@ -32,9 +34,9 @@ func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	if o.stoodStill {
 		w.resumed = s.Time
 	}
-	asked := w.pulse.WaitingSince()
+	asked, wrote := w.pulse.WaitingSince(), lastIndex != w.lastIndex
 	hasAll := func(srv *ServerState) bool { return srv.LastIndex >= lastIndex }
-	if lastIndex != w.lastIndex || !asked.IsZero() && !majorityOf(s, hasAll) {
+	if wrote || !asked.IsZero() && !majorityOf(s, hasAll) {
 		w.lastIndex, w.excused = lastIndex, s.Time
 	}
 	blocked := waited(asked, later(w.excused, w.resumed), s.Time)
@@ -45,8 +47,34 @@ func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	level := w.gauge.Level(w.ctx)
 	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
 	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
+	o.calm = !wrote && w.waitsForNothing()
 	o.checkDisks(leader)
+	o.takePulse(s.Time)
 }
+
+func (w *selfWatch) waitsForNothing() bool {
+	return w.pulse.WaitingSince().IsZero() && w.link.WritingSince().IsZero() && w.gauge.Idle() && w.link.Silent() == nil
+}
+
+// stillCalm is readSelf for a leader at rest.
+func (o *observer) stillCalm(now time.Time) bool {
+	w := &o.self
+	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() || !slices.Equal(strangersIn(&w.link.History), o.state.Strangers) {
+		return false
+	}
+	o.takePulse(now)
+	return true
+}
+
+func (o *observer) takePulse(now time.Time) {
+	if w := &o.self; now.Sub(later(w.pulsed, o.state.Elected)) >= o.state.Config.pulseInterval()*9/10 { // polls drift
+		w.pulsed = now
+		w.pulse.Take(o.raft)
+	}
+}
+
+// pulseInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
+func (c Config) pulseInterval() time.Duration { return c.stallThreshold() / 5 }
 
 // checkDisks asks the others for a durable write, for as long as the leader might go silent.
 func (o *observer) checkDisks(leader *ServerState) {

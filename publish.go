@@ -59,6 +59,11 @@ func (p *publisher) publish(o *observation, upgrade Upgrade, holds []Hold, submi
 	}
 }
 
+// shows reports whether o is what was published last.
+func (p *publisher) shows(o *observation) bool {
+	return p.published && p.state.Time.Equal(o.state.Time)
+}
+
 // premature reports whether an observation would mislead, where one a moment later will not.
 func (p *publisher) premature(o *observation, submitted time.Time) bool {
 	s := &o.state

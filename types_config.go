@@ -103,10 +103,14 @@ func (c Config) Validate() error {
 
 // clone returns a copy with its lists sorted, so that their order never matters.
 func (c Config) clone() Config {
-	c.Drained = slices.Compact(slices.Sorted(slices.Values(c.Drained)))
-	c.Retired = slices.Compact(slices.Sorted(slices.Values(c.Retired)))
-	c.Reserved = sortedReservations(c.Reserved)
+	c.Drained, c.Retired, c.Reserved = sortedSet(c.Drained), sortedSet(c.Retired), sortedReservations(c.Reserved)
 	return c
+}
+
+func sortedSet(ids []raft.ServerID) []raft.ServerID {
+	ids = append([]raft.ServerID(nil), ids...)
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }
 
 // Equal reports whether two Configs say the same. The order of their lists does not matter.
@@ -124,7 +128,7 @@ func (c Config) equal(o Config) bool {
 		slices.EqualFunc(c.Reserved, o.Reserved, Reservation.equal) && c.Paused == o.Paused
 }
 
-// checkInterval is the longest that the leader goes without looking at the cluster.
+// checkInterval is the longest that the leader goes without looking at a cluster that is not at rest.
 func (c Config) checkInterval() time.Duration {
 	return max(c.LastContactThreshold/4, 5*time.Millisecond)
 }

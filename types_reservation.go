@@ -25,7 +25,9 @@ func (r Reservation) equal(o Reservation) bool {
 }
 
 func sortedReservations(all []Reservation) []Reservation {
-	return slices.SortedFunc(slices.Values(all), func(a, b Reservation) int { return cmp.Compare(a.ID, b.ID) })
+	all = append([]Reservation(nil), all...)
+	slices.SortFunc(all, func(a, b Reservation) int { return cmp.Compare(a.ID, b.ID) })
+	return all
 }
 
 func validateReservations(all []Reservation) error {

@@ -73,6 +73,17 @@ func (g *Gauge) Level(ctx context.Context) Level {
 	return g.level
 }
 
+// Idle reports whether the FSM is known to have taken all that is committed.
+func (g *Gauge) Idle() bool {
+	if g == nil {
+		return true
+	}
+	committed := g.raft.CommitIndex()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return !g.watching && g.drained == committed
+}
+
 func (g *Gauge) watch(ctx context.Context) {
 	q := g.look()
 	for q.batches > 0 {

@@ -34,7 +34,7 @@ type Limits struct {
 	Silence  time.Duration // for which it may be silent
 	Stall    time.Duration // for which it may store nothing that it is sent
 	Trailing uint64        // entries that it may be behind
-	Interval time.Duration // between Surveys, at most
+	Interval time.Duration // between Surveys, at most, but for a Rest
 }
 
 // A Verdict is what a member's replies say of it.

@@ -26,6 +26,7 @@ type Table struct {
 	floor     uint64 // the lowest index that counts as caught up
 	anonymous bool   // some reply did not tell who sent it
 	eager     bool
+	rest      rest
 }
 
 type entry struct {
@@ -35,6 +36,7 @@ type entry struct {
 	interrupted bool
 	told        Verdict // by the last Survey, or by Changed since
 	member      bool
+	round       uint64 // of a rest, in which it last replied
 }
 
 // A mark is the leader's last index at some time.
@@ -100,16 +102,18 @@ func (t *Table) Report(from Endpoint, reply Reply) {
 		if t.usurper(e, now) != reply.ID {
 			signal.Poke(t.changed)
 		}
+		t.rest.news = true
 		e.usurper, e.usurperAt = reply.ID, now
 		return
 	}
+	t.countReply(e, reply, now)
 	t.anonymous = t.anonymous || reply.ID == "" && !reply.Loading
 	wasSilent := t.verdict(e, now) == Silent
 	e.Heard, e.usurper = Heard{reply, now.Add(-max(0, reply.Age))}, ""
 	v := t.verdict(e, now)
 	e.interrupted = e.interrupted || wasSilent || v != Responsive
 	if v != e.told || t.eager {
-		e.told = v
+		e.told, t.rest.news = v, true
 		signal.Poke(t.changed)
 	}
 }
@@ -119,6 +123,8 @@ func (t *Table) Survey(now time.Time, lastIndex uint64, limits Limits) Survey {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.limits = limits
+	t.endRest()
+	t.rest.awake, t.rest.news = time.Time{}, false
 	t.floor = min(lastIndex-min(lastIndex, limits.Trailing), t.earlierIndex(now, lastIndex))
 	t.facts = slices.Grow(t.facts[:0], len(t.ordered))[:len(t.ordered)]
 

@@ -31,7 +31,7 @@ func Members(r Configurer) []raft.Server { return r.GetConfiguration().Configura
 // GetConfiguration always reports 0, which as a prevIndex turns compare-and-set off. A change with
 // an impossible prevIndex writes nothing, and its error has the index.
 func ConfigurationIndex(ctx context.Context, r Configurer) (uint64, error) {
-	err := Await(ctx, func() raft.Future { return r.RemoveServer("", math.MaxUint64, enqueueTimeout) })
+	err := Await(ctx, func() raft.Future { return askIndex(r, enqueueTimeout) })
 	if index := latestIndex(err); index > 0 {
 		return index, nil
 	}
@@ -39,6 +39,10 @@ func ConfigurationIndex(ctx context.Context, r Configurer) (uint64, error) {
 		return 0, fmt.Errorf("an earlier change has not been committed yet: %w", err)
 	}
 	return 0, fmt.Errorf("learning the index of raft's configuration: %w", err)
+}
+
+func askIndex(r Configurer, timeout time.Duration) raft.Future {
+	return r.RemoveServer("", math.MaxUint64, timeout)
 }
 
 // Outdated reports whether err is, or wraps, the refusal of a change that names an earlier configuration.

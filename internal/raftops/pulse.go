@@ -1,14 +1,8 @@
 package raftops
 
 import (
-	"context"
-	"errors"
 	"sync"
 	"time"
-
-	"github.com/hashicorp/raft"
-
-	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A Pulse tells whether a leader's main loop turns. Nothing else shows it: heartbeats go past the loop,
@@ -18,14 +12,14 @@ type Pulse struct {
 	since time.Time
 }
 
-// Take asks the loop a question that writes and sends nothing, again and again until ctx ends.
-func (p *Pulse) Take(ctx context.Context, r Configurer, interval func() time.Duration) {
-	for signal.Sleep(ctx, interval()) {
+// Take asks the loop a question that writes and sends nothing, unless the last is still open. It does not wait.
+func (p *Pulse) Take(r Configurer) {
+	if p.WaitingSince().IsZero() {
 		p.set(time.Now())
-		for err := raft.ErrEnqueueTimeout; errors.Is(err, raft.ErrEnqueueTimeout) && signal.Sleep(ctx, time.Millisecond); {
-			_, err = ConfigurationIndex(ctx, r)
-		}
-		p.set(time.Time{})
+		go func() { // it lasts until raft answers or shuts down
+			_ = askIndex(r, 0).Error() // any answer shows that the loop turns
+			p.set(time.Time{})
+		}()
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/autopilot/autopilot/internal/raftops"
+	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -18,7 +19,11 @@ func TestPulseWritesNothingAndWaitsOnlyWhileTheLoopIsBlocked(t *testing.T) {
 		var pulse raftops.Pulse
 		leader := c.Leader()
 		last := leader.Raft.LastIndex()
-		go pulse.Take(ctx, leader.Raft, func() time.Duration { return time.Second })
+		go func() {
+			for signal.Sleep(ctx, time.Second) {
+				pulse.Take(leader.Raft)
+			}
+		}()
 		time.Sleep(time.Minute + time.Second/2)
 		assert.Equal(t, last, leader.Raft.LastIndex())
 

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"runtime"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -76,17 +75,32 @@ func absentees(first, n int) (servers []autopilot.Server, ids []raft.ServerID) {
 	return servers, ids
 }
 
+// BenchmarkPrune1000Of5000 also times the same removals by raft alone, which nothing can beat.
 func BenchmarkPrune1000Of5000(b *testing.B) {
-	for range b.N {
-		b.StopTimer()
-		servers, ids := absentees(0, 4999)
-		l := startLoner(b, servers)
-		l.run(b)
-		l.ready()
-		b.StartTimer()
-		l.list.SetStatus(autopilot.StatusFailed, ids[:1000]...)
-		l.untilMembers(4000)
-	}
+	servers, ids := absentees(0, 4999)
+	b.Run("autopilot", func(b *testing.B) {
+		for range b.N {
+			b.StopTimer()
+			l := startLoner(b, servers)
+			l.run(b)
+			l.ready()
+			b.StartTimer()
+			l.list.SetStatus(autopilot.StatusFailed, ids[:1000]...)
+			l.untilMembers(4000)
+		}
+	})
+	b.Run("raft", func(b *testing.B) {
+		for range b.N {
+			b.StopTimer()
+			l := startLoner(b, servers)
+			l.until(func() bool { return l.raft.Barrier(0).Error() == nil })
+			time.Sleep(autopilot.DefaultConfig().LastContactThreshold) // as long as the autopilot takes to be ready
+			b.StartTimer()
+			for _, id := range ids[:1000] {
+				require.NoError(b, l.raft.RemoveServer(id, 0, 0).Error())
+			}
+		}
+	})
 }
 
 func heap() float64 {
@@ -94,37 +108,6 @@ func heap() float64 {
 	var m runtime.MemStats
 	runtime.ReadMemStats(&m)
 	return float64(m.HeapAlloc + m.StackInuse)
-}
-
-// cpuOver returns the share of one core that the process uses for a while.
-func cpuOver(b *testing.B, d time.Duration) float64 {
-	used := func() int64 {
-		var u syscall.Rusage
-		require.NoError(b, syscall.Getrusage(syscall.RUSAGE_SELF, &u))
-		return u.Utime.Nano() + u.Stime.Nano()
-	}
-	before := used()
-	time.Sleep(d)
-	return float64(used()-before) / float64(d)
-}
-
-// Benchmark1000IdleAutopilots reports what they add to their rafts, all of which lead.
-func Benchmark1000IdleAutopilots(b *testing.B) {
-	loners := make([]loner, 1000)
-	for i := range loners {
-		loners[i] = startLoner(b, nil)
-	}
-	time.Sleep(3 * time.Second)
-	cpu, memory, goroutines := cpuOver(b, 3*time.Second), heap(), runtime.NumGoroutine()
-	for _, l := range loners {
-		l.run(b)
-	}
-	for _, l := range loners {
-		l.ready()
-	}
-	b.ReportMetric(100*(cpuOver(b, 3*time.Second)-cpu), "%-of-a-core")
-	b.ReportMetric((heap()-memory)/(1<<20), "MiB")
-	b.ReportMetric(float64(runtime.NumGoroutine()-goroutines), "goroutines")
 }
 
 func Benchmark100000ServersComeAndGo(b *testing.B) {
