@@ -10,7 +10,6 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
 	"github.com/autopilot/autopilot/operator"
 )
@@ -48,37 +47,6 @@ func (c checkCommand) Run(e *env, client *source) error {
 		err = e.show(w)
 	}
 	return cmp.Or(err, verdict)
-}
-
-type forecastCommand struct {
-	Stop []raft.ServerID `placeholder:"ID" help:"Suppose that these servers stop."`
-	Set  []string        `sep:"none" placeholder:"KEY=VALUE" help:"Suppose this setting. Repeatable."`
-	jsonFlag
-}
-
-func (c forecastCommand) Run(e *env, client *source) error {
-	whatIf := autopilot.WhatIf{Stop: trimmed(c.Stop)}
-	if len(c.Set) > 0 {
-		stored, err := client.Config(e.ctx)
-		if err == nil {
-			stored.Config, err = edited(stored.Config, c.Set)
-		}
-		if err != nil {
-			return err
-		}
-		whatIf.Config = &stored.Config
-	}
-	outlook, err := client.Forecast(e.ctx, whatIf)
-	if err != nil {
-		return err
-	}
-	if c.JSON {
-		return writePlanJSON(e.out, outlook, client.caveats())
-	}
-	var w bytes.Buffer
-	writeTimeline(&w, outlook)
-	client.caveats().write(&w)
-	return e.show(&w)
 }
 
 type exportCommand struct {

@@ -140,10 +140,11 @@ func (f *failover) send(req *http.Request, server int) reply {
 		return a
 	}
 	out.Header, out.ContentLength = req.Header.Clone(), req.ContentLength
-	if a.resp, err = f.client.Do(out); err == nil {
-		a.body, err = io.ReadAll(a.resp.Body)
-		a.resp.Body.Close()
-		a.resp.Body = io.NopCloser(bytes.NewReader(a.body))
+	resp, err := f.client.Do(out)
+	if err == nil {
+		a.body, err = io.ReadAll(resp.Body)
+		resp.Body.Close()
+		a.resp, resp.Body = resp, io.NopCloser(bytes.NewReader(a.body))
 	}
 	if withURL := new(url.Error); errors.As(err, &withURL) {
 		err = withURL.Err

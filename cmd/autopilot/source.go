@@ -130,9 +130,5 @@ func (s *source) caveats() caveats {
 }
 
 func (c caveats) write(w *bytes.Buffer) {
-	var rows [][]string
-	for _, note := range c.Notes {
-		rows = append(rows, []string{note})
-	}
-	writeSection(w, "Read from "+c.Source, rows)
+	writeSection(w, "Read from "+c.Source, sentences(c.Notes))
 }

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -74,7 +75,7 @@ func writeState(w *bytes.Buffer, s autopilot.State) {
 	for _, srv := range s.Servers {
 		rows = append(rows, []string{
 			string(srv.ID), string(cmp.Or(srv.RaftAddress, srv.Address)), role(s, srv), cmp.Or(srv.Zone, "-"),
-			cmp.Or(srv.Tags[s.Config.VersionTag], srv.Version, "-"), fmt.Sprint(srv.Lag), heard(s, srv), condition(s, srv),
+			cmp.Or(srv.Tags[s.Config.VersionTag], srv.Version, "-"), lag(srv), heard(s, srv), condition(s, srv),
 		})
 	}
 	writeSection(w, "Servers", rows)
@@ -161,17 +162,43 @@ func role(s autopilot.State, srv autopilot.ServerState) string {
 }
 
 func heard(s autopilot.State, srv autopilot.ServerState) string {
-	if srv.LastContact.IsZero() {
+	switch {
+	case !srv.LastContact.IsZero():
+		return brief(s.Time.Sub(srv.LastContact))
+	case srv.MemberBeforeElection: // an earlier leader may have heard it
+		return ">" + brief(s.Time.Sub(s.Elected))
+	default:
 		return "never"
 	}
-	return brief(s.Time.Sub(srv.LastContact))
 }
+
+// lag is not known of a server that has told nothing of its log.
+func lag(srv autopilot.ServerState) string {
+	if srv.LastContact.IsZero() && srv.LastIndex == 0 {
+		return "-"
+	}
+	return fmt.Sprint(srv.Lag)
+}
+
+// withValues puts its value after each threshold that a reason names.
+func withValues(c autopilot.Config, reason string) string {
+	return thresholds.ReplaceAllStringFunc(reason, func(name string) string {
+		return fmt.Sprintf("%s (%s)", name, map[string]string{
+			"LastContactThreshold": c.LastContactThreshold.String(), "ServerStabilizationTime": c.ServerStabilizationTime.String(),
+			"DeadServerThreshold": c.DeadServerThreshold.String(), "DeadReplicaThreshold": c.DeadReplicaThreshold.String(),
+			"StallThreshold": cmp.Or(c.StallThreshold, autopilot.DefaultStallThreshold).String(),
+			"StaleGrace":     c.StaleGrace.String(), "MaxTrailingLogs": fmt.Sprint(c.MaxTrailingLogs),
+		}[name])
+	})
+}
+
+var thresholds = regexp.MustCompile(`\b((LastContact|DeadServer|DeadReplica|Stall)Threshold|ServerStabilizationTime|StaleGrace|MaxTrailingLogs)\b`)
 
 func condition(s autopilot.State, srv autopilot.ServerState) string {
 	text := health(srv.Healthy)
 	switch {
 	case !srv.Healthy:
-		text += ": " + srv.Reason
+		text += ": " + withValues(s.Config, srv.Reason)
 	case !srv.Stable && !srv.StableAt.IsZero():
 		text += ", stable in " + brief(srv.StableAt.Sub(s.Time))
 	}
@@ -190,7 +217,7 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 func writeHolds(w *bytes.Buffer, s autopilot.State, holds []autopilot.Hold) {
 	var rows [][]string
 	for _, h := range holds {
-		if h.Until.After(s.Time) {
+		if h.Reason = withValues(s.Config, h.Reason); h.Until.After(s.Time) {
 			h.Reason += fmt.Sprintf(" (ends in %s)", brief(h.Until.Sub(s.Time)))
 		}
 		rows = append(rows, []string{fmt.Sprintf("%s %s", h.Action, h.ID), string(h.Rule), h.Reason})
@@ -204,115 +231,4 @@ func writeSteps(w *bytes.Buffer, s autopilot.State, steps []autopilot.Step) {
 		rows = append(rows, []string{brief(s.Time.Sub(step.Time)) + " ago", fmt.Sprintf("%s %s", step.Action, step.ID), step.Reason})
 	}
 	writeSection(w, "Last steps", rows)
-}
-
-type whyCommand struct {
-	ID raft.ServerID `arg:"" help:"The server."`
-	jsonFlag
-}
-
-// An explanation is all that the leader knows of one server.
-type explanation struct {
-	Server autopilot.ServerState `json:"server"`
-	Vote   string                `json:"vote"`
-	Holds  []autopilot.Hold      `json:"holds"`
-	Steps  []autopilot.Step      `json:"steps"`
-	Next   []autopilot.Step      `json:"next"`
-	caveats
-}
-
-func (c whyCommand) Run(e *env, client *source) error {
-	s, err := currentState(e, client)
-	if err != nil {
-		return err
-	}
-	if client.report != nil {
-		c.ID, _ = client.report.Resolve(c.ID)
-	}
-	other := func(step autopilot.Step) bool { return step.ID != c.ID }
-	steps := slices.DeleteFunc(slices.Clone(s.Steps), other)
-	srv, known := s.Server(c.ID)
-	if !known && slices.Contains(s.Config.Retired, c.ID) {
-		return fmt.Errorf("%q is gone, and is kept out as it is retired", c.ID)
-	} else if !known && len(steps) > 0 {
-		last := steps[len(steps)-1]
-		return fmt.Errorf("%q is gone; its last step was %s, %s ago, as %s", c.ID, last.Action, brief(s.Time.Sub(last.Time)), last.Reason)
-	} else if !known {
-		return fmt.Errorf("%q is neither listed nor a member", c.ID)
-	}
-	outlook, err := client.Forecast(e.ctx, autopilot.WhatIf{})
-	if err != nil {
-		return err
-	}
-	outlook.Steps = slices.DeleteFunc(outlook.Steps, other)
-	x := explanation{srv, vote(s, outlook, srv), s.Holds, steps, outlook.Steps, client.caveats()}
-	if x.Source != "" { // it tells of no holds, so these are the ones that our rules would be left with
-		if x.Holds = outlook.End.Holds; srv.Suffrage == autopilot.NonVoter && srv.Stable && srv.Eligible {
-			x.Vote = fmt.Sprintf("none, and %s does not tell why", x.Source)
-		}
-	}
-	x.Holds = slices.DeleteFunc(x.Holds, func(h autopilot.Hold) bool { return h.ID != c.ID })
-	if c.JSON {
-		return writeJSON(e.out, x)
-	}
-
-	listed := fmt.Sprintf("%s, at %s", srv.Status, srv.Address)
-	if srv.Stale {
-		listed = "not for " + brief(s.Time.Sub(srv.StaleSince))
-	} else if srv.Status == autopilot.StatusAlive && !srv.Answering && srv.Suffrage != autopilot.NonMember {
-		listed += "; a server that is listed as alive is never pruned"
-	}
-	facts := [][]string{{"health", condition(s, srv)}, {"vote", x.Vote}, {"listed", listed}, {"last heard", heard(s, srv)}, {"lag", fmt.Sprint(srv.Lag)}}
-	if !srv.UnresponsiveSince.IsZero() {
-		facts = append(facts, []string{"unresponsive for", brief(s.Time.Sub(srv.UnresponsiveSince))})
-	}
-	if srv.Reserved {
-		facts = append(facts, []string{"reserved", reservation(s, srv.ID)})
-	}
-	if srv.Unproven {
-		facts = append(facts, []string{"proof", "it has been well behind a majority in storing the leader's, so others are preferred as the next leader"})
-	}
-	if srv.DiskWorks {
-		facts = append(facts, []string{"disk", "it has just made a durable write for the leader, whose own disk hangs"})
-	}
-	if srv.Usurper != "" {
-		facts = append(facts, []string{"at its address", string(srv.Usurper)})
-	}
-	var w bytes.Buffer
-	writeSection(&w, fmt.Sprintf("%s (%s)", srv.ID, role(s, srv)), append(facts, obstacles(s)...))
-	writeHolds(&w, s, x.Holds)
-	writeSteps(&w, s, x.Steps)
-	writeSection(&w, "To come, if nothing else changes", timeline(outlook))
-	x.write(&w)
-	return e.show(&w)
-}
-
-// vote says why a server has a vote, or has none.
-func vote(s autopilot.State, outlook autopilot.Outlook, srv autopilot.ServerState) string {
-	switch {
-	case srv.Suffrage == autopilot.Voter && srv.Retired:
-		return "it votes, and is to be removed: " + retireProgress(s, srv.ID).reason
-	case srv.Suffrage == autopilot.Voter && srv.Draining:
-		return "it is draining: " + drainProgress(s, outlook, srv.ID).reason
-	case srv.Suffrage == autopilot.Voter:
-		return "it votes"
-	case srv.Suffrage == autopilot.NonMember:
-		return "none: it is not a member"
-	case !srv.Eligible:
-		return fmt.Sprintf("none: its node type, %s, may not vote", srv.NodeType)
-	case srv.Draining:
-		return "none: it is " + marks(srv)[0]
-	case srv.Reserved:
-		return "none: it is reserved"
-	case !srv.Stable:
-		return "none: it is not stable"
-	case slices.ContainsFunc(s.Holds, func(h autopilot.Hold) bool { return h.ID == srv.ID && h.Action == autopilot.ActionPromote }):
-		return "none yet: its promotion is held"
-	case s.Config.Paused || s.Problem != "":
-		return "none: it is stable, but nothing is being changed"
-	case s.Upgrade.Status == autopilot.UpgradeAwaitNewVoters && slices.Contains(s.Upgrade.New, srv.ID):
-		return "none yet: " + s.Upgrade.Reason
-	default:
-		return "none: it stands by, as the Promoter has all the voters it wants"
-	}
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -40,8 +41,10 @@ func TestCommandsTellOfStallsAndBacklogs(t *testing.T) {
 	c.Wait(time.Minute, func(s autopilot.State) bool { return len(s.Holds) > 0 && s.Holds[0].Rule == autopilot.RulePaused })
 	assert.Regexp(t, `(?s)no write succeeds.*a \(disk hung\).*resign a +paused`, printed("status"))
 	assert.Contains(t, printed("why", "d"), "it has just made a durable write")
+	const resumed = "  The autopilot is taken to be resumed now. While it is paused, it takes no step.\n"
 	live := printed("forecast")
+	assert.Contains(t, live, resumed)
 	assert.Regexp(t, `now +resign a +its disk hangs`, live)
 	assert.Regexp(t, `^The leader stays stalled`, invoke(printed("export"), "plan", "-").stdout)
-	assert.Contains(t, invoke(printed("export"), "plan", "-").stdout, "If it were resumed now:\n\n"+live)
+	assert.Contains(t, invoke(printed("export"), "plan", "-").stdout, "If it were resumed now:\n\n"+strings.Replace(live, resumed, "", 1))
 }
