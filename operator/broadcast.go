@@ -112,6 +112,7 @@ func (b *broadcast) encoded(ctx context.Context, mark uint64, read func(context.
 	if err != nil {
 		return nil, err
 	}
-	b.number, b.body = number, append(body, '\n')
+	body = append(body, '\n')
+	b.number, b.body = number, body
 	return b.body, nil
 }

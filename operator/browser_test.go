@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -17,12 +19,21 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A browser is headless Chromium, driven over the pipe of its DevTools protocol.
+// chromium is a headless process, driven over the pipe of its DevTools protocol. It is dear to start, so the tests
+// that run together share it.
+var chromium struct {
+	sync.Mutex
+	windows int
+	to      *os.File
+	from    *os.File
+	answers *bufio.Reader
+	calls   int
+	stop    func()
+}
+
+// A browser is one test's window of it.
 type browser struct {
 	t       *testing.T
-	to      *os.File
-	from    *bufio.Reader
-	calls   int
 	session string
 }
 
@@ -43,6 +54,31 @@ func findBrowser(t *testing.T) string {
 }
 
 func openBrowser(t *testing.T, program, url string) *browser {
+	useChromium(t, program)
+	b := &browser{t: t}
+	target := b.call("Target.createTarget", `{"url": %q, "newWindow": true}`, url).TargetID
+	t.Cleanup(func() { (&browser{t: t}).call("Target.closeTarget", `{"targetId": %q}`, target) })
+	b.session = b.call("Target.attachToTarget", `{"targetId": %q, "flatten": true}`, target).SessionID
+	return b
+}
+
+func useChromium(t *testing.T, program string) {
+	chromium.Lock()
+	defer chromium.Unlock()
+	if chromium.windows == 0 {
+		startChromium(t, program)
+	}
+	chromium.windows++
+	t.Cleanup(func() {
+		chromium.Lock()
+		defer chromium.Unlock()
+		if chromium.windows--; chromium.windows == 0 {
+			chromium.stop()
+		}
+	})
+}
+
+func startChromium(t *testing.T, program string) {
 	commands, to, err := os.Pipe()
 	require.NoError(t, err)
 	from, answers, err := os.Pipe()
@@ -59,19 +95,14 @@ func openBrowser(t *testing.T, program, url string) *browser {
 	require.NoError(t, cmd.Start())
 	commands.Close()
 	answers.Close()
-	t.Cleanup(func() {
+	chromium.to, chromium.from, chromium.answers = to, from, bufio.NewReader(from)
+	chromium.stop = func() {
 		_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
 		_ = cmd.Wait()
 		to.Close()
 		from.Close()
 		os.RemoveAll(profile)
-	})
-	require.NoError(t, from.SetReadDeadline(time.Now().Add(3*time.Minute)))
-
-	b := &browser{t: t, to: to, from: bufio.NewReader(from)}
-	target := b.call("Target.createTarget", `{"url": %q}`, url).TargetID
-	b.session = b.call("Target.attachToTarget", `{"targetId": %q, "flatten": true}`, target).SessionID
-	return b
+	}
 }
 
 type browserResult struct {
@@ -82,21 +113,24 @@ type browserResult struct {
 
 func (b *browser) call(method, params string, args ...any) browserResult {
 	b.t.Helper()
-	b.calls++
+	chromium.Lock()
+	defer chromium.Unlock()
+	require.NoError(b.t, chromium.from.SetReadDeadline(time.Now().Add(2*time.Minute)))
+	chromium.calls++
 	session := ""
 	if b.session != "" {
 		session = fmt.Sprintf(`"sessionId": %q,`, b.session)
 	}
-	_, err := fmt.Fprintf(b.to, "{\"id\": %d, %s \"method\": %q, \"params\": %s}\x00", b.calls, session, method, fmt.Sprintf(params, args...))
+	_, err := fmt.Fprintf(chromium.to, "{\"id\": %d, %s \"method\": %q, \"params\": %s}\x00", chromium.calls, session, method, fmt.Sprintf(params, args...))
 	require.NoError(b.t, err)
 	for {
-		message, err := b.from.ReadBytes(0)
+		message, err := chromium.answers.ReadBytes(0)
 		require.NoError(b.t, err)
 		var answer struct {
 			ID     int
 			Result browserResult
 		}
-		if require.NoError(b.t, json.Unmarshal(message[:len(message)-1], &answer)); answer.ID == b.calls {
+		if require.NoError(b.t, json.Unmarshal(message[:len(message)-1], &answer)); answer.ID == chromium.calls {
 			return answer.Result
 		}
 	}
@@ -106,20 +140,32 @@ func (b *browser) eval(expression string) string {
 	return b.call("Runtime.evaluate", `{"expression": %q}`, "String("+expression+")").Result.Value
 }
 
-// shows waits until the page has all of the texts.
-func (b *browser) shows(texts ...string) {
+// A sight is the page's text at one instant, as it may be redrawn between two looks.
+type sight struct {
+	All     string
+	Header  string // if it is in sight
+	Present string // all but the history
+}
+
+func (b *browser) look() (seen sight) {
+	_ = json.Unmarshal([]byte(b.eval(`JSON.stringify({
+		All: document.body.textContent,
+		Header: (h => h.getBoundingClientRect().top === 0 ? h.textContent : "out of sight")(document.querySelector("header")),
+		Present: [...document.querySelectorAll("body > :not(main), main > :not(#past)")].map(e => e.textContent).join(""),
+	})`)), &seen) // there is nothing to see until the page has loaded
+	return seen
+}
+
+// shows waits until the page has all of the texts, and returns it as it then was.
+func (b *browser) shows(texts ...string) sight {
 	b.t.Helper()
 	for end := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
-		page, missing := b.eval("document.body?.textContent"), ""
-		for _, text := range texts {
-			if !strings.Contains(page, text) {
-				missing = text
-			}
+		seen := b.look()
+		missing := slices.IndexFunc(texts, func(text string) bool { return !strings.Contains(seen.All, text) })
+		if missing < 0 {
+			return seen
 		}
-		if missing == "" {
-			return
-		}
-		require.True(b.t, time.Now().Before(end), "the page lacks %q:\n%s", missing, page)
+		require.True(b.t, time.Now().Before(end), "the page lacks %q:\n%s", texts[missing], seen.All)
 	}
 }
 

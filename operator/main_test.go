@@ -2,9 +2,11 @@ package operator_test
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
 	"strings"
 	"testing"
 	"time"
@@ -19,7 +21,11 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// The tests spend most of their time waiting for a real clock. A -parallel that is given still counts.
+	_ = flag.Set("test.parallel", fmt.Sprint(max(4, runtime.GOMAXPROCS(0))))
+	goleak.VerifyTestMain(m)
+}
 
 const token = "s3cret"
 

@@ -4,6 +4,7 @@ package operator_test
 
 import (
 	"flag"
+	"fmt"
 	"testing"
 	"time"
 
@@ -48,8 +49,9 @@ func TestPageAgreesWithItself(t *testing.T) {
 	b.eval(`getSelection().selectAllChildren(document.querySelector("[data-key=n2] h3"))`)
 	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Drained = true, []raft.ServerID{"n10", "n2"} })
 	l.List.Set(autopilot.Server{ID: "n0", Address: "n0:1"})
-	b.shows("✓ Healthy", "of 4 members; 1 more listed", "… it is not in raft's configuration", "drainingvoter")
-	assert.NotRegexp(t, "unhealthy|drained", b.text())
+	seen := b.shows("✓ Healthy", "of 4 members; 1 more listed", "… it is not in raft's configuration", "drainingvoter")
+	assert.NotRegexp(t, "unhealthy|drained", seen.Present)
+	b.shows("promote n0", "The autopilot is taken to be resumed now")
 	assert.Equal(t, "n2", b.eval("getSelection()"), "a section and a card have come before it, and its own card has changed")
 
 	l.List.Drop("n0")
@@ -68,8 +70,8 @@ func TestPageAgreesWithItself(t *testing.T) {
 
 	l.List.Configure(func(c *autopilot.Config) { c.Paused, c.Retired, c.Reserved, c.MinQuorum = false, nil, nil, 3 })
 	l.List.SetStatus(autopilot.StatusLeft, "n3")
-	b.shows("✕ No longer a member", "This server has been removed from the cluster", "it is listed as left")
-	assert.NotRegexp(t, "(?i)no leader|to elect", b.text())
+	seen = b.shows("✕ No longer a member", "This server has been removed from the cluster", "it is listed as left")
+	assert.NotRegexp(t, "(?i)no leader|to elect", seen.Present)
 	b.photograph(*screenshots, "removed")
 }
 
@@ -93,9 +95,21 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	b.shows("✓ Healthy", "of 7 members", "Can lose 1", "or 4 one by one", "standby", "● live")
 	b.photograph(*screenshots, "healthy")
 
+	choose := func(choice string) {
+		b.eval(fmt.Sprintf(`(s => (s.value = %q, s.dispatchEvent(new Event("change"))))(document.querySelector("select"))`, choice))
+	}
+	choose("if the zone a stops")
+	b.shows("nowelection", "which of b1, c1 wins; what follows is if b1 does", "elected + 5 min 0 sremove a", "If c1 wins: demote a1, ",
+		"In the end, if b1 wins, b1 leads", "Risk in the end: losing the zone", "The Delegate is taken to list a1, a2 as failed")
+	assert.Equal(t, "if the zone a stops", b.eval(`document.querySelector("select").value`), "the choice outlasts a redraw")
+	b.photograph(*screenshots, "forecast")
+	choose("")
+	b.shows("No step follows")
+
 	l.Kill("c1", "c2")
 	l.List.SetStatus(autopilot.StatusFailed, "c1", "c2")
-	b.shows("✕ 2 unhealthy", "✕ lost", "voter, on loan", "demote c1", "remove c2", "less than DeadServerThreshold")
+	b.shows("✕ 2 unhealthy", "✕ lost", "voter, on loan", "demote c1", "remove c2", "less than DeadServerThreshold (5m0s)")
+	b.shows("In the end a1 leads, the voters are a1, ", "it has failed: it has been silent for DeadServerThreshold (5m0s)")
 	b.shows("Risk: A zone is down", "Risk: One zone holds the quorum")
 	assert.Contains(t, b.eval(`document.getElementById("cluster").firstChild.textContent`), "Risk: ", "risks lead the page")
 	for _, scheme := range []string{"dark", "light"} {
@@ -108,13 +122,21 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	b.photograph(*screenshots, "phone")
 	b.resize(1000)
 
+	require.NoError(t, l.Leader().Autopilot.Transfer(t.Context(), "b1"))
+	seen := b.shows("b1leads", "s, counted from the election", "(5m0s), counted from this leader's election")
+	assert.NotContains(t, seen.Present, "not-stable")
+	require.NoError(t, l.Leader().Autopilot.Transfer(t.Context(), "a1"))
+
 	l.Restart("c1")
 	l.List.SetStatus(autopilot.StatusAlive, "c1")
 	l.List.SetStatus(autopilot.StatusLeft, "c2")
 	l.WaitForVoters(time.Minute, "a1", "b1", "c1")
 	l.List.Configure(func(c *autopilot.Config) { c.Paused = true })
 	l.List.Edit("b2", func(s *autopilot.Server) { s.Version = "1.10.0" })
-	b.shows("Upgrade to 1.10.0", "await-new-voters", "0 of 3 votes moved", "Paused")
+	seen = b.shows("Upgrade to 1.10.0", "await-new-voters", "0 of 3 votes moved", "Paused")
+	assert.NotContains(t, seen.Present, "one by one", "no standby steps in while it is paused")
+	l.List.Configure(func(c *autopilot.Config) { c.Drained = []raft.ServerID{"b2"} })
+	b.shows("the new version has 1 healthy server, 1 of them draining")
 	b.photograph(*screenshots, "upgrade")
 
 	const markup = `<img src=x onerror="document.title='run'">`

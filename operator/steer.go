@@ -47,9 +47,10 @@ func (r roll) has(c autopilot.Config, id raft.ServerID) bool { return slices.Con
 func (r roll) set(id raft.ServerID, named bool) func(*autopilot.Config) error {
 	return func(c *autopilot.Config) error {
 		list := slices.DeleteFunc(slices.Clone(*r(c)), func(other raft.ServerID) bool { return other == id })
-		if *r(c) = list; named {
-			*r(c) = append(list, id)
+		if named {
+			list = append(list, id)
 		}
+		*r(c) = list
 		return nil
 	}
 }

@@ -3,6 +3,8 @@
 // A poll is answered within a second. If the leader hangs, the server says so within five.
 const liveSeconds = 2.5, patienceSeconds = 7;
 
+const pause = milliseconds => new Promise(resolve => setTimeout(resolve, milliseconds));
+
 // ask returns the JSON of a route of the API. Its error is a phrase about the server.
 async function ask(route) {
   let reply;
@@ -29,7 +31,7 @@ async function follow(changed) {
       link.lost = error.message;
     }
     changed();
-    await new Promise(resolve => setTimeout(resolve, link.lost ? 1000 : 100));
+    await pause(link.lost ? 1000 : 100);
   }
 }
 

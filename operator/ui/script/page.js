@@ -6,7 +6,7 @@ function draw() {
   drawHeader(view);
   show("notices", [linkNotice, stateNotices, standing]);
   // These need a state. Holds come before the servers: they are what an operator is here for.
-  show("cluster", view.state ? [oldTitle, risks, figures, strangers, upgrade, holds, servers, steps] : []);
+  show("cluster", view.state ? [oldTitle, risks, figures, strangers, upgrade, holds, servers, forecast, steps] : []);
   document.getElementById("cluster").className = view.live || !view.state ? "" : "old";
   show("past", [historyPart]);
   announce();
@@ -18,6 +18,7 @@ const oldTitle = ({ live, age }) => !live && el("h2", "", "The last state seen, 
 document.addEventListener("DOMContentLoaded", () => {
   follow(draw);
   followHistory(draw);
+  followForecast(draw);
   setInterval(draw, 500); // the age grows while no answer comes
   document.addEventListener("visibilitychange", draw); // a hidden tab's timers are slowed
 });

@@ -43,7 +43,7 @@ function role(s, x) {
 
 function health(view, x) {
   if (!isMember(x)) return x.retired ? el("p", "", x.reason) : el("p", "warn", `… ${x.reason}`);
-  if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), x.reason);
+  if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), withValues(view.state.config, x.reason));
   const healthy = view.live ? "healthy" : "was healthy";
   if (x.stable) return el("p", "good", `${view.live ? "✓" : "?"} ${healthy}`);
   return el("p", "warn", `… ${healthy}, `, x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");
@@ -76,6 +76,6 @@ function remarks(view, x) {
 function facts(view, x) {
   const s = view.state;
   return [x.raft_address ?? x.address, x.tags?.[s.config.version_tag] ?? x.version,
-    x.silent_since ? `silent ${since(view, x.silent_since)}` : x.unresponsive_since && `unresponsive ${since(view, x.unresponsive_since)}`,
-    x.id !== s.leader && isMember(x) && `lag ${x.lag}`];
+    x.silent_since ? ["silent ", lasted(view, x, x.silent_since)] : x.unresponsive_since && ["unresponsive ", lasted(view, x, x.unresponsive_since)],
+    x.id !== s.leader && x.last_contact && `lag ${x.lag}`];
 }

@@ -24,6 +24,27 @@ const until = ({ state, live }, time) => live ? `in ${span(between(state.time, t
 const ends = ({ live }) => live ? "ends" : "was to end";
 
 function ago({ state, age }, time) {
-  const seconds = between(time, state.time) + age;
-  return seconds < 1 ? "just now" : `${span(seconds)} ago`;
+  const elapsed = between(time, state.time) + age;
+  return elapsed < 1 ? "just now" : `${span(elapsed)} ago`;
+}
+
+// lasted is since for a clock of a server. One that began with the leader may hide a longer time.
+function lasted(view, x, time) {
+  const s = view.state, fromElection = x.member_before_election && between(s.elected, time) < inSeconds(s.config.last_contact_threshold);
+  return [since(view, time), fromElection && ", counted from the election"];
+}
+
+// inSeconds reads one of Go's durations, such as 1m30s.
+function inSeconds(duration) {
+  const units = { h: 3600, m: 60, s: 1, ms: 1e-3, µs: 1e-6, ns: 1e-9 };
+  return [...duration.matchAll(/([\d.]+)(\D+)/g)].reduce((sum, [, n, unit]) => sum + n * units[unit], 0);
+}
+
+// withValues puts its value after each threshold that a reason names. It may have had another at a past step.
+function withValues(config, reason, past = false) {
+  const values = config ? { stall_threshold: "5s", ...config } : {};
+  return reason?.replace(/\b((LastContact|DeadServer|DeadReplica|Stall)Threshold|ServerStabilizationTime|StaleGrace|MaxTrailingLogs)\b/g, name => {
+    const value = values[name.replace(/\B[A-Z]/g, "_$&").toLowerCase()];
+    return value === undefined ? name : `${name} (${past ? "now " : ""}${value})`;
+  });
 }
