@@ -1,0 +1,101 @@
+package pods
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net"
+	"slices"
+	"strconv"
+
+	"github.com/hashicorp/raft"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/kubernetes/internal/set"
+)
+
+// list has a server for each pod that is there or should be. So one between two pods is failed, and keeps
+// its place for DeadServerThreshold, where one that is missing from the list would have only StaleGrace.
+func (d *Delegate) list(ctx context.Context, s set.Set) ([]autopilot.Server, error) {
+	names := s.Wanted()
+	for _, pod := range s.Pods {
+		if !slices.Contains(names, pod.Name) {
+			names = append(names, pod.Name)
+		}
+	}
+	ids, err := d.ids(ctx, s, names)
+	if err != nil {
+		return nil, err
+	}
+	if err := d.readZones(ctx, s); err != nil {
+		return nil, err
+	}
+	var servers []autopilot.Server
+	for _, name := range names {
+		switch pod := s.Pod(name); {
+		case ids[name] != "":
+			servers = append(servers, d.record(ids[name], pod))
+		case pod != nil && set.Running(pod):
+			return nil, fmt.Errorf("the pod %s runs, and its volume claim is gone; delete the pod", name)
+		}
+	}
+	slices.SortFunc(servers, func(a, b autopilot.Server) int { return cmp.Compare(a.ID, b.ID) })
+	return servers, nil
+}
+
+// record describes a server, whose pod may be nil.
+func (d *Delegate) record(id raft.ServerID, pod *corev1.Pod) autopilot.Server {
+	last, _ := d.last(id)
+	srv := autopilot.Server{ID: id, Address: cmp.Or(last.Address, nowhere(id)), Status: autopilot.StatusFailed, Tags: last.Tags}
+	if pod == nil {
+		return srv
+	}
+	srv.Tags = map[string]string{}
+	maps.Copy(srv.Tags, pod.Labels)
+	delete(srv.Tags, ZoneTag)
+	if zone := cmp.Or(d.zones[placementOf(pod)], last.Tags[ZoneTag]); zone != "" {
+		srv.Tags[ZoneTag] = zone
+	}
+	if set.HasIP(pod) {
+		srv.Address = raft.ServerAddress(net.JoinHostPort(pod.Status.PodIP, strconv.Itoa(d.options.Port)))
+	}
+	if set.Running(pod) {
+		srv.Status = autopilot.StatusAlive
+	}
+	return srv
+}
+
+// nowhere is the address of a failed server that has never been seen at one. Raft is never given it.
+func nowhere(id raft.ServerID) raft.ServerAddress { return raft.ServerAddress(id + ".invalid:0") }
+
+// A placement is a pod on its Node.
+type placement struct {
+	pod  types.UID
+	node string
+}
+
+func placementOf(pod *corev1.Pod) placement { return placement{pod.UID, pod.Spec.NodeName} }
+
+// readZones reads a Node once for each pod, or until it has a zone, which it may get after it has joined.
+func (d *Delegate) readZones(ctx context.Context, s set.Set) error {
+	zones := map[placement]string{}
+	for _, pod := range s.Pods {
+		p := placementOf(pod)
+		if zones[p] = d.zones[p]; zones[p] != "" || p.node == "" {
+			continue
+		}
+		switch node, err := d.api.Core.Nodes().Get(ctx, p.node, metav1.GetOptions{}); {
+		case err == nil:
+			zones[p] = node.Labels[corev1.LabelTopologyZone]
+		case !apierrors.IsNotFound(err):
+			return fmt.Errorf("reading the zone of %s: %w", pod.Name, err)
+		}
+	}
+	d.zones = zones
+	return nil
+}
