@@ -53,14 +53,7 @@ func TestDeletionNeedsNoLeaderOutlivesItsControllerAndIsFinal(t *testing.T) {
 	virtual(t, fleet.Options{DownWait: 5 * time.Second}, "a1 b1 c1", func(t *testing.T, r *rig) {
 		r.add(1, threeZones)
 		r.settle()
-		stuck := make(chan func() error, 100)
-		r.inject(func(_ context.Context, w write, deliver func() error) error {
-			if w.kind != "create" {
-				return deliver()
-			}
-			stuck <- deliver
-			return errInjected
-		})
+		stuck := r.holdBackCreations()
 		r.SetHost(host("a2"))
 		r.SetHost(draining("a1"))
 		r.wait(held(fleet.RuleRetry))

@@ -126,19 +126,25 @@ func TestHostIsLostAndControllersDieAndLinger(t *testing.T) {
 	}
 }
 
+// holdBackCreations has each creation fail, and returns the means to deliver it late.
+func (r *rig) holdBackCreations() <-chan func() error {
+	stuck := make(chan func() error, 100)
+	r.inject(func(_ context.Context, w write, deliver func() error) error {
+		if w.kind != "create" {
+			return deliver()
+		}
+		stuck <- deliver
+		return errInjected
+	})
+	return stuck
+}
+
 func TestCreationThatArrivesAfterTheDeletionLeavesNothing(t *testing.T) {
 	virtual(t, fleet.Options{}, "a1 b1 c1", func(t *testing.T, r *rig) {
 		r.add(1, threeZones)
 		r.settle()
 		r.keepQuorums()
-		stuck := make(chan func() error, 100)
-		r.inject(func(_ context.Context, w write, deliver func() error) error {
-			if w.kind != "create" {
-				return deliver()
-			}
-			stuck <- deliver
-			return errInjected
-		})
+		stuck := r.holdBackCreations()
 		r.SetHost(host("a2"))
 		r.SetHost(draining("a1"))
 		r.wait(held(fleet.RuleRetry))
