@@ -2,6 +2,7 @@ package autopilot
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -216,9 +217,10 @@ func (e *executor) submittedAt() time.Time {
 	return e.attempt.since
 }
 
-// idle reports whether it has no attempt, request or proof to see to.
-func (e *executor) idle() bool {
-	return e.attempt.phase == attemptIdle && len(e.requests.open()) == 0 && e.proof.index == 0
+// idle reports whether it has no attempt, request, proof or callback to see to.
+func (e *executor) idle(o *observation) bool {
+	return e.attempt.phase == attemptIdle && len(e.requests.open()) == 0 && e.proof.index == 0 &&
+		!slices.ContainsFunc(o.work, func(w *serverWork) bool { return w.busy(ActionRemove) })
 }
 
 // accept queues a request by hand.

@@ -82,35 +82,42 @@ func (l *leadership) run(ctx context.Context) {
 	l.runner.Go(func(ctx context.Context) {
 		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
 		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
-			l.reader.poll(ctx, l.observer.accept)
+			l.reader.poll(ctx)
 		}
 	})
 
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	for ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term) {
+	for news := true; ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term); news = l.await(ctx, timer) {
 		began := time.Now()
-		wake, rests := l.restOn(began)
-		if !rests {
+		wake := l.endOfRest(began)
+		if news || !l.restsOn(began, wake) {
 			wake = l.pass()
 			l.memory.countPass(time.Since(began))
 		}
 		timer.Reset(time.Until(wake))
-
-		var incoming chan *request // none until there is a State to judge it by
-		if l.publisher.published {
-			incoming = l.incoming
-		}
-		select {
-		case <-timer.C:
-		case <-l.contacts.Changed():
-		case result := <-l.runner.Results():
-			result()
-		case r := <-incoming:
-			l.executor.accept(r)
-		case <-ctx.Done():
-		}
 	}
+}
+
+// await waits for one thing to happen, and reports whether it is news.
+func (l *leadership) await(ctx context.Context, timer *time.Timer) bool {
+	var incoming chan *request // none until there is a State to judge it by
+	if l.publisher.published {
+		incoming = l.incoming
+	}
+	select {
+	case <-timer.C:
+		return false
+	case r := <-l.reader.readings:
+		return l.observer.accept(r)
+	case <-l.contacts.Changed():
+	case result := <-l.runner.Results():
+		result()
+	case r := <-incoming:
+		l.executor.accept(r)
+	case <-ctx.Done():
+	}
+	return true
 }
 
 // whyEnded returns the answer to the requests that the end of the loop has overtaken.

@@ -69,7 +69,6 @@ type observer struct {
 	merged    *listing                      // the list that is in the State
 	members   []raft.Server                 // likewise, in raft's order
 	lingering map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
-	news      bool                          // a reading since the last observation calls for another
 }
 
 // firstObservation is where a new leader starts from.
@@ -81,9 +80,10 @@ func firstObservation(leader raftops.Leader, lastLeader raft.ServerID, config Co
 	}}
 }
 
-// accept takes in a reading of the Delegate. What failed stays as it last was.
-func (o *observer) accept(r reading) {
-	o.news = o.news || r.number != o.reading || r.problem != o.state.Problem
+// accept takes in a reading of the Delegate, and reports whether it was asked for or has news. What
+// failed stays as it last was.
+func (o *observer) accept(r reading) (news bool) {
+	news = r.number != o.reading || r.problem != "" || o.state.Problem != "" || r.list != o.list || !r.config.equal(o.state.Config)
 	o.reading, o.readAt, o.state.Problem = r.number, time.Now(), r.problem
 	if r.config != nil {
 		o.acceptConfig(r.config)
@@ -91,10 +91,10 @@ func (o *observer) accept(r reading) {
 	if r.list != nil {
 		o.list = r.list
 	}
+	return news
 }
 
 func (o *observer) acceptConfig(c *Config) {
-	o.news = o.news || !c.equal(o.state.Config)
 	o.state.Config = *c
 	o.memory.noteConfig(c)
 }
@@ -113,14 +113,7 @@ func (o *observer) observe() *observation {
 	deriveHealth(&o.state)
 	o.countFlaps()
 	o.reviewWork()
-	o.news = false
 	return &o.observation
-}
-
-// nothingNew reports whether a calm observation still stands, but for the members' replies. A change of
-// raft's members is a write, which stillCalm sees.
-func (o *observer) nothingNew(now time.Time) bool {
-	return !o.news && o.list == o.merged && o.stillCalm(now)
 }
 
 // advanceTo discounts time in which this process did not run, or kept silent. Raft sent nothing then,

@@ -24,13 +24,14 @@ type delegateReader struct {
 	interval time.Duration
 	runner   *call.Runner
 
-	asked atomic.Uint64
-	wake  chan struct{}
-	alone atomic.Bool // the Config is being read without the list
+	readings chan reading
+	asked    atomic.Uint64
+	wake     chan struct{}
+	alone    atomic.Bool // the Config is being read without the list
 }
 
 func newDelegateReader(d Delegate, interval time.Duration, runner *call.Runner) *delegateReader {
-	return &delegateReader{delegate: d, interval: interval, runner: runner, wake: make(chan struct{}, 1)}
+	return &delegateReader{delegate: d, interval: interval, runner: runner, readings: make(chan reading), wake: make(chan struct{}, 1)}
 }
 
 // ask returns the number that a reading will have if it begins after now, and has one begin. It may
@@ -40,8 +41,8 @@ func (d *delegateReader) ask() uint64 {
 	return d.asked.Add(1)
 }
 
-// poll has the loop accept each reading, until ctx ends.
-func (d *delegateReader) poll(ctx context.Context, accept func(reading)) {
+// poll sends readings until ctx ends.
+func (d *delegateReader) poll(ctx context.Context) {
 	var (
 		last    *listing
 		changed <-chan struct{}
@@ -56,7 +57,10 @@ func (d *delegateReader) poll(ctx context.Context, accept func(reading)) {
 		if r.list != nil {
 			last = r.list
 		}
-		d.runner.Post(func() { accept(r) })
+		select {
+		case d.readings <- r:
+		case <-ctx.Done():
+		}
 
 		timer.Reset(d.interval)
 		select {

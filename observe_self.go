@@ -56,7 +56,7 @@ func (w *selfWatch) waitsForNothing() bool {
 	return w.pulse.WaitingSince().IsZero() && w.link.WritingSince().IsZero() && w.gauge.Idle() && w.link.Silent() == nil
 }
 
-// stillCalm is readSelf for a leader at rest.
+// stillCalm is readSelf for a leader at rest. A change of raft's members is a write too.
 func (o *observer) stillCalm(now time.Time) bool {
 	w := &o.self
 	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() || !slices.Equal(strangersIn(&w.link.History), o.state.Strangers) {

@@ -1,11 +1,13 @@
 package scenario_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/testing/cluster"
@@ -32,4 +34,19 @@ func TestLeaderAtRestFindsSilenceInTime(t *testing.T) {
 			assert.False(t, server(c.State(), "c").Answering)
 		})
 	}
+}
+
+func TestLeaderDoesNotRestWhileAHookRuns(t *testing.T) {
+	hook := autopilot.WithJoinHook(func(context.Context, autopilot.Server, []autopilot.Server) error {
+		time.Sleep(2 * time.Second)
+		return nil
+	})
+	virtual(t, cluster.Options{Autopilot: []autopilot.Option{hook}}, func(t *testing.T, c *cluster.Cluster) {
+		pause(c, true)
+		require.NoError(t, c.Leader().Raft.AddNonvoter("x", c.Add(alive("x")).Address, 0, 0).Error())
+		time.Sleep(time.Minute)
+		pause(c, false)
+		c.Wait(200*time.Millisecond, held("x", autopilot.RuleHook))
+		c.Wait(2500*time.Millisecond, is("x", voting))
+	})
 }
