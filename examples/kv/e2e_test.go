@@ -85,6 +85,7 @@ func (f *fleet) settle() {
 }
 
 func TestClusterUnderFaults(t *testing.T) {
+	t.Parallel()
 	began := time.Now()
 	config := write(t, t.TempDir(), "config.yaml", "{server_stabilization_time: 1s, stale_grace: 5s, dead_server_threshold: 10s}")
 	f := &fleet{t: t, args: []string{"--bootstrap-expect", "3", "--config", config}}
