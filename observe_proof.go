@@ -27,7 +27,8 @@ func (o *observer) readProof() {
 	// A server that was late stays so until it is in time, or the choice of a successor would go to and fro.
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		late := !p.committed.IsZero() && cmp.Or(p.stored[srv.ID], s.Time).Sub(p.committed) >= s.Config.checkInterval()
+		due := later(p.committed, srv.WatchedSince) // it may have joined since
+		late := !p.committed.IsZero() && cmp.Or(p.stored[srv.ID], s.Time).Sub(due) >= s.Config.checkInterval()
 		srv.Unproven = p.index > 0 && srv.Answering && (late || srv.Unproven && !p.storedBy(srv))
 	}
 }

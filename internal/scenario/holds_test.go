@@ -167,3 +167,20 @@ func TestANewLeaderPrunesNobodyUntilItKnowsWhichVotersWork(t *testing.T) {
 	require.Len(t, outlook.Steps, 1)
 	assert.Equal(t, 400*time.Millisecond, outlook.Steps[0].Time.Sub(outlook.Start))
 }
+
+func TestAJoinerIsNotLateForAProofFromBeforeItsTime(t *testing.T) {
+	virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
+		c.Add(alive("d"))
+		c.Wait(time.Minute, is("d", voting))
+		time.Sleep(time.Second)
+		c.Add(alive("e"))
+		assert.False(t, server(c.Wait(time.Second, is("e", healthy)), "e").Unproven)
+	})
+}
+
+func TestAForecastTakesAnUnprovenServerToStoreTheNextProof(t *testing.T) {
+	outlook, err := parse(t, `{leader: a, config: {target_voters: 3}, servers: [{id: a}, {id: b},
+		{id: c, suffrage: non-voter, unproven: true}]}`).Forecast(nil)
+	require.NoError(t, err)
+	assert.False(t, server(outlook.End, "c").Unproven)
+}
