@@ -93,5 +93,6 @@ func (f *forecast) prepareCallbacks() {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		srv.AwaitsJoinHook = srv.AwaitsJoinHook && blocked[srv.ID]
+		srv.Unproven = srv.Unproven && (srv.Lagging || srv.Stalled) // only a transfer goes by it, after a proof of its own
 	}
 }

@@ -37,16 +37,11 @@ func (f *forecast) try(d decision) (ready bool, until time.Time) {
 	}
 	t := trial{move: move{action: at.action, server: s.find(at.id), successor: s.find(at.successor)}, since: at.since}
 	ready, until = t.backlogHeard(s), at.since.Add(s.Config.checkInterval())
-	up := func(srv *ServerState) bool { return srv.Responsive && !f.down[srv.ID] }
-	if ready && t.needsProof() && t.action != ActionTransfer { // the successor has been chosen without this proof
-		for i := range s.Servers {
-			s.Servers[i].Unproven = s.Servers[i].Unproven && !up(&s.Servers[i])
-		}
-	}
 	if f.stopping.noticed.IsZero() {
 		return ready, until
 	}
 
+	up := func(srv *ServerState) bool { return srv.Responsive && !f.down[srv.ID] }
 	if t.needsProof() && majorityOf(s, up) {
 		f.stopping.proved = cmp.Or(f.stopping.proved, s.Time)
 	}

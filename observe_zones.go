@@ -26,7 +26,7 @@ func voterTarget(s *State) int {
 	case c.TargetVoters > 0:
 		return c.TargetVoters
 	case c.ZoneTag != "":
-		return max(countZones(s), c.MinQuorum)
+		return max(countZones(s, (*ServerState).member), c.MinQuorum)
 	default:
 		return 0
 	}
@@ -35,20 +35,18 @@ func voterTarget(s *State) int {
 // countZones returns the number of zones that should have a vote. A dead zone counts until it is
 // pruned, so that its vote is lent out. A zone whose servers are still on their way in keeps a vote
 // that exists but earns no new one, which would be lent out only to be handed back.
-func countZones(s *State) int {
+func countZones(s *State, among func(*ServerState) bool) int {
 	established := map[zoneKey]bool{}
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		if !srv.member() || !srv.Eligible || s.departing(srv) && (!srv.Stale || !srv.Answering) {
+		if !srv.member() || !among(srv) || !srv.Eligible || s.departing(srv) && (!srv.Stale || !srv.Answering) {
 			continue
 		}
 		if srv.Stale && srv.Zone == "" && !srv.voter() {
 			continue // it has no vote to keep, and would be a zone only to a new leader, who never saw its record
 		}
 		arriving := !srv.voter() && !srv.Stable && !srv.Draining && (srv.Answering || s.watchedTooBriefly(srv))
-		// A stale server's tags may have gone with its record, or the list may be wrong about it.
-		// Gossip has none for a member that it has not heard of, and lists it as failed.
-		doubtful := srv.Stale && (srv.Zone == "" || s.departing(srv)) || srv.Status == StatusFailed && srv.Zone == "" && len(srv.Tags) == 0
+		doubtful := srv.zoneUnknown() || srv.Stale && s.departing(srv) // the list may be wrong about it
 		established[zoneOf(srv)] = established[zoneOf(srv)] || !arriving && !doubtful
 	}
 	n := 0
@@ -58,6 +56,12 @@ func countZones(s *State) int {
 		}
 	}
 	return max(n, min(len(established), countVotes(s).voters))
+}
+
+// zoneUnknown reports whether s may have a zone that its record does not show. A stale server's tags may have
+// gone with its record. Gossip has none for a member that it has not heard of, and lists it as failed.
+func (s *ServerState) zoneUnknown() bool {
+	return s.Zone == "" && (s.Stale || s.Status == StatusFailed && len(s.Tags) == 0)
 }
 
 // zoneIsOwedVote reports whether another zone has two votes more than srv's, and so holds one of its.
@@ -80,7 +84,7 @@ func zoneIsOwedVote(s *State, srv *ServerState) bool {
 func nameZoneRoles(s *State) {
 	share, voters := 0, map[string]int{}
 	if s.Config.ZoneTag != "" {
-		zones := max(1, countZones(s))
+		zones := max(1, countZones(s, (*ServerState).member))
 		share = (voterTarget(s) + zones - 1) / zones
 		if leader := s.find(s.Leader); leader != nil {
 			voters[leader.Zone]++

@@ -58,7 +58,7 @@ func planMigration(s *State, size int) (m migration) {
 		return m
 	}
 	m.sort(s)
-	shortfall := m.shortfall(s, size)
+	shortfall := m.shortfall(s, votesToReplace(s, size))
 	m.ready = shortfall == ""
 
 	oldVoters, oldLeader := 0, false
@@ -84,6 +84,15 @@ func planMigration(s *State, size int) (m migration) {
 		m.Status, m.Reason = UpgradeDemoting, "an old server gives up its vote"
 	}
 	return m
+}
+
+// votesToReplace leaves out of size a vote that is kept only for a server whose zone is not known. That raises
+// size with the migration's own first promotion, which would call the migration off, be undone, and begin it again.
+func votesToReplace(s *State, size int) int {
+	if s.Config.TargetVoters > 0 {
+		return size
+	}
+	return max(countZones(s, func(srv *ServerState) bool { return !srv.zoneUnknown() }), s.Config.MinQuorum)
 }
 
 // sort finds the target version, and which members are on it. Parsing and comparing are slow and

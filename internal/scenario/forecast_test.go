@@ -118,3 +118,12 @@ func TestForecastNamesWhatIsWrongWithAState(t *testing.T) {
 		assert.ErrorContains(t, err, want)
 	}
 }
+
+// To a new leader, a stale voter is a zone of its own.
+func TestAVoterOfNoKnownZoneDoesNotHaveAnUpgradeGoToAndFro(t *testing.T) {
+	outlook, err := parse(t, `{leader: a1, config: {zone_tag: zone, upgrade_migration: true}, servers: [
+		{id: a1, version: 1.0.0, tags: {zone: a}}, {id: b1, status: stale, for: 0s}, {id: b2, version: 2.0.0, tags: {zone: b}},
+		{id: a2, version: 2.0.0, tags: {zone: a}, suffrage: non-voter}, {id: c2, version: 2.0.0, tags: {zone: c}, suffrage: non-voter}]}`).Forecast(nil)
+	require.NoError(t, err)
+	assert.Equal(t, []raft.ServerID{"a2", "b2", "c2"}, outlook.End.With(autopilot.Voter))
+}
