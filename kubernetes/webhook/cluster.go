@@ -31,8 +31,8 @@ type reply struct {
 	err    error
 }
 
-// askTimeout is above the 3 s that a follower waits for its leader.
-const askTimeout = 4 * time.Second
+// askTimeout is well above the 3 s that a follower waits for its leader.
+const askTimeout = 5 * time.Second
 
 var errNoIP = errors.New("it has no IP")
 
@@ -159,17 +159,6 @@ func (c *cluster) checkSpare(srv autopilot.ServerState) error {
 		return withOverride(errors.New(reason))
 	}
 	return errors.New(reason)
-}
-
-// majorityWithout reports whether a majority of the voters works, and is not about to stop, without one server.
-func (c *cluster) majorityWithout(id raft.ServerID) bool {
-	stopping, working := append(c.stopping(), id), 0
-	for _, srv := range c.state.Servers {
-		if srv.Suffrage == autopilot.Voter && srv.Responsive && !srv.Reserved && !slices.Contains(stopping, srv.ID) {
-			working++
-		}
-	}
-	return 2*working > len(c.state.With(autopilot.Voter))
 }
 
 func isMember(srv autopilot.ServerState) bool {

@@ -112,9 +112,9 @@ func (c *cluster) harmless(srv autopilot.ServerState, own reply) (reason string,
 		return "its server is no member", nil
 	case !srv.Answering && own.silent():
 		return "its server is down", nil
-	// A leader that is cut off hears nobody, so its word alone is not enough.
-	case (!srv.Answering || srv.Stalled) && c.majorityWithout(srv.ID):
-		return "its server is of no use to the cluster, as " + srv.Reason, nil
+	// It can neither store a reservation nor hand over, and the others elect nobody while it runs.
+	case srv.Stalled && srv.ID == c.state.Leader && c.checkSpare(srv) == nil:
+		return "its server leads, and is stalled", nil
 	}
 	return "", nil
 }

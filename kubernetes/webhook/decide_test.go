@@ -78,14 +78,24 @@ func TestPodIsNoMemberOnlyIfEveryMemberIsPlaced(t *testing.T) {
 	assert.Equal(t, "its server is no member", reason)
 }
 
-func TestServerThatTheLeaderMissesMayGoOnlyIfTheRestAreAMajority(t *testing.T) {
+// A new leader has yet to hear from some that are well.
+func TestServerThatAnswersIsNotDownOnTheLeadersWord(t *testing.T) {
 	c, own := healthyCluster(), reply{status: operator.Status{Notice: "there is no leader", ID: "s1", Members: make([]operator.Member, 3)}}
 	c.state.Servers[1].Answering, c.state.Servers[1].Responsive = false, false
 	reason, err := c.harmless(c.state.Servers[1], own)
 	require.NoError(t, err)
-	assert.Contains(t, reason, "of no use")
+	assert.Empty(t, reason)
+}
 
-	c.state.Servers[2].Responsive = false
+func TestStalledLeaderMayGoIfTheRestAreAStableMajority(t *testing.T) {
+	c := healthyCluster()
+	c.state.Leader, c.state.Servers[1].Stalled = "s1", true
+	own := reply{status: operator.Status{State: &c.state}}
+	reason, err := c.harmless(c.state.Servers[1], own)
+	require.NoError(t, err)
+	assert.Equal(t, "its server leads, and is stalled", reason)
+
+	c.state.Servers[2].Stable = false
 	reason, err = c.harmless(c.state.Servers[1], own)
 	require.NoError(t, err)
 	assert.Empty(t, reason)
@@ -131,7 +141,7 @@ func TestReservationIsRenewedWhileItsPodIsAway(t *testing.T) {
 		fmt.Fprint(w, "{}")
 	}))
 	defer server.Close()
-	h, c, who := withBrokenAPI(t), healthyCluster(), holder{"kv-2", "before"}
+	h, c, who := withBrokenAPI(t, "{}"), healthyCluster(), holder{"kv-2", "before"}
 	c.Pods, c.client = c.Pods[:2], operator.Client{URL: server.URL}
 	for _, left := range []time.Duration{6 * time.Minute, 4 * time.Minute} {
 		r := autopilot.Reservation{ID: "s2", Until: c.state.Time.Add(left), Holder: who.String()}

@@ -17,9 +17,16 @@ import (
 	"github.com/autopilot/autopilot/operator"
 )
 
-// withBrokenAPI returns a Handler that can read nothing, and so refuses whatever it guards.
-func withBrokenAPI(t *testing.T) *Handler {
-	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusForbidden) }))
+// withBrokenAPI returns a Handler that can read nothing but its namespace, which has this metadata.
+func withBrokenAPI(t *testing.T, metadata string) *Handler {
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path != "/api/v1/namespaces/ours" {
+			w.WriteHeader(http.StatusForbidden)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "Namespace", "metadata": %s}`, metadata)
+	}))
 	t.Cleanup(api.Close)
 	h, err := NewHandler(Options{
 		API: &rest.Config{Host: api.URL}, Namespace: "ours", StatefulSet: "kv",
@@ -30,7 +37,7 @@ func withBrokenAPI(t *testing.T) *Handler {
 }
 
 func TestBadRequests(t *testing.T) {
-	h := withBrokenAPI(t)
+	h := withBrokenAPI(t, "{}")
 	for _, c := range []struct {
 		method, body string
 		status       int
@@ -51,7 +58,7 @@ func TestBadRequests(t *testing.T) {
 
 // A user's configuration may send the webhook more than the shipped one does.
 func TestOnlyOurPodsAreGuarded(t *testing.T) {
-	h := withBrokenAPI(t)
+	h := withBrokenAPI(t, "{}")
 	deletion := func(namespace, resource, name string) string {
 		return fmt.Sprintf(`"operation": "DELETE", "namespace": %q, "resource": {"resource": %q}, "oldObject": {"metadata": {"name": %q}}`, namespace, resource, name)
 	}
@@ -80,6 +87,13 @@ func TestOnlyOurPodsAreGuarded(t *testing.T) {
 			assert.Contains(t, review.Response.Result.Message, refusal)
 		}
 	}
+}
+
+func TestNamespaceThatHasLostItsRoleCanBeDeleted(t *testing.T) {
+	request := &admissionv1.AdmissionRequest{Operation: admissionv1.Delete, Namespace: "ours"}
+	request.Resource.Resource, request.OldObject.Raw = "pods", []byte(`{"metadata": {"name": "kv-1"}}`)
+	require.Error(t, withBrokenAPI(t, "{}").review(t.Context(), request))
+	require.NoError(t, withBrokenAPI(t, `{"deletionTimestamp": "2026-01-01T00:00:00Z"}`).review(t.Context(), request))
 }
 
 func TestOptionsAreRequired(t *testing.T) {

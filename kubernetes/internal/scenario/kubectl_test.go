@@ -96,17 +96,13 @@ func (w *world) requireKept(pod, reason string) {
 	}
 }
 
-// awaitEvent waits until the StatefulSet's controller tells its users of a refusal.
-func (w *world) awaitEvent(message string) {
+// awaitRefusal waits until the StatefulSet's controller is refused. Its events would not do, as it
+// drops them after the first 25.
+func (w *world) awaitRefusal(pod, reason string) {
 	w.t.Helper()
-	w.await("an event says "+message, func(c *assert.CollectT) {
-		events, err := plane.core.Events(w.namespace).List(w.t.Context(), metav1.ListOptions{FieldSelector: "reason=FailedDelete"})
-		require.NoError(c, err)
-		var said []string
-		for _, event := range events.Items {
-			said = append(said, event.Message)
-		}
-		assert.Regexp(c, message, strings.Join(said, "\n"))
+	w.await("the controller may not delete "+pod, func(c *assert.CollectT) {
+		w.nudge()
+		assert.Regexp(c, "refused: dry_run=false pod="+pod+" user=.*statefulset-controller reason=.*"+reason, w.logs("webhook-"))
 	})
 }
 

@@ -36,7 +36,7 @@ func TestScalingFromFiveToThreeAndBack(t *testing.T) {
 	assert.ElementsMatch(t, []raft.ServerID{fourth, fifth}, state.Config.Retired)
 	w.requireNoHarm()
 	_, _, stops := w.witness.seen()
-	assert.ElementsMatch(t, []stop{{id: fifth}, {id: fourth}}, stops, "each had been removed before its pod was stopped")
+	assert.ElementsMatch(t, []stop{{id: fifth, seen: true}, {id: fourth, seen: true}}, stops, "each had been removed before its pod was stopped")
 
 	// Their volumes have stayed, so they return under the IDs that are retired.
 	w.scale(5)
@@ -50,7 +50,7 @@ func TestScalingFromFiveToTwoStopsAtMinQuorum(t *testing.T) {
 	w := deployFive(t)
 	w.scale(2)
 	advice := "MinQuorum is 3, and scaling down would leave 2 to vote; scale kv up again, or lower it with `autopilot config set min_quorum=2`"
-	w.awaitEvent("kv-2 must stay: " + advice)
+	w.awaitRefusal("kv-2", advice)
 	w.settle(3)
 	w.requireKept("kv-2", advice)
 	assert.Len(t, w.state().Config.Retired, 2)
@@ -76,7 +76,7 @@ func TestScalingDownGoesOneAtATimeAndCanBeCalledOff(t *testing.T) {
 	w.steer("it is paused", func(ctx context.Context, c operator.Client) error { return c.Pause(ctx) })
 	fifth, byHand := w.pod("kv-4").id, w.pod("kv-0").id
 	w.scale(3)
-	w.awaitEvent("kv-4 must stay: .* is retired, and has yet to be removed.*paused")
+	w.awaitRefusal("kv-4", "is retired, and has yet to be removed.*paused")
 	w.requireKept("kv-3", "one at a time, and that of kv-4 is first")
 	assert.Equal(t, []raft.ServerID{fifth}, w.state().Config.Retired)
 
@@ -94,7 +94,7 @@ func TestScalingDownWaitsWhileItWouldCostTheQuorum(t *testing.T) {
 	w.crash("kv-0")
 	w.crash("kv-1")
 	w.scale(3)
-	w.awaitEvent("kv-4 must stay: .* is retired, and has yet to be removed")
+	w.awaitRefusal("kv-4", "is retired, and has yet to be removed.*live-quorum")
 	w.requireNoHarm()
 	w.setDown("kv-0", false)
 	w.setDown("kv-1", false)

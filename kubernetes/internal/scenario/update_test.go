@@ -4,10 +4,12 @@ package scenario
 
 import (
 	"context"
+	"fmt"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/operator"
@@ -32,7 +34,7 @@ func TestRollingUpdate(t *testing.T) {
 	_, _, stops := w.witness.seen()
 	require.Len(t, stops, 3)
 	for _, s := range stops {
-		assert.False(t, s.led, "%s was stopped while it led", s.id)
+		assert.Equal(t, stop{id: s.id, seen: true, member: true}, s)
 	}
 }
 
@@ -48,7 +50,12 @@ func TestRollingUpdateWhoseNewPodsNeverComeUp(t *testing.T) {
 			w.inKV("patch", "statefulset/kv", "--patch", `{"spec": {"template": {"spec": {"containers": [`+update+`]}}}}`)
 			w.awaitSuccessor(last)
 			if name == "they pass for Ready" {
-				w.awaitEvent(`kv-1 must stay: .*"` + string(last.id) + `" is reserved`)
+				w.awaitRefusal("kv-1", string(last.id)+`\\" is reserved`)
+				w.await("the user can read why", func(c *assert.CollectT) {
+					events, err := plane.core.Events(w.namespace).List(t.Context(), metav1.ListOptions{FieldSelector: "reason=FailedDelete"})
+					require.NoError(c, err)
+					assert.Contains(c, fmt.Sprint(events.Items), " must stay: ")
+				})
 			}
 			w.requireKept("kv-0", `"`+string(last.id)+`" is reserved`)
 			w.requireNoHarm()
@@ -78,7 +85,7 @@ func TestLeaderHandsOverWhileTheAutopilotIsPaused(t *testing.T) {
 	w.settle(3)
 	w.requireNoHarm()
 	_, _, stops := w.witness.seen()
-	assert.Equal(t, []stop{{id: leader.id, member: true}}, stops)
+	assert.Equal(t, []stop{{id: leader.id, seen: true, member: true}}, stops)
 }
 
 func TestPodReturnsWithANewIPAndWithANewVolume(t *testing.T) {

@@ -36,6 +36,7 @@ type witness struct {
 // A stop is a server as the leader saw it when the kubelet was about to signal it.
 type stop struct {
 	id          raft.ServerID
+	seen        bool // a leader answered
 	led, member bool
 }
 
@@ -142,10 +143,17 @@ func (w *witness) stopping(ctx context.Context, id raft.ServerID) {
 		return
 	}
 	state := w.count(ctx)
+	for began := time.Now(); state.Leader == "" && len(w.running()) > 0 && time.Since(began) < 20*time.Second && pause(ctx); {
+		state = w.count(ctx)
+	}
 	srv, _ := state.Server(id)
+	// Nothing can keep a server from winning an election after it has been let go.
+	electedSince := slices.ContainsFunc(state.Config.Reserved, func(r autopilot.Reservation) bool {
+		return r.ID == id && state.Elected.After(r.Until.Add(-10*time.Minute))
+	})
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.stops = append(w.stops, stop{id, state.Leader == id, srv.Suffrage == autopilot.Voter || srv.Suffrage == autopilot.NonVoter})
+	w.stops = append(w.stops, stop{id, state.Leader != "", state.Leader == id && !electedSince, srv.Suffrage == autopilot.Voter || srv.Suffrage == autopilot.NonVoter})
 }
 
 func (w *witness) seen() (acknowledged []string, minority string, stops []stop) {
