@@ -172,7 +172,9 @@ func (s *server) bootstrap(ctx context.Context) {
 			}
 		}
 		if len(empty) == len(listed) {
-			s.log.Info("bootstrapping", "error", s.raft.BootstrapCluster(raft.Configuration{Servers: empty[:firstVoters]}).Error())
+			if err := s.raft.BootstrapCluster(raft.Configuration{Servers: empty[:firstVoters]}).Error(); err != nil {
+				s.log.Warn("cannot bootstrap", "error", err)
+			}
 		}
 	}
 }
