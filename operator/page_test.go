@@ -28,8 +28,9 @@ func TestPageShowsStallsAndBacklogs(t *testing.T) {
 	b.resize(1000)
 	l.StickFSM("b")
 	l.FillDisk("c")
-	for range 3 {
+	for range 3 { // each in a batch of its own, as the one that an FSM is stuck on does not show
 		require.NoError(t, l.Apply(nil))
+		require.Eventually(t, func() bool { return l.Node("b").Raft.AppliedIndex() >= l.Node("a").Raft.CommitIndex() }, time.Minute, time.Millisecond)
 	}
 	b.shows("backlogged for", "its FSM has had a backlog", "it is stalled: it answers", "unresponsive for")
 	l.HangDisk("a")

@@ -27,8 +27,9 @@ func TestCommandsTellOfStallsAndBacklogs(t *testing.T) {
 
 	c.StickFSM("b")
 	c.HangDisk("c")
-	for range 3 {
+	for range 3 { // each in a batch of its own, as the one that an FSM is stuck on does not show
 		require.NoError(t, c.Apply(nil))
+		require.Eventually(t, func() bool { return c.Node("b").Raft.AppliedIndex() >= c.Node("a").Raft.CommitIndex() }, time.Minute, time.Millisecond)
 	}
 	c.Wait(time.Minute, func(s autopilot.State) bool { return !s.Servers[1].Healthy && s.Servers[2].Stalled })
 	assert.Contains(t, printed("status"), "a, b (backlogged), c (stalled), d, e")

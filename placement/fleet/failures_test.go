@@ -42,7 +42,7 @@ func (r *rig) failCreations(fail func(write) bool) {
 
 func TestCreationsThatKeepFailingGoToAnotherHost(t *testing.T) {
 	var log logbook
-	virtual(t, fleet.Options{MaxMovesPerHost: 2, Logger: log.logger()}, "a1 b1 c1", func(t *testing.T, r *rig) {
+	virtual(t, fleet.Options{MaxMovesPerHost: 1, Logger: log.logger()}, "a1 b1 c1", func(t *testing.T, r *rig) {
 		r.add(6, threeZones)
 		r.settle()
 		r.keepQuorums()
