@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
         with:
@@ -22,5 +22,6 @@ jobs:
           cache-dependency-path: |
             go.sum
             peers/go.sum
-      - uses: mamba-org/setup-micromamba@v2 # for vault and consul
+            kubernetes/go.sum
+      - uses: mamba-org/setup-micromamba@v2 # for vault, consul and Kubernetes
       - run: .ci/run
