@@ -124,7 +124,7 @@ func TestLooksAtARealVault(t *testing.T) {
 	expect(t, 0, `remove v3 +cleanup-off.*what our rules would do`, "forecast", "--stop", "v3")
 
 	require.NoError(t, servers[2].Process.Kill())
-	await(t, `^✕ unhealthy.*v3 .*has not replied`, "status")
+	await(t, `^! Risks\s+no-tolerance.*\n✕ unhealthy.*v3 .*has not replied`, "status")
 	expect(t, 2, `^not safe.*"v3" is unhealthy`, "check", "--stop", "v2")
 	expect(t, 0, `^v3 \(voter\).*has not replied.*remove v3 +cleanup-off.*Read from Vault`, "why", "v3")
 	expect(t, 0, `\+23h59m[\d.]+s +remove v3`, "forecast", "--set", "cleanup_dead_servers=true", "--set", "min_quorum=2")
@@ -154,7 +154,7 @@ func TestLooksAtARealConsul(t *testing.T) {
 	require.NoError(t, last.Process.Kill())
 	await(t, `listed as failed.*cleanup-off.*Read from Consul`, "why", "c2")
 	await(t, `^not safe.*is unhealthy`, "check", "--stop", "c1")
-	await(t, `^✕ unhealthy`, "status")
+	await(t, `^! Risks\s+no-tolerance.*\n✕ unhealthy`, "status")
 	await(t, `Steps\n[^\n]*remove`, "forecast", "--set", "CleanupDeadServers=true", "--set", "MinQuorum=2")
 	expect(t, 0, `remove v3 +cleanup-off`, "plan", samples+"vault-cli.txt", "--config", v.write("config", v.run(url, "operator autopilot get-config")))
 }
