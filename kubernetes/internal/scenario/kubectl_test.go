@@ -146,9 +146,3 @@ func (w *world) nudge() {
 	patch := fmt.Appendf(nil, `{"metadata": {"annotations": {"nudged": "%d"}}}`, time.Now().Unix()/2)
 	plane.core.RESTClient().Patch(types.MergePatchType).AbsPath("/apis/apps/v1/namespaces", w.namespace, "statefulsets/kv").Body(patch).Do(w.t.Context())
 }
-
-// awaitObserved waits until the controller knows of the last change to the StatefulSet.
-func (w *world) awaitObserved() {
-	generation := w.inKV("get", "statefulset/kv", "-o=jsonpath={.metadata.generation}")
-	w.inKV("wait", "statefulset/kv", "--for=jsonpath={.status.observedGeneration}="+generation, "--timeout="+patience.String())
-}

@@ -60,13 +60,8 @@ func TestRollingUpdateWhoseNewPodsNeverComeUp(t *testing.T) {
 			w.requireKept("kv-0", `"`+string(last.id)+`" is reserved`)
 			w.requireNoHarm()
 
-			// The controller does not replace a pod that has never been Ready, so the user must.
 			broken := w.pod("kv-2")
 			w.inKV("rollout", "undo", "statefulset/kv")
-			if name == "they are never Ready" {
-				w.awaitObserved()
-				w.remove("kv-2", w.delete)
-			}
 			w.awaitSuccessor(broken)
 			w.settle(3)
 			w.requireNoHarm()
