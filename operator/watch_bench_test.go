@@ -33,7 +33,7 @@ func BenchmarkChangeReaches1000Watchers(b *testing.B) {
 		id := fmt.Sprint("server-", i)
 		c.List.Set(autopilot.Server{ID: raft.ServerID(id), Address: raft.ServerAddress(id), Status: autopilot.StatusFailed, Tags: map[string]string{"zone": "a"}})
 	}
-	c.Wait(time.Minute, func(s autopilot.State) bool { return len(s.Servers) == servers })
+	c.Wait(time.Minute, func(s autopilot.State) bool { return len(s.Servers) == servers && s.Servers[0].Stable }) // or that would wake them
 	h, err := operator.NewHandler(c.Leader().Autopilot, operator.Options{Store: c.List})
 	require.NoError(b, err)
 	var arrived atomic.Int32
@@ -43,6 +43,8 @@ func BenchmarkChangeReaches1000Watchers(b *testing.B) {
 	defer client.CloseIdleConnections()
 
 	var used time.Duration
+	b.ResetTimer()
+	defer b.StopTimer()
 	for n := range b.N {
 		b.StopTimer()
 		arrived.Store(0)

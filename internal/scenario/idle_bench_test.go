@@ -13,6 +13,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
@@ -52,10 +53,16 @@ func median(costs []idleCost) idleCost {
 func idleGroups(b *testing.B, groups, voters int, managed bool) idleCost {
 	ctx, stop := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	defer running.Wait()
-	defer stop()
+	var rafts []*raft.Raft
+	defer func() {
+		stop()
+		running.Wait() // first, as a raft that shuts down may never answer what they have asked
+		for _, r := range rafts {
+			require.NoError(b, r.Shutdown().Error())
+		}
+	}()
 	for range groups {
-		startGroup(ctx, b, &running, voters, managed)
+		rafts = append(rafts, startGroup(ctx, b, &running, voters, managed)...)
 	}
 	const settle, watch = 15 * time.Second, 10 * time.Second // the voters are stable by then
 	time.Sleep(settle)
@@ -65,7 +72,7 @@ func idleGroups(b *testing.B, groups, voters int, managed bool) idleCost {
 	return idleCost{float64(cpu.Used()-before) / float64(time.Since(began)), memory, runtime.NumGoroutine()}
 }
 
-func startGroup(ctx context.Context, b *testing.B, running *sync.WaitGroup, voters int, managed bool) {
+func startGroup(ctx context.Context, b *testing.B, running *sync.WaitGroup, voters int, managed bool) (rafts []*raft.Raft) {
 	var (
 		first      raft.Configuration
 		servers    []autopilot.Server
@@ -98,14 +105,14 @@ func startGroup(ctx context.Context, b *testing.B, running *sync.WaitGroup, vote
 		r, err := raft.NewRaft(conf, new(raft.MockFSM), logs, store, raft.NewInmemSnapshotStore(), transport)
 		require.NoError(b, err)
 		require.NoError(b, r.BootstrapCluster(first).Error())
-		running.Add(1)
-		context.AfterFunc(ctx, func() { defer running.Done(); _ = r.Shutdown().Error() })
+		rafts = append(rafts, r)
 		if managed {
 			list, err := roster.New(nil, servers...)
 			require.NoError(b, err)
 			pilot, err := autopilot.New(r, list, mon)
 			require.NoError(b, err)
-			running.Go(func() { _ = pilot.Run(ctx) }) // it may see raft shut down first
+			running.Go(func() { assert.NoError(b, pilot.Run(ctx)) })
 		}
 	}
+	return rafts
 }
