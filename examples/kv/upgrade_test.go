@@ -62,7 +62,12 @@ func TestRollingUpgrade(t *testing.T) {
 			delete(u.stored.Config, "stall_threshold")
 		}
 		if i < 2 {
-			u.checkLedBy(i + 1) // which is still old
+			u.checkLedBy(i + 1)                   // which is still old
+			waitFor(t, func(c *assert.CollectT) { // its term must last until a newer server has looked
+				u.lead(c, i+1)
+				_, events := u.node(0).do("GET", "/v1/autopilot/history", "")
+				require.Contains(c, events, u.node(i+1).id+" leads, and keeps no history")
+			})
 		}
 	}
 
