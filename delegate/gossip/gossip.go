@@ -206,6 +206,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	if g.monitor != nil {
 		g.door.next, conf.Merge = conf.Merge, &g.door
 	}
+	guardRestart(conf)
 	return conf, nil
 }
 

@@ -108,7 +108,7 @@ func TestLeavingIsNotFailing(t *testing.T) {
 
 // reserve returns an address that refuses to talk until it is given up.
 func reserve(t *testing.T) (address string, giveUp func()) {
-	l, err := net.Listen("tcp", "127.0.0.1:0")
+	l, err := net.Listen("tcp", free.Next())
 	require.NoError(t, err)
 	go func() {
 		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
