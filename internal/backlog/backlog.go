@@ -85,7 +85,7 @@ func (g *Gauge) Idle() bool {
 }
 
 func (g *Gauge) watch(ctx context.Context) {
-	q := g.look()
+	q, v := g.look(), verdict{}
 	for q.batches > 0 {
 		seen := g.countArrivals(ctx, q)
 		if ctx.Err() != nil {
@@ -93,8 +93,9 @@ func (g *Gauge) watch(ctx context.Context) {
 		}
 		earlier := q
 		q = g.look()
+		v = v.after(q.levelSince(earlier, seen), q.batches > earlier.batches)
 		g.mu.Lock()
-		g.level = q.levelSince(earlier, seen, g.level)
+		g.level = v.level
 		g.mu.Unlock()
 	}
 	g.mu.Lock()
@@ -118,16 +119,36 @@ func (g *Gauge) look() queue {
 
 // levelSince finds a backlog if a batch of an earlier queue still waits: more wait than have arrived since.
 // No more batches arrive than entries, but under load that misses a wait of seconds. So a long queue
-// goes by the arrivals that were seen, which a short one cannot afford to be wrong about. A backlog
-// does not end while the queue grows, or each batch of many entries would hide it.
-func (q queue) levelSince(earlier queue, seen uint64, was Level) Level {
+// goes by the arrivals that were seen, which a short one cannot afford to be wrong about.
+func (q queue) levelSince(earlier queue, seen uint64) Level {
 	switch entries := q.queued - earlier.queued; {
 	case q.batches >= earlier.batches+entries:
 		return Stuck
-	case q.batches > entries, q.batches > seen, was != None && q.batches > earlier.batches:
+	case q.batches > entries, q.batches > seen:
 		return Moving
 	default:
 		return None
+	}
+}
+
+// A verdict is what the looks at a queue add up to, since it was last empty.
+type verdict struct {
+	level   Level
+	doubted bool // a look has found no backlog, and none has found one since
+}
+
+// after ends a backlog at the second look that finds none, as a slow FSM also finishes an entry now and
+// then. A look at a queue that has grown does not count, or each batch of many entries would hide it.
+func (v verdict) after(found Level, grown bool) verdict {
+	switch {
+	case found != None, v.level == None:
+		return verdict{level: found}
+	case grown:
+		return verdict{level: Moving, doubted: v.doubted}
+	case !v.doubted:
+		return verdict{level: Moving, doubted: true}
+	default:
+		return verdict{}
 	}
 }
 

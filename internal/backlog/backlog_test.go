@@ -1,6 +1,8 @@
 package backlog_test
 
 import (
+	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -82,4 +84,43 @@ func TestIdleFSMIsLookedAtOnce(t *testing.T) {
 		synctest.Wait()
 		assert.Equal(t, 1, r.looks)
 	})
+}
+
+// A posed raft shows the queue that a test gives it.
+type posed struct{ index, batches atomic.Uint64 }
+
+func (p *posed) AppliedIndex() uint64 { return p.index.Load() }
+func (p *posed) CommitIndex() uint64  { return p.index.Load() }
+func (p *posed) Stats() map[string]string {
+	return map[string]string{"fsm_pending": fmt.Sprint(p.batches.Load())}
+}
+
+func TestBacklogEndsWithAnEmptyQueueOrAtTheSecondLook(t *testing.T) {
+	type look struct {
+		arrived, batches uint64
+		want             backlog.Level
+	}
+	for name, looks := range map[string][]look{
+		"it finishes one entry and falls further behind": {{0, 1, backlog.Stuck}, {1, 1, backlog.Moving}, {1, 2, backlog.Stuck}, {1, 2, backlog.Moving}},
+		"it keeps up, and is never idle":                 {{0, 1, backlog.Stuck}, {9, 1, backlog.Moving}, {9, 1, backlog.None}, {9, 2, backlog.None}},
+		"it keeps up, with a queue that varies":          {{0, 1, backlog.Stuck}, {9, 1, backlog.Moving}, {9, 2, backlog.Moving}, {9, 1, backlog.None}},
+		"it catches up":                                  {{0, 1, backlog.Stuck}, {1, 0, backlog.None}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := new(posed)
+				r.index.Store(2)
+				r.batches.Store(1)
+				g := backlog.NewGauge(r)
+				g.Level(t.Context())
+				time.Sleep(ms)
+				for i, l := range looks {
+					r.index.Add(l.arrived)
+					r.batches.Store(l.batches)
+					time.Sleep(backlog.Limit)
+					assert.Equal(t, l.want, g.Level(t.Context()), "look %d", i+1)
+				}
+			})
+		})
+	}
 }
