@@ -32,8 +32,10 @@ const (
 	oursAt
 )
 
+const quickInterval = 100 * time.Millisecond
+
 var (
-	peerOptions = [...][]peer.Option{at100ms: {peer.WithUpdateInterval(100 * time.Millisecond), peer.WithReconcileInterval(100 * time.Millisecond)}}
+	peerOptions = [...][]peer.Option{at100ms: {peer.WithUpdateInterval(quickInterval), peer.WithReconcileInterval(quickInterval)}}
 	contenders  = [...]contender{startPeer(peerOptions[atDefaults]...), startPeer(peerOptions[at100ms]...), startOurs}
 )
 

@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"runtime"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,44 +20,70 @@ import (
 	"github.com/autopilot/autopilot/internal/cpu"
 )
 
-// Each contender runs whole, in real time and in a process of its own, with so many clusters of one size
-// that they have cpuServers in all. The processes run at the same time, so that noise hits all alike.
+// Each contender runs whole, in real time and in a process of its own. Those for one size of cluster run at
+// the same time, so that noise hits all alike.
 const (
-	cpuServers = 5000
 	// Both are multiples of the peer's longest interval, and ours are stable after the first.
 	warmUp, window = 10 * time.Second, 20 * time.Second
 	// replyInterval is how often an idle follower answers raft at its defaults, at the least.
 	replyInterval = 50 * time.Millisecond
+	// fetchInterval is how often the peer asks for statistics at its defaults.
+	fetchInterval = 2 * time.Second
 )
+
+// clustersInProcess is enough for the library to outweigh the Go runtime, which takes some milliseconds
+// each second to wake the replier, and few enough to leave the machine room.
+func clustersInProcess(contender, servers int) int {
+	clusters := min(2000, 50000/servers)
+	if contender == at100ms {
+		return max(1, clusters/20) // each does twenty times the work
+	}
+	return clusters
+}
 
 // A cost is CPU time for each second and cluster.
 type cost struct{ library, replies time.Duration }
 
-func cpuRows() (rows []row, err error) {
-	sizes := []int{5, 50, 500, 5000}
-	costs, errs := make([][len(contenders)]cost, len(sizes)), make([]error, len(sizes)*len(contenders))
-	var all sync.WaitGroup
-	for i, servers := range sizes {
-		for c := range contenders {
-			all.Go(func() { costs[i][c], errs[i*len(contenders)+c] = costInProcess(c, servers) })
-		}
+func cpuRows() ([]row, error) {
+	fetch, err := costOfFetch()
+	if err != nil {
+		return nil, fmt.Errorf("measuring an RPC: %w", err)
 	}
-	all.Wait()
-	var replies []string
-	for i, servers := range sizes {
-		c := costs[i]
+	var library, health []row
+	for _, servers := range []int{5, 50, 500, 5000} {
+		c, err := costsSideBySide(servers)
+		if err != nil {
+			return nil, err
+		}
 		target := c[atDefaults].library
 		if servers >= 500 {
 			target /= 2
 		}
-		rows = append(rows, row{
+		library = append(library, row{
 			fmt.Sprintf("CPU per idle second at %d servers", servers),
 			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), short(target), c[oursAt].library <= target,
 		})
-		replies = append(replies, short(c[oursAt].replies))
+		fetches := func(interval time.Duration) string {
+			return short(fetch * time.Duration(servers-1) * time.Second / interval)
+		}
+		health = append(health, row{
+			fmt.Sprintf("not in that: taking in health at %d servers", servers),
+			fetches(fetchInterval), fetches(quickInterval), short(c[oursAt].replies), "", true,
+		})
 	}
-	const rpcs = "an RPC for each fetch"
-	return append(rows, row{"not in that: taking in health, at each size", rpcs, rpcs, strings.Join(replies, ", "), "", true}), errors.Join(errs...)
+	return append(library, health...), nil
+}
+
+func costsSideBySide(servers int) (costs [len(contenders)]cost, err error) {
+	var (
+		all  sync.WaitGroup
+		errs [len(contenders)]error
+	)
+	for c := range contenders {
+		all.Go(func() { costs[c], errs[c] = costInProcess(c, servers) })
+	}
+	all.Wait()
+	return costs, errors.Join(errs[:]...)
 }
 
 func costInProcess(contender, servers int) (c cost, err error) {
@@ -78,7 +103,7 @@ func costInProcess(contender, servers int) (c cost, err error) {
 
 // printCost is all that such a process does.
 func printCost(contender, servers int) error {
-	ctx, clusters, replies := context.Background(), cpuServers/servers, new(replier)
+	ctx, clusters, replies := context.Background(), clustersInProcess(contender, servers), new(replier)
 	healthy := make([]func() bool, clusters)
 	go replies.run()
 	for i := range healthy {

@@ -29,6 +29,17 @@ type row struct {
 	met                   bool
 }
 
+func (r row) verdict() string {
+	switch {
+	case r.target == "":
+		return ""
+	case r.met:
+		return "met"
+	default:
+		return "MISSED"
+	}
+}
+
 func main() {
 	log.SetFlags(0)
 	if len(os.Args) == 4 && os.Args[1] == "cpu" {
@@ -54,7 +65,7 @@ func main() {
 	fmt.Fprintln(table, "\tpeer at its defaults\tpeer at 100 ms\tours\ttarget\t")
 	missed := false
 	for _, r := range rows {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", r.what, r.peer, r.quickPeer, r.ours, r.target, map[bool]string{true: "met", false: "MISSED"}[r.met])
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\n", r.what, r.peer, r.quickPeer, r.ours, r.target, r.verdict())
 		missed = missed || !r.met
 	}
 	if err := table.Flush(); err != nil || missed {
