@@ -62,7 +62,7 @@ func (d *delegateReader) poll(ctx context.Context) {
 		case <-ctx.Done():
 		}
 
-		timer.Reset(d.interval)
+		timer.Reset(d.untilNextPoll(time.Now()))
 		select {
 		case <-timer.C:
 		case <-changed:
@@ -70,6 +70,12 @@ func (d *delegateReader) poll(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	}
+}
+
+// untilNextPoll is the interval, cut a little so that it ends on a round time. Waking a process costs
+// more than a poll does, so the autopilots in one wake together.
+func (d *delegateReader) untilNextPoll(now time.Time) time.Duration {
+	return now.Add(d.interval).Truncate(min(d.interval, time.Second) / 8).Sub(now)
 }
 
 // read asks for the list and then for the Config, so that a slow list does not hide a pause.
