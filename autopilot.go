@@ -53,8 +53,8 @@ func WithLogger(log hclog.Logger) Option { return func(a *Autopilot) { a.log = l
 // WithPromoter replaces DefaultPromoter.
 func WithPromoter(p Promoter) Option { return func(a *Autopilot) { a.promoter = p } }
 
-// WithPollInterval sets how often, at the least, the leader asks the Delegate. The default is one second. The
-// Delegate is also asked just before each step, and whenever it signals a change as a Notifier.
+// WithPollInterval sets the longest wait between two readings of the Delegate. The default is one second.
+// The Delegate is also asked just before each step, and whenever it signals a change as a Notifier.
 func WithPollInterval(d time.Duration) Option { return func(a *Autopilot) { a.pollInterval = d } }
 
 // WithJoinsOnRequest keeps a listed server out of raft's configuration until Add is called for it.

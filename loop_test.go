@@ -106,17 +106,16 @@ func BenchmarkForesee(b *testing.B) {
 	}
 }
 
-func TestPollsThatBeganApartFallTogether(t *testing.T) {
-	for _, interval := range []time.Duration{time.Nanosecond, 50 * time.Millisecond, time.Second, time.Hour} {
+func TestFrequentPollsThatBeganApartFallTogether(t *testing.T) {
+	for interval, want := range map[time.Duration]int{time.Nanosecond: 1, 50 * time.Millisecond: 8, time.Second: 8, 2 * time.Second: 1000} {
 		reader, wakes := delegateReader{interval: interval}, map[time.Time]bool{}
-		spread := min(interval, time.Second)
 		for n := range time.Duration(1000) {
-			now := time.Unix(1e9, 0).Add(n * spread / 1000)
+			now := time.Unix(1e9, 0).Add(n * interval / 1000)
 			wait := reader.untilNextPoll(now)
 			require.LessOrEqual(t, wait, interval)
-			require.GreaterOrEqual(t, wait, interval-spread/8)
+			require.GreaterOrEqual(t, wait, interval-interval/8)
 			wakes[now.Add(wait)] = true
 		}
-		assert.LessOrEqual(t, len(wakes), 9, "polls every %s", interval)
+		assert.Len(t, wakes, want, "polls every %s", interval)
 	}
 }

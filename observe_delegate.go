@@ -72,10 +72,13 @@ func (d *delegateReader) poll(ctx context.Context) {
 	}
 }
 
-// untilNextPoll is the interval, cut a little so that it ends on a round time. Waking a process costs
-// more than a poll does, so the autopilots in one wake together.
+// untilNextPoll cuts the interval by up to an eighth, so that it ends on a round time and the autopilots
+// of one process wake together. Rarer polls would gain little, and reach a shared store in bursts.
 func (d *delegateReader) untilNextPoll(now time.Time) time.Duration {
-	return now.Add(d.interval).Truncate(min(d.interval, time.Second) / 8).Sub(now)
+	if d.interval > time.Second {
+		return d.interval
+	}
+	return now.Add(d.interval).Truncate(d.interval / 8).Sub(now)
 }
 
 // read asks for the list and then for the Config, so that a slow list does not hide a pause.
