@@ -89,6 +89,7 @@ func (l *leadership) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for news := true; ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term); news = l.await(ctx, timer) {
+		news = l.takeWhatWaits() || news
 		began := time.Now()
 		wake := l.endOfRest(began)
 		if news || !l.restsOn(began, wake) {
@@ -118,6 +119,23 @@ func (l *leadership) await(ctx context.Context, timer *time.Timer) bool {
 	case <-ctx.Done():
 	}
 	return true
+}
+
+// takeWhatWaits lets one pass serve for a result and a reading that came during the last, and reports
+// whether there is news. It takes no more, so that nothing can keep the pass waiting.
+func (l *leadership) takeWhatWaits() (news bool) {
+	select {
+	case result := <-l.runner.Results():
+		result()
+		news = true
+	default:
+	}
+	select {
+	case r := <-l.reader.readings:
+		return l.observer.accept(r) || news
+	default:
+		return news
+	}
 }
 
 // whyEnded returns the answer to the requests that the end of the loop has overtaken.

@@ -68,6 +68,7 @@ type observer struct {
 	observation
 	merged    *listing                      // the list that is in the State
 	members   []raft.Server                 // likewise, in raft's order
+	sorted    []raft.Server                 // the same by ID
 	lingering map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
 }
 

@@ -16,8 +16,11 @@ func (o *observer) merge(members []raft.Server) {
 	if o.list != nil {
 		records = o.list.records
 	}
-	sorted := sortedByID(members)
-	o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
+	if !sameMembers(members, o.members) {
+		o.sorted = sortedByID(members)
+		o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(o.sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
+	}
+	sorted := o.sorted
 	old, oldWork := o.state.Servers, o.work
 	servers := make([]ServerState, 0, max(len(records), len(sorted)))
 	o.work = make([]*serverWork, 0, cap(servers))

@@ -127,9 +127,13 @@ func logChanges(log hclog.Logger, old, s *State) {
 		log.Info("upgrade", "status", u.Status, "version", u.TargetVersion, "reason", u.Reason)
 	}
 	logRisks(log, old.Risks, s.Risks)
+	at := -1
 	for i := range s.Servers {
+		var was *ServerState
 		srv := &s.Servers[i]
-		was := old.find(srv.ID)
+		if at = old.indexAfter(at, srv.ID); at >= 0 {
+			was = &old.Servers[at]
+		}
 		if srv.Warning != "" && (was == nil || was.Warning != srv.Warning) {
 			log.Warn("server has a bad record", "id", srv.ID, "warning", srv.Warning)
 		}

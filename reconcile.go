@@ -202,6 +202,9 @@ func (p *planner) firstHold(m move) (Hold, bool) {
 // blocked returns the entry of State.Blocked that holds m, be it for every server or for this one.
 func (p *planner) blocked(m move) (Hold, bool) {
 	s := p.state
+	if len(s.Blocked) == 0 {
+		return Hold{}, false
+	}
 	for _, id := range [...]raft.ServerID{"", m.server.ID} {
 		i, _ := slices.BinarySearchFunc(s.Blocked, Hold{ID: id, Action: m.action}, compareHolds)
 		for ; i < len(s.Blocked) && s.Blocked[i].ID == id && s.Blocked[i].Action == m.action; i++ {

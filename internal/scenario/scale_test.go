@@ -87,6 +87,8 @@ func BenchmarkPrune1000Of5000(b *testing.B) {
 			b.StartTimer()
 			l.list.SetStatus(autopilot.StatusFailed, ids[:1000]...)
 			l.untilMembers(4000)
+			require.NoError(b, l.raft.Barrier(0).Error()) // raft shows the last removal before it commits it
+			b.ReportMetric(float64(l.pilot.Counters().Passes)/1000, "passes/removal")
 		}
 	})
 	b.Run("raft", func(b *testing.B) {
