@@ -98,7 +98,7 @@ func short(d time.Duration) string {
 const callNoise = 0.01
 
 func idleRows() ([]row, error) {
-	out, err := exec.Command("go", "test", "-v", "-run", "^TestIdleMinute$", "./compare").CombinedOutput()
+	out, err := exec.Command("go", "test", "-count=1", "-v", "-run", "^TestIdleMinute$", "./compare").CombinedOutput()
 	counts := regexp.MustCompile(`idle: (\d+) (\d+) (\d+)`).FindAllStringSubmatch(string(out), -1)
 	if len(counts) != 1+len(contenders) {
 		return nil, fmt.Errorf("running TestIdleMinute: %w\n%s", err, out)
