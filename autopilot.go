@@ -160,10 +160,14 @@ func (a *Autopilot) follow(ctx context.Context, calls *call.Group) {
 		if l.leader == leader {
 			return
 		}
+		if a.raft.State() != raft.Leader {
+			a.link.EndTerm(l.leader.Term)
+		}
 		l.end()
 		a.current.Store(nil)
 	}
 	if isLocal {
+		a.link.EndTerm(0) // a Monitor may outlive a raft whose terms were lost with it
 		l := a.newLeadership(ctx, leader, calls)
 		a.current.Store(l)
 		l.runner.Go(l.run)

@@ -112,11 +112,20 @@ func (m *Monitor) bit(req *raft.AppendEntriesRequest) bool {
 	return backlogged || known && asked == backlogKnown
 }
 
-var errSilent = errors.New("this leader went silent, as its disk hangs")
+var (
+	errSilent      = errors.New("this leader went silent, as its disk hangs")
+	errSteppedDown = errors.New("this server has stepped down")
+)
 
 // awaitVoice holds a leader's call for as long as it is silent. Calls that failed at once would have
 // raft back off, and send nothing for seconds after the silence has ended.
-func (m *Monitor) awaitVoice() error {
+//
+// It refuses the call of a leader that has stepped down. Raft stores the later term before it ends the
+// heartbeats of its own, so with a disk that hangs they would keep the others from electing anyone.
+func (m *Monitor) awaitVoice(term uint64) error {
+	if link.Of(m).Ended(term) {
+		return errSteppedDown
+	}
 	ended := link.Of(m).Silent()
 	if ended == nil {
 		return nil

@@ -38,6 +38,7 @@ type Link struct {
 	recorder   func(Change)
 	backlogged atomic.Pointer[func() bool]
 	silence    atomic.Pointer[<-chan struct{}]
+	ended      atomic.Uint64
 
 	mu           sync.Mutex
 	writingSince time.Time
@@ -150,3 +151,9 @@ func (l *Link) Silent() <-chan struct{} {
 		return *done
 	}
 }
+
+// EndTerm notes that this server has stepped down in a term, or with 0 that it leads again.
+func (l *Link) EndTerm(term uint64) { l.ended.Store(term) }
+
+// Ended reports whether term is the one last given to EndTerm.
+func (l *Link) Ended(term uint64) bool { return term != 0 && term == l.ended.Load() }

@@ -212,3 +212,19 @@ func TestRestoreMovesNoVoteAndNoLeadership(t *testing.T) {
 		})
 	}
 }
+
+// Raft writes a later term to its disk before it stops sending heartbeats in its own.
+func TestLeaderThatHangsAsItStepsDownLetsAnotherBeElected(t *testing.T) {
+	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+		a, b := c.Node("a"), c.Node("b")
+		c.Cut("b", "c") // so that b asks a for its vote, and loses
+		c.HangDisk("a")
+		a.Raft.LeadershipTransferToServer(b.ID, b.Address)
+		time.Sleep(3 * time.Second)
+		require.Equal(t, raft.Follower, a.Raft.State())
+		c.Uncut("b", "c")
+
+		c.Wait(10*time.Second, ledByAnother)
+		assert.NoError(t, c.Apply([]byte("x")))
+	})
+}
