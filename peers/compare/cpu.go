@@ -64,7 +64,7 @@ func cpuRows() ([]row, error) {
 			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), short(target), c[oursAt].library <= target,
 		})
 		fetches := func(interval time.Duration) string {
-			return short(fetch * time.Duration(servers-1) * time.Second / interval)
+			return short(time.Duration(float64(fetch) * float64(servers-1) / interval.Seconds()))
 		}
 		health = append(health, row{
 			fmt.Sprintf("not in that: taking in health at %d servers", servers),

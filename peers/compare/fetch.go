@@ -13,7 +13,7 @@ import (
 // A statsService is what an application adds to each server for the peer's FetchServerStats.
 type statsService struct{}
 
-func (statsService) Get(_ struct{}, stats *peer.ServerStats) error {
+func (statsService) Get(_ struct{}, stats *peer.ServerStats) error { //nolint:unparam // net/rpc requires the error.
 	*stats = peer.ServerStats{LastContact: replyInterval, LastTerm: stillTerm, LastIndex: stillIndex}
 	return nil
 }
