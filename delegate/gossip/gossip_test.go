@@ -50,18 +50,36 @@ func start(t *testing.T, o gossip.Options) *gossip.Gossip {
 	return g
 }
 
-// lists waits until g's list reads as want, such as "a alive, b failed".
+// lists waits until g's list reads as want, such as "a alive, b 1.2.0 failed". A version tells apart the
+// processes of one server.
 func lists(t *testing.T, g *gossip.Gossip, want string) {
 	t.Helper()
-	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		servers, err := g.KnownServers(context.Background())
-		require.NoError(t, err)
-		var got []string
-		for _, s := range servers {
-			got = append(got, fmt.Sprint(s.ID, " ", s.Status))
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Equal(t, want, list(t, g)) }, 30*time.Second, 10*time.Millisecond)
+}
+
+func list(t require.TestingT, g *gossip.Gossip) string {
+	servers, err := g.KnownServers(context.Background())
+	require.NoError(t, err)
+	var got []string
+	for _, s := range servers {
+		got = append(got, fmt.Sprint(strings.TrimSpace(fmt.Sprint(s.ID, " ", s.Version)), " ", s.Status))
+	}
+	return strings.Join(got, ", ")
+}
+
+// addressWhile returns a server's address at a time when g's list reads as want. A list can change
+// back, as a process that was taken for failed may have refuted that before it ended.
+func addressWhile(t *testing.T, g *gossip.Gossip, id raft.ServerID, want string) raft.ServerAddress {
+	t.Helper()
+	for {
+		lists(t, g, want)
+		before := list(t, g)
+		address, err := g.ServerAddr(id)
+		if before == want && list(t, g) == want {
+			require.NoError(t, err)
+			return address
 		}
-		assert.Equal(t, want, strings.Join(got, ", "))
-	}, 30*time.Second, 10*time.Millisecond)
+	}
 }
 
 func TestRecordsTravelWhole(t *testing.T) {
@@ -70,7 +88,7 @@ func TestRecordsTravelWhole(t *testing.T) {
 	o := options("b", a)
 	o.Self.Version, o.Self.ReadReplica, o.Self.LeaderPriority, o.Self.Tags = "1.2.0", true, -3, map[string]string{"zone": "é"}
 	b := start(t, o)
-	lists(t, a, "a alive, b alive")
+	lists(t, a, "a alive, b 1.2.0 alive")
 	want := o.Self
 	want.Status = autopilot.StatusAlive
 	got, _ := a.Server("b")
@@ -143,24 +161,22 @@ func TestNoListUntilJoinedAndSynced(t *testing.T) {
 func TestServerIsFoundAtANewAddressOnceItsOldProcessIsGone(t *testing.T) {
 	t.Parallel()
 	a := start(t, options("a"))
-	start(t, options("b", a)).Close()
-	b := start(t, options("b", a))
-	lists(t, b, "a alive, b alive")
+	process := func(version string, address raft.ServerAddress) *gossip.Gossip {
+		o := options("b", a)
+		o.Self.Version, o.Self.Address = version, address
+		return start(t, o)
+	}
+	require.NoError(t, process("1.0.0", "b:8300").Close())
+	b := process("2.0.0", "b:8300")
+	lists(t, b, "a alive, b 2.0.0 alive")
 
 	time.Sleep(2 * time.Millisecond) // start times have a resolution of one
-	o := options("b", a)
-	o.Self.Address = "another:8300"
-	start(t, o)
-	lists(t, a, "a alive, b alive, b alive") // both run, so the autopilot holds b
-	address, err := a.ServerAddr("b")
-	require.NoError(t, err)
-	assert.EqualValues(t, "b:8300", address)
+	process("3.0.0", "another:8300")
+	// Both run, so the autopilot holds b.
+	assert.EqualValues(t, "b:8300", addressWhile(t, a, "b", "a alive, b 3.0.0 alive, b 2.0.0 alive"))
 
 	require.NoError(t, b.Close())
-	lists(t, a, "a alive, b alive")
-	address, err = a.ServerAddr("b")
-	require.NoError(t, err)
-	assert.Equal(t, o.Self.Address, address)
+	assert.EqualValues(t, "another:8300", addressWhile(t, a, "b", "a alive, b 3.0.0 alive"))
 }
 
 func TestKeyKeepsStrangersOut(t *testing.T) {

@@ -55,7 +55,7 @@ func TestRestartedServerDoesNotTakeItsOldRecordForItsOwn(t *testing.T) {
 	o = options("b", a)
 	o.Self.Version = "1.0.0"
 	b := start(t, o)
-	lists(t, a, "a alive, b alive")
+	lists(t, a, "a alive, b 1.0.0 alive")
 	require.NoError(t, b.Close())
 
 	o.Self.Version = "2.0.0"
