@@ -104,12 +104,36 @@ func TestOtherMembersNamesStayTextInTheLog(t *testing.T) {
 
 func TestMemberThatGossipDoesNotKnowIsFailed(t *testing.T) {
 	t.Parallel()
+	t.Run("its failure was seen", func(t *testing.T) { forgetMember(t, func(*serf.Config) {}) })
+	t.Run("it was forgotten first", func(t *testing.T) {
+		forgetMember(t, func(c *serf.Config) {
+			events, next := make(chan serf.Event, 1024), c.EventCh
+			c.EventCh = events
+			go func() {
+				for {
+					select {
+					case e := <-events:
+						if e.EventType() != serf.EventMemberFailed {
+							next <- e
+						}
+					case <-t.Context().Done():
+						return
+					}
+				}
+			}()
+		})
+	})
+}
+
+func forgetMember(t *testing.T, tune func(*serf.Config)) {
+	t.Parallel()
 	var log output
 	o := options("a")
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
 	o.Tune = func(c *serf.Config) {
 		quick(c)
 		c.ReapInterval, c.ReconnectTimeout = 50*time.Millisecond, time.Millisecond
+		tune(c)
 	}
 	a := start(t, o)
 	link.Of(a).SetMembers(func() []raft.Server {

@@ -36,10 +36,11 @@ func (g *Gossip) refresh() {
 	for _, sm := range g.serf.Members() {
 		members[sm.Name] = g.read(sm)
 	}
-	// Serf forgets a failed member after a day, and DeadServerThreshold may be longer.
+	// Serf forgets a failed member after a day, and DeadServerThreshold may be longer. Tuned to forget
+	// sooner, it may do so before the failure was read here.
 	for name, m := range g.members {
-		if members[name] == nil && m.Status == autopilot.StatusFailed && !m.forgotten && g.byID[m.ID] == m && g.mayBeInRaft(m.ID) {
-			members[name] = m
+		if members[name] == nil && m.Status != autopilot.StatusLeft && !m.forgotten && g.byID[m.ID] == m && g.mayBeInRaft(m.ID) {
+			members[name], m.Status = m, autopilot.StatusFailed
 		} else if members[name] == nil && m.forgotten {
 			g.pruned[m.ID] = true
 		}
