@@ -75,6 +75,8 @@ type Gossip struct {
 	life    context.Context // ends with Close
 	end     context.CancelFunc
 	door    door
+	// answerWait is how long a new server waits for all the addresses that it asks, as one may be silent.
+	answerWait time.Duration
 
 	settling  sync.Mutex // Bootstrap against learning an identity
 	joining   sync.Mutex // a join that ends after Leave would announce this server as back
@@ -203,6 +205,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	if o.Tune != nil {
 		o.Tune(conf)
 	}
+	g.answerWait = max(500*time.Millisecond, conf.MemberlistConfig.ProbeTimeout)
 	if g.monitor != nil {
 		g.door.next, conf.Merge = conf.Merge, &g.door
 	}

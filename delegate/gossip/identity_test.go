@@ -2,11 +2,13 @@ package gossip_test
 
 import (
 	"context"
+	"net"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/memberlist"
 	"github.com/hashicorp/raft"
 	"github.com/hashicorp/serf/serf"
 	"github.com/stretchr/testify/assert"
@@ -101,12 +103,30 @@ func TestNewcomerLearnsOnlyWhereItWasToldToJoin(t *testing.T) {
 	assert.False(t, b.knows("x") || stranger.knows("b"))
 }
 
+// A farAway transport takes a second to reach one address.
+type farAway struct {
+	*memberlist.NetTransport
+	address string
+}
+
+func (f farAway) DialAddressTimeout(a memberlist.Address, timeout time.Duration) (net.Conn, error) {
+	if a.Addr == f.address {
+		time.Sleep(time.Second)
+	}
+	return f.NetTransport.DialAddressTimeout(a, timeout)
+}
+
 func TestNewcomerJoinsNeitherOfTwoClusters(t *testing.T) {
 	t.Parallel()
 	a, x := startNode(t, "ours", options("a")), startNode(t, "theirs", options("x"))
 	var log output
 	o := options("b", a.Gossip, x.Gossip)
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
+	o.Tune = func(c *serf.Config) {
+		quick(c)
+		m := c.MemberlistConfig
+		m.ProbeInterval, m.ProbeTimeout, m.Transport = time.Hour, time.Minute, farAway{netTransport(t, m), x.Addr()}
+	}
 	b := startNode(t, blank, o)
 	eventually(t, "it says why", func() bool { return strings.Contains(log.String(), "lead to several clusters") })
 	require.True(t, b.Awaiting())

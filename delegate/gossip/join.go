@@ -123,7 +123,7 @@ func (j *joiner) join(address string) {
 func (j *joiner) askForIdentity(names []string) {
 	select {
 	case <-j.joinAll(names):
-	case <-time.After(500 * time.Millisecond): // a later answer counts in the next round
+	case <-time.After(j.answerWait): // a later answer counts in the next round
 	}
 	j.door.setSeed(!slices.ContainsFunc(j.options.Join, func(name string) bool { own, _ := j.own.Load(name); return own != true }))
 	j.offersMu.Lock()

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"log"
 	"net"
-	"net/netip"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -16,6 +15,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
+
+// netTransport returns the transport that memberlist would make, for a test to wrap.
+func netTransport(t *testing.T, c *memberlist.Config) *memberlist.NetTransport {
+	transport, err := memberlist.NewNetTransport(&memberlist.NetTransportConfig{BindAddrs: []string{c.BindAddr}, BindPort: c.BindPort, Logger: log.Default()})
+	require.NoError(t, err)
+	return transport
+}
 
 // A lateStart has memberlist announce its server just as it is taking in news of the process before.
 type lateStart struct {
@@ -61,12 +67,7 @@ func TestRestartedServerDoesNotTakeItsOldRecordForItsOwn(t *testing.T) {
 	o.Self.Version = "2.0.0"
 	o.Tune = func(c *serf.Config) {
 		quick(c)
-		bind := netip.MustParseAddrPort(o.Bind)
-		transport, err := memberlist.NewNetTransport(&memberlist.NetTransportConfig{
-			BindAddrs: []string{bind.Addr().String()}, BindPort: int(bind.Port()), Logger: log.Default(),
-		})
-		require.NoError(t, err)
-		late := &lateStart{NetTransport: transport, name: c.NodeName, heard: make(chan struct{})}
+		late := &lateStart{NetTransport: netTransport(t, c.MemberlistConfig), name: c.NodeName, heard: make(chan struct{})}
 		c.MemberlistConfig.Transport, c.Merge = late, late
 	}
 	own, _ := start(t, o).Server("b")
