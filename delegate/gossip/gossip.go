@@ -67,6 +67,8 @@ type Gossip struct {
 	id      raft.ServerID
 	monitor *link.Link // nil without an identity
 	serf    *serf.Serf
+	name    string // this server's in serf, which forgets it some time after Leave
+	addr    string
 	running atomic.Bool
 	changed signal.Signal
 	synced  atomic.Bool
@@ -134,6 +136,17 @@ func (g *Gossip) Start(mon *monitor.Monitor) error {
 
 var errNotStarted = errors.New("gossip: it has not been started")
 
+// gossiping says why this server is not, if it is not.
+func (g *Gossip) gossiping() error {
+	if !g.running.Load() {
+		return errNotStarted
+	}
+	if state := g.serf.State(); state != serf.SerfAlive {
+		return fmt.Errorf("gossip: this server is no longer gossiping (%s)", state)
+	}
+	return nil
+}
+
 func (g *Gossip) start() error {
 	events := make(chan serf.Event, 64)
 	conf, err := g.serfConfig(events)
@@ -143,6 +156,7 @@ func (g *Gossip) start() error {
 	if err != nil {
 		return fmt.Errorf("gossip: %w", err)
 	}
+	g.name, g.addr = conf.NodeName, addressOf(g.serf.LocalMember())
 	g.running.Store(true)
 	g.refresh()
 	go g.watch(events)
@@ -256,33 +270,7 @@ func (g *Gossip) Addr() string {
 	if !g.running.Load() {
 		return ""
 	}
-	return addressOf(g.serf.LocalMember())
-}
-
-// Update changes this server's record, to drain it or set a tag, and announces it. Its ID stays.
-func (g *Gossip) Update(edit func(*autopilot.Server)) error {
-	if !g.running.Load() {
-		return errNotStarted
-	}
-	g.updating.Lock()
-	defer g.updating.Unlock()
-	self := g.options.Self
-	self.Tags = map[string]string{}
-	maps.Copy(self.Tags, g.options.Self.Tags)
-	edit(&self)
-	if self.ID != g.options.Self.ID {
-		return errors.New("gossip: a server cannot change its ID")
-	}
-	tags, err := g.tags(self, g.announced)
-	if err == nil {
-		err = g.serf.SetTags(tags)
-	}
-	if err != nil {
-		return fmt.Errorf("gossip: %w", err)
-	}
-	g.options.Self = self
-	g.refresh()
-	return nil
+	return g.addr
 }
 
 // Leave tells the others that this server is going for good, so that it is pruned at once. Keep

@@ -212,7 +212,9 @@ func TestMalformedTagsAffectThatMemberAlone(t *testing.T) {
 	spoilt := raw("good at first", map[string]string{"ap.id": "z", "ap.raft": "z:1", "ap.replica": "1", "ap.later": "skipped"})
 	lists(t, a, "a alive, z alive")
 
-	require.NoError(t, spoilt.SetTags(map[string]string{"ap.id": "z", "ap.raft": "z:2", "ap.priority": "high"}))
+	eventually(t, "serf has sent the change", func() bool { // it may drop one, as publish explains
+		return spoilt.SetTags(map[string]string{"ap.id": "z", "ap.raft": "z:2", "ap.priority": "high"}) == nil
+	})
 	start(t, options("b", a))
 	lists(t, a, "a alive, b alive, z alive")
 	z, _ := a.Server("z")

@@ -98,24 +98,3 @@ func (g *Gossip) keepAnnouncing() {
 		}
 	}
 }
-
-func (g *Gossip) announce(a allegiance) {
-	g.updating.Lock()
-	defer g.updating.Unlock()
-	if a == g.announced || g.left.Load() || g.life.Err() != nil {
-		return
-	}
-	wasNew := g.announced.stage == stageNew
-	g.announced = a
-	tags, err := g.tags(g.options.Self, a)
-	if err == nil {
-		err = g.serf.SetTags(tags)
-	}
-	if err != nil && g.life.Err() == nil {
-		g.options.Logger.Warn("announcing the cluster's identity", "error", err)
-	}
-	if wasNew {
-		g.rejoin.Store(true)
-		g.changed.Raise()
-	}
-}

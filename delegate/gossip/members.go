@@ -114,13 +114,10 @@ func statusOf(s serf.MemberStatus) autopilot.Status {
 // has not heard of is listed as failed: after a cold start it may only be late. A server that is neither
 // alive nor raft's member is not listed, whichever leader removed it.
 func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
-	if !g.running.Load() {
-		return nil, errNotStarted
+	if err := g.gossiping(); err != nil {
+		return nil, err
 	}
-	switch state := g.serf.State(); {
-	case state != serf.SerfAlive:
-		return nil, fmt.Errorf("gossip: this server is no longer gossiping (%s)", state)
-	case !g.synced.Load() && (g.options.Alone == nil || !g.options.Alone()):
+	if !g.synced.Load() && (g.options.Alone == nil || !g.options.Alone()) {
 		return nil, errors.New("gossip: this server has not joined the others yet")
 	}
 	members := g.raftMembers()
