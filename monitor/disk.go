@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -47,11 +46,11 @@ type disk struct {
 	stable  raft.StableStore
 	link    *link.Link
 	monitor *Monitor
-	failing atomic.Bool // the last write to the log did
 
 	mu       sync.Mutex
 	checking bool
 	passed   time.Time // when the last check that succeeded began
+	failed   time.Time // when the last write to the log failed; zero if it did not
 }
 
 func (d *disk) StoreLog(log *raft.Log) error {
@@ -72,11 +71,19 @@ func (d *disk) timed(term uint64, write func() error) error {
 	d.link.SetWriting(true)
 	defer d.link.SetWriting(false)
 	err := write()
-	d.failing.Store(err != nil)
+	d.noteWrite(err)
 	if err == nil && term > 1 && !d.monitor.book().Record().Partial { // nobody has sent it the entry
 		d.monitor.noteLeading(term)
 	}
 	return err
+}
+
+func (d *disk) noteWrite(err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.failed = (time.Time{}); err != nil {
+		d.failed = time.Now()
+	}
 }
 
 // lastConfiguration returns the members in the last configuration that is still in the log, or nil.
@@ -96,16 +103,21 @@ func (d *disk) IsMonotonic() bool {
 	return ok && m.IsMonotonic()
 }
 
+// failureCounts is longer than the 10.24 s that raft waits at most before it sends again what was not stored.
+// An older failure tells nothing, and a leader whose disk hangs has no new entry to disprove it with.
+const failureCounts = 15 * time.Second
+
 // check reports whether a durable write has begun and ended within the last limit, and starts the
 // next. It does not wait, as a heartbeat must not.
 func (d *disk) check(limit time.Duration) bool {
 	now := time.Now()
-	// The log may be on another device than the stable store.
-	if since := d.link.WritingSince(); d.failing.Load() || !since.IsZero() && now.Sub(since) > limit {
-		return false
-	}
+	since := d.link.WritingSince()
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	// The log may be on another device than the stable store, and a full disk may have room for one key.
+	if now.Sub(d.failed) < failureCounts || !since.IsZero() && now.Sub(since) > limit {
+		return false
+	}
 	if !d.checking && now.Sub(d.passed) > limit/4 {
 		d.checking = true
 		go d.write(now)
