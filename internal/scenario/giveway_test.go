@@ -117,6 +117,10 @@ func TestLeaderThatMayNotGiveWaySaysWhy(t *testing.T) {
 		"another disk hangs too": {
 			fault: func(c *cluster.Cluster) { c.HangDisk("a", "b") }, rule: autopilot.RuleLiveQuorum, reason: "only 1 of 3 voters",
 		},
+		"another disk stays full": {
+			fault: func(c *cluster.Cluster) { c.FillDisk("b"); time.Sleep(time.Second); c.HangDisk("a") },
+			rule:  autopilot.RuleLiveQuorum, reason: "only 1 of 3 voters",
+		},
 		"the other disks crawl": {
 			fault: func(c *cluster.Cluster) { c.HangDisk("a"); c.SlowDisk(time.Second, "b", "c") },
 			rule:  autopilot.RuleLiveQuorum, reason: "only 0 of 3 voters",
