@@ -81,8 +81,10 @@ func (d *disk) timed(term uint64, write func() error) error {
 func (d *disk) noteWrite(err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.failed = (time.Time{}); err != nil {
+	if err != nil {
 		d.failed = time.Now()
+	} else {
+		d.failed = time.Time{}
 	}
 }
 

@@ -95,7 +95,7 @@ func TestRecordsTravelWhole(t *testing.T) {
 	assert.Equal(t, want, got)
 
 	changed := a.Changed()
-	require.NoError(t, b.Update(func(s *autopilot.Server) { s.Drain = true }))
+	require.NoError(t, b.Update(drain))
 	<-changed
 	require.Eventually(t, func() bool { s, _ := a.Server("b"); return s.Drain }, 30*time.Second, 10*time.Millisecond)
 
