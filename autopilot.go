@@ -107,6 +107,7 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	if wrapped, ok := m.(link.Holder); ok {
 		a.link = link.Of(wrapped)
 		a.link.SetMembers(members)
+		a.link.SetState(r.State)
 	}
 	if ours, ok := d.(link.Holder); ok {
 		a.delegateLink = link.Of(ours)
@@ -160,14 +161,10 @@ func (a *Autopilot) follow(ctx context.Context, calls *call.Group) {
 		if l.leader == leader {
 			return
 		}
-		if a.raft.State() != raft.Leader {
-			a.link.EndTerm(l.leader.Term)
-		}
 		l.end()
 		a.current.Store(nil)
 	}
 	if isLocal {
-		a.link.EndTerm(0) // a Monitor may outlive a raft whose terms were lost with it
 		l := a.newLeadership(ctx, leader, calls)
 		a.current.Store(l)
 		l.runner.Go(l.run)

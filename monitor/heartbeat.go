@@ -122,8 +122,8 @@ var (
 //
 // It refuses the call of a leader that has stepped down. Raft stores the later term before it ends the
 // heartbeats of its own, so with a disk that hangs they would keep the others from electing anyone.
-func (m *Monitor) awaitVoice(term uint64) error {
-	if link.Of(m).Ended(term) {
+func (m *Monitor) awaitVoice() error {
+	if link.Of(m).SteppedDown() {
 		return errSteppedDown
 	}
 	ended := link.Of(m).Silent()

@@ -84,6 +84,17 @@ func TestOnlyAnAcceptedAppendConfirmsTheLog(t *testing.T) {
 	})
 }
 
+func TestCallsAreRefusedOnlyWhileRaftRunsAndDoesNotLead(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		l := newLeader(t, net(t), follower(t, net, "b", nil))
+		for state, refused := range map[raft.RaftState]bool{raft.Leader: false, raft.Follower: true, raft.Candidate: true, raft.Shutdown: false} {
+			l.link.SetState(func() raft.RaftState { return state })
+			err := l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse))
+			assert.Equal(t, refused, err != nil, "%s: %v", state, err)
+		}
+	})
+}
+
 func TestDivergentLogIsNotCaughtUp(t *testing.T) {
 	onBothTransports(t, func(t *testing.T, net network) {
 		l := newLeader(t, net(t), follower(t, net, "b", entries(2, 1, 503)))

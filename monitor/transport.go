@@ -55,7 +55,7 @@ func (t transport) Close() error {
 
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m := t.monitor
-	if err := m.awaitVoice(req.Term); err != nil {
+	if err := m.awaitVoice(); err != nil {
 		return err
 	}
 	p := m.peer(id, target, req.Term)
@@ -86,7 +86,7 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 // who took it, so it goes only where the last reply was one that counts.
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
 	p := t.monitor.peer(id, target, req.Term)
-	if err := errors.Join(t.monitor.awaitVoice(req.Term), t.monitor.mayReach(id, target)); err != nil {
+	if err := errors.Join(t.monitor.awaitVoice(), t.monitor.mayReach(id, target)); err != nil {
 		return err
 	}
 	own := *req
@@ -128,7 +128,7 @@ func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.Appe
 	if p.peer.retired.Load() {
 		return nil, raft.ErrPipelineShutdown
 	}
-	if err := p.peer.monitor.awaitVoice(req.Term); err != nil {
+	if err := p.peer.monitor.awaitVoice(); err != nil {
 		return nil, err
 	}
 	req = p.peer.outgoing(req)

@@ -35,10 +35,10 @@ type Link struct {
 	Witness func(ctx context.Context, loses, gains raft.ServerID) bool
 
 	members    atomic.Pointer[func() []raft.Server]
+	state      atomic.Pointer[func() raft.RaftState]
 	recorder   func(Change)
 	backlogged atomic.Pointer[func() bool]
 	silence    atomic.Pointer[<-chan struct{}]
-	ended      atomic.Uint64
 
 	mu           sync.Mutex
 	writingSince time.Time
@@ -55,6 +55,20 @@ func (l *Link) Members() []raft.Server {
 		return (*f)()
 	}
 	return nil
+}
+
+// SetState has SteppedDown ask f.
+func (l *Link) SetState(f func() raft.RaftState) { l.state.Store(&f) }
+
+// SteppedDown reports whether raft is known to run and not to lead. One that has shut down tells
+// nothing, as a Monitor may outlive it.
+func (l *Link) SteppedDown() bool {
+	f := l.state.Load()
+	if f == nil {
+		return false
+	}
+	state := (*f)()
+	return state == raft.Follower || state == raft.Candidate
 }
 
 // A Change is one that the application has made to raft's configuration by itself.
@@ -151,9 +165,3 @@ func (l *Link) Silent() <-chan struct{} {
 		return *done
 	}
 }
-
-// EndTerm notes that this server has stepped down in a term, or with 0 that it leads again.
-func (l *Link) EndTerm(term uint64) { l.ended.Store(term) }
-
-// Ended reports whether term is the one last given to EndTerm.
-func (l *Link) Ended(term uint64) bool { return term != 0 && term == l.ended.Load() }

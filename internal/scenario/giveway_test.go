@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"runtime"
 	"testing"
 	"time"
 
@@ -219,16 +220,38 @@ func TestRestoreMovesNoVoteAndNoLeadership(t *testing.T) {
 
 // Raft writes a later term to its disk before it stops sending heartbeats in its own.
 func TestLeaderThatHangsAsItStepsDownLetsAnotherBeElected(t *testing.T) {
-	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
-		a, b := c.Node("a"), c.Node("b")
-		c.Cut("b", "c") // so that b asks a for its vote, and loses
-		c.HangDisk("a")
-		a.Raft.LeadershipTransferToServer(b.ID, b.Address)
-		time.Sleep(3 * time.Second)
-		require.Equal(t, raft.Follower, a.Raft.State())
-		c.Uncut("b", "c")
+	for name, tc := range map[string]struct {
+		unmanaged []raft.ServerID
+		observers int
+	}{
+		"at once":                               {},
+		"a while after raft forgets its leader": {observers: 100}, // raft calls them and the autopilot's in any order
+		"where Run does not see it":             {unmanaged: []raft.ServerID{"a"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, cluster.Options{Pipes: true, Unmanaged: tc.unmanaged}, func(t *testing.T, c *cluster.Cluster) {
+				a, b := c.Node("a"), c.Node("b")
+				if leader := c.Leader(); leader != a {
+					require.NoError(t, leader.Autopilot.Transfer(t.Context(), "a"))
+				}
+				require.NoError(t, c.Apply([]byte("x")))
+				time.Sleep(time.Second) // for the write to reach every server
+				for range tc.observers {
+					a.Raft.RegisterObserver(raft.NewObserver(nil, false, func(*raft.Observation) bool {
+						runtime.Gosched() // a sleep, under raft's lock, would stop virtual time
+						return false
+					}))
+				}
+				c.Cut("b", "c") // so that b asks a for its vote, and loses
+				c.HangDisk("a")
+				a.Raft.LeadershipTransferToServer(b.ID, b.Address)
+				time.Sleep(3 * time.Second)
+				require.Equal(t, raft.Follower, a.Raft.State())
+				c.Uncut("b", "c")
 
-		c.Wait(10*time.Second, ledByAnother)
-		assert.NoError(t, c.Apply([]byte("x")))
-	})
+				c.Wait(10*time.Second, ledByAnother)
+				assert.NoError(t, c.Apply([]byte("x")))
+			})
+		})
+	}
 }
