@@ -41,6 +41,7 @@ func (l *stillList) KnownServers(context.Context) ([]Server, error) { return l.s
 func steady(t testing.TB, servers int) (pass func()) {
 	r, list := new(stillRaft), &stillList{config: DefaultConfig()}
 	list.config.LastContactThreshold, list.config.ServerStabilizationTime = time.Hour, 0
+	list.config.StallThreshold = 24 * time.Hour // or, in time, a pass would ask raft's loop whether it turns
 	for i := range servers {
 		s := Server{ID: raft.ServerID(fmt.Sprint("server-", i)), Address: raft.ServerAddress(fmt.Sprint("host-", i, ":8300")), Status: StatusAlive}
 		list.servers, r.members = append(list.servers, s), append(r.members, raft.Server{ID: s.ID, Address: s.Address})
