@@ -64,7 +64,7 @@ func (g *Gossip) publish(self autopilot.Server) error {
 		if err = g.serf.SetTags(tags); err == nil {
 			return nil
 		}
-		if slices.ContainsFunc(g.serf.Members(), func(m serf.Member) bool { return m.Name == g.name && maps.Equal(m.Tags, tags) }) {
+		if slices.ContainsFunc(g.serf.Members(), func(m serf.Member) bool { return m.Name == g.door.self && maps.Equal(m.Tags, tags) }) {
 			if g.life.Err() == nil {
 				g.options.Logger.Warn("this server's record has changed, but is slow to spread", "error", err)
 			}

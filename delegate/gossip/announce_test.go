@@ -71,6 +71,18 @@ func TestUpdateReportsWhetherItTookEffect(t *testing.T) {
 	}
 }
 
+func TestNewcomerListsItselfBeforeItHasAnnouncedItsIdentity(t *testing.T) {
+	t.Parallel()
+	a := startNode(t, "ours", options("a"))
+	o, d := options("b", a.Gossip), new(dropper)
+	d.drops.Store(1 << 30)
+	o.Tune = func(c *serf.Config) { c.NodeName = "named by the application"; d.tune(c) }
+	b := startNode(t, blank, o)
+	b.learns(t, "ours")
+	startNode(t, "ours", options("c", a.Gossip, b.Gossip))
+	lists(t, b.Gossip, "a alive, b alive, c alive")
+}
+
 func TestIdentityIsAnnouncedAgainWhenSerfDropsIt(t *testing.T) {
 	t.Parallel()
 	a := startNode(t, unnamed, options("a"))

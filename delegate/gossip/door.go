@@ -40,8 +40,8 @@ type door struct {
 }
 
 // open is given whether this server was told to join another.
-func (d *door) open(self string, told bool) {
-	d.self, d.usurped = self, map[string]time.Time{}
+func (d *door) open(told bool) {
+	d.usurped = map[string]time.Time{}
 	d.isNew = d.book.Blank() && d.book.Record().Name == ""
 	d.picky = d.isNew && told
 	d.book.SetAwaiting(d.picky)

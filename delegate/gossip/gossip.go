@@ -67,8 +67,7 @@ type Gossip struct {
 	id      raft.ServerID
 	monitor *link.Link // nil without an identity
 	serf    *serf.Serf
-	name    string // this server's in serf, which forgets it some time after Leave
-	addr    string
+	addr    string // serf forgets it some time after Leave
 	running atomic.Bool
 	changed signal.Signal
 	synced  atomic.Bool
@@ -156,7 +155,7 @@ func (g *Gossip) start() error {
 	if err != nil {
 		return fmt.Errorf("gossip: %w", err)
 	}
-	g.name, g.addr = conf.NodeName, addressOf(g.serf.LocalMember())
+	g.addr = addressOf(g.serf.LocalMember())
 	g.running.Store(true)
 	g.refresh()
 	go g.watch(events)
@@ -210,7 +209,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	}
 	if g.monitor != nil {
 		told := slices.ContainsFunc(o.Join, func(a string) bool { return a != advertise.String() && a != bind.String() })
-		g.door.open(conf.NodeName, told)
+		g.door.open(told)
 		g.announced = g.door.allegiance()
 	}
 	if conf.Tags, err = g.tags(o.Self, g.announced); err != nil {
@@ -219,6 +218,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	if o.Tune != nil {
 		o.Tune(conf)
 	}
+	g.door.self = conf.NodeName
 	g.answerWait = max(500*time.Millisecond, conf.MemberlistConfig.ProbeTimeout)
 	if g.monitor != nil {
 		g.door.next, conf.Merge = conf.Merge, &g.door
