@@ -28,6 +28,7 @@ func (s *simulation) watchVerdicts() {
 	history := s.truth.history()
 	lasting, recent := history.throughout(then), history.since(then.Add(-toResume))
 	wrote := s.truth.lastBefore(leader.ID, then.Add(threshold)).index > s.truth.lastBefore(leader.ID, then).index
+	s.truth.noteConfigurations(s.c.Nodes()) // the members may have changed since the last look
 	// A backlog counts only for as long as most voters are known to have none, which a new one is not at once.
 	busy := len(s.truth.configurationsSince(leader.ID, then)) > 1 ||
 		!most(membersOf(leader), func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) })
