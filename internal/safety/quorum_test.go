@@ -83,6 +83,9 @@ func compareLogs(a, b *cluster.Node) int {
 
 // limit names the stated limit that keeps a sound majority from writing, if one does.
 func (s *simulation) limit(sound []*cluster.Node, window faults) string {
+	if s.slowLeadersOnly(window) {
+		return "raft keeps electing a server whose link is too slow for a leader's lease"
+	}
 	leader := s.leader()
 	if leader == nil {
 		if _, stranded := s.stranded(sound); stranded {
@@ -116,6 +119,30 @@ func (s *simulation) limit(sound []*cluster.Node, window faults) string {
 		return "the leader is cut off from a part of it, and keeps the rest from voting"
 	}
 	return ""
+}
+
+// An election is when a leader was first seen in its term.
+type election struct {
+	at     time.Time
+	leader raft.ServerID
+	term   uint64
+}
+
+func (s *simulation) noteElection() {
+	n := s.leader()
+	if n != nil && (len(s.elections) == 0 || s.elections[len(s.elections)-1].term < n.Raft.CurrentTerm()) {
+		s.elections = append(s.elections, election{time.Now(), n.ID, n.Raft.CurrentTerm()})
+	}
+}
+
+// slowLeadersOnly reports whether election upon election has gone to a server on a slow link, with no
+// help from the autopilot. Votes may take longer than a lease, and each term leaves that server's log the newest.
+func (s *simulation) slowLeadersOnly(window faults) bool {
+	then := time.Now().Add(-patience)
+	recent := slices.DeleteFunc(slices.Clone(s.elections), func(e election) bool { return e.at.Before(then) })
+	return len(recent) >= 5 &&
+		!slices.ContainsFunc(recent, func(e election) bool { return !window.harm(e.leader, slowLink) }) &&
+		!slices.ContainsFunc(s.c.Changes(), func(ch cluster.Change) bool { return ch.Time.After(then) })
 }
 
 // wedged reports whether raft v1.7.3 cannot bring a server up to date until the leader has a newer snapshot,

@@ -70,8 +70,9 @@ type simulation struct {
 	agenda    []appointment
 	displaced map[raft.ServerID]fault
 	members   []raft.Server // of the latest leader
-	hopeless  map[int]bool  // by the client's seconds
-	excused   time.Time     // when the client began the wait that has been explained
+	elections []election
+	hopeless  map[int]bool // by the client's seconds
+	excused   time.Time    // when the client began the wait that has been explained
 
 	mu         sync.Mutex
 	trace      []string
@@ -138,6 +139,7 @@ func (s *simulation) runUntil(end time.Duration) {
 		if s.watchMajority(); !s.twin {
 			s.truth.noteQueues(s.c.Nodes())
 			s.truth.noteConfigurations(s.c.Nodes())
+			s.noteElection()
 			s.watchResignations()
 			s.watchWrites()
 		}
