@@ -14,7 +14,6 @@ import (
 
 	"github.com/autopilot/autopilot/internal/backlog"
 	"github.com/autopilot/autopilot/internal/call"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
@@ -31,10 +30,10 @@ type Autopilot struct {
 	joinsOnRequest      bool
 	neverGivesWay       bool
 
-	gauge *backlog.Gauge // nil if raft does not show its FSM's queue
-	link  *link.Link     // to nobody, unless the Monitor is from monitor.Wrap
-
-	delegateLink *link.Link // to nobody, unless the Delegate is one of this module's
+	gauge    *backlog.Gauge  // nil if raft does not show its FSM's queue
+	standing StandingMonitor // the Monitor, or a plainMonitor
+	disk     DiskMonitor     // likewise
+	local    *local
 
 	running atomic.Bool
 	current atomic.Pointer[leadership]
@@ -81,7 +80,8 @@ func WithLeaveHook(h Hook) Option { return func(a *Autopilot) { a.leaveHook = h 
 func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	a := &Autopilot{
 		raft: r, delegate: d, monitor: m, promoter: DefaultPromoter{},
-		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(), link: new(link.Link), delegateLink: new(link.Link),
+		log: hclog.NewNullLogger(), pollInterval: time.Second, memory: newMemory(),
+		standing: plainMonitor{}, disk: plainMonitor{},
 	}
 	for _, option := range options {
 		option(a)
@@ -102,25 +102,61 @@ func New(r Raft, d Delegate, m Monitor, options ...Option) (*Autopilot, error) {
 	}
 	if gauged, ok := r.(backlog.Raft); ok {
 		a.gauge = backlog.NewGauge(gauged)
+		if _, attaches := m.(Attacher); attaches {
+			a.gauge.ExpectReplay(r.LastIndex())
+		}
 	}
-	members := func() []raft.Server { return raftops.Members(r) }
-	if wrapped, ok := m.(link.Holder); ok {
-		a.link = link.Of(wrapped)
-		a.link.SetMembers(members)
-		a.link.SetState(r.State)
+	if standing, ok := m.(StandingMonitor); ok {
+		a.standing = standing
 	}
-	if ours, ok := d.(link.Holder); ok {
-		a.delegateLink = link.Of(ours)
-		a.delegateLink.SetMembers(members)
-		a.delegateLink.SetRecorder(a.record)
+	if disk, ok := m.(DiskMonitor); ok {
+		a.disk = disk
+	}
+	a.local = &local{pilot: a}
+	if attacher, ok := m.(Attacher); ok {
+		if err := attacher.Attach(a.local); err != nil {
+			return nil, fmt.Errorf("autopilot: %w", err)
+		}
+	}
+	if attacher, ok := d.(Attacher); ok {
+		if err := attacher.Attach(a.local); err != nil {
+			return nil, fmt.Errorf("autopilot: %w", err)
+		}
 	}
 	return a, nil
 }
 
-// record makes a Step of a change that the application has made by itself.
-func (a *Autopilot) record(c link.Change) {
-	recordStep(a.memory, a.log, Step{Time: time.Now(), Action: Action(c.Action), ID: c.ID, Address: c.Address, Reason: c.Reason})
-	a.Refresh()
+// plainMonitor stands in for the optional abilities that a Monitor lacks.
+type plainMonitor struct{}
+
+func (plainMonitor) Standing() Standing               { return Standing{} }
+func (plainMonitor) StandingChanged() <-chan struct{} { return nil }
+func (plainMonitor) WritingSince() time.Time          { return time.Time{} }
+func (plainMonitor) CheckDisks(time.Duration)         {}
+func (plainMonitor) Silence(context.Context)          {}
+
+// local is the Local that an Attacher gets.
+type local struct {
+	pilot *Autopilot
+	run   atomic.Pointer[context.Context] // of Run, which bounds the watch on the FSM; nil if it is not running
+}
+
+func (l *local) Members() []raft.Server    { return raftops.Members(l.pilot.raft) }
+func (l *local) RaftState() raft.RaftState { return l.pilot.raft.State() }
+func (l *local) Replaying() bool           { return l.pilot.gauge.Replaying() }
+
+func (l *local) TriggerHeartbeats()     { raftops.TriggerHeartbeats(l.pilot.raft.VerifyLeader) }
+func (l *local) AfterShutdown(f func()) { raftops.AfterShutdown(l.pilot.raft, f) }
+
+func (l *local) Backlog() (backlogged, known bool) {
+	ctx := l.run.Load()
+	known = ctx != nil && l.pilot.gauge != nil
+	return known && l.pilot.gauge.Level(*ctx) != backlog.None, known
+}
+
+func (l *local) RecordStep(step Step) {
+	recordStep(l.pilot.memory, l.pilot.log, step)
+	l.pilot.Refresh()
 }
 
 // Run manages the cluster whenever this server leads it, and otherwise tells the leader of a backlog.
@@ -135,15 +171,13 @@ func (a *Autopilot) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	calls := new(call.Group)
 	var logging sync.WaitGroup
-	if a.link.History.Opened() {
+	if _, knows := a.monitor.(StandingMonitor); knows {
 		logging.Go(func() { a.logStanding(ctx) })
 	}
-	if a.gauge != nil {
-		a.link.SetGauge(func() bool { return a.gauge.Level(ctx) != backlog.None })
-	}
+	a.local.run.Store(&ctx)
 	defer func() {
 		cancel()
-		a.link.SetGauge(nil)
+		a.local.run.Store(nil)
 		a.current.Store(nil)
 		calls.Drain()
 		logging.Wait()

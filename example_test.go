@@ -25,6 +25,7 @@ func (members) RemoveFailedServer(context.Context, autopilot.Server) error { ret
 func Example() {
 	_, transport := raft.NewInmemTransport("a:8300")
 	mon := monitor.Wrap(transport)
+	mon.InMemory() // stores on a disk need WatchDisk
 	r := newRaft("a", mon.Transport())
 	defer r.Shutdown()
 

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
@@ -23,7 +22,7 @@ type executor struct {
 	memory    *memory
 	runner    *call.Runner
 	log       hclog.Logger
-	witness   func(ctx context.Context, loses, gains raft.ServerID) bool // nil for most; see link.Link
+	witness   witness // nil for most
 
 	attempt         *attempt // the latest; never nil
 	proof           *proof   // the latest; the observer notes who stores it

@@ -9,6 +9,13 @@ import (
 	"github.com/hashicorp/raft"
 )
 
+// A witness is a Delegate whose Monitor may report late, as that of package compat does.
+type witness interface {
+	// Witness reports whether there is other evidence that a step leaves a majority. The step takes the
+	// vote of one server, gives one to another, or does both.
+	Witness(ctx context.Context, loses, gains raft.ServerID) bool
+}
+
 // startProving starts the wait for the evidence that the attempt needs.
 func (e *executor) startProving(s *State) {
 	e.enter(attemptProving, s.Time)
@@ -35,7 +42,7 @@ func (e *executor) askWitness(m move) {
 	at.dismissWitness = dismiss
 	e.runner.Go(func(ctx context.Context) {
 		defer context.AfterFunc(ctx, dismiss)()
-		if e.witness(proving, loses, gains) {
+		if e.witness.Witness(proving, loses, gains) {
 			now := time.Now()
 			e.runner.Post(func() { at.witnessed = now })
 		}

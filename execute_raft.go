@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
@@ -22,7 +22,8 @@ type submitter struct {
 	runCtx   context.Context // of Run: a transfer outlasts the term
 	contacts *contact.Table
 	memory   *memory
-	link     *link.Link
+	disk     DiskMonitor
+	silent   *atomic.Bool
 }
 
 // commands has what raft is told for each step that changes its configuration.
@@ -62,7 +63,9 @@ func (s submitter) rewriteConfiguration(ctx context.Context, index uint64) (uint
 func (s submitter) keepSilent(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, raftops.TimeToElect(s.raft))
 	defer cancel()
-	s.link.Silence(ctx)
+	s.silent.Store(true)
+	defer s.silent.Store(false)
+	s.disk.Silence(ctx)
 	<-ctx.Done()
 }
 

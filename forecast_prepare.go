@@ -44,7 +44,7 @@ func (f *forecast) prepare(down []raft.ServerID) error {
 	case f.down[s.Leader]:
 		return fmt.Errorf("the leader %q is down: set Leader to the voter that is to follow it", s.Leader)
 	default:
-		leader.Answering, leader.Lagging = true, false
+		leader.Answering, leader.Lagging, leader.Empty = true, false, false
 		return nil
 	}
 }
@@ -67,6 +67,8 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 		srv.fallSilent()
 		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
 	}
+	srv.Lagging = srv.Lagging || srv.Empty
+	srv.Replaying = srv.Replaying && srv.Backlogged // without a backlog it ends in a moment
 	if !srv.Stale || srv.NodeType == "" {
 		classify(f.Promoter, srv)
 	}
@@ -77,7 +79,7 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 // fallSilent clears the facts that only a server that answers can have.
 func (s *ServerState) fallSilent() {
 	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.CannotLoad = false, false, false, false, false
-	s.DiskHung, s.DiskWorks = false, false
+	s.DiskHung, s.DiskWorks, s.Empty, s.Replaying = false, false, false, false
 }
 
 // prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays

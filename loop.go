@@ -2,6 +2,7 @@ package autopilot
 
 import (
 	"context"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -73,12 +74,12 @@ func (l *leadership) run(ctx context.Context) {
 	l.log.Info("managing the cluster", "term", l.leader.Term)
 	defer l.log.Info("no longer managing the cluster", "term", l.leader.Term)
 	defer func() { l.executor.refuseRequests(l.whyEnded()) }()
-	defer l.observer.self.link.AskForDiskChecks(0)
+	defer l.observer.self.disk.CheckDisks(0)
 	defer l.end()
 
 	l.memory.elected(&l.observer.state)
 	l.observer.observe() // so that the Monitor finds the members
-	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts}) })
+	l.runner.Go(func(ctx context.Context) { l.monitor.Watch(ctx, reporter{l.contacts, l.observer.self.unprotected}) })
 	l.runner.Go(func(ctx context.Context) {
 		// Until the FSM has caught up, a replicated Config may lack a pause or a higher MinQuorum.
 		if raftops.AwaitFSM(ctx, l.raft.Barrier) {
@@ -165,10 +166,17 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 	config, requests, proof := a.memory.lastConfig(), new(requestQueue), new(proof)
 	runner, contacts := call.NewRunner(ctx, calls), contact.NewTable(leader.Term, contactLimits(config))
 	reader := newDelegateReader(a.delegate, a.pollInterval, runner)
+	self := selfWatch{
+		ctx: ctx, gauge: a.gauge, pulse: new(raftops.Pulse), standing: a.standing, disk: a.disk,
+		silent: new(atomic.Bool), unprotected: new(atomic.Pointer[string]),
+	}
+	self.unprotected.Store(new(string))
+	mirror, isMirror := a.delegate.(Mirror)
+	witness, _ := a.delegate.(witness)
 	return &leadership{
 		observer: observer{
 			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
-			proof: proof, self: selfWatch{ctx: ctx, gauge: a.gauge, link: a.link, pulse: new(raftops.Pulse)},
+			proof: proof, self: self,
 			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, neverGivesWay: a.neverGivesWay, log: a.log,
 			observation: firstObservation(leader, a.lastLeader, config), lingering: map[raft.ServerID]*serverWork{},
 		},
@@ -177,11 +185,11 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 		executor: executor{
 			callbacks: callbacks{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
-				listFollowsRaft: a.delegateLink.ListFollowsRaft, requests: requests, runner: runner, log: a.log,
+				listFollowsRaft: isMirror && mirror.MirrorsRaft(), requests: requests, runner: runner, log: a.log,
 			},
-			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, link: a.link},
+			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, disk: a.disk, silent: self.silent},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
-			attempt: new(attempt), proof: proof, witness: a.delegateLink.Witness,
+			attempt: new(attempt), proof: proof, witness: witness,
 		},
 		contacts: contacts, runner: runner, incoming: make(chan *request),
 		raft: a.raft, leader: leader, monitor: a.monitor, reader: reader, memory: a.memory, log: a.log, runCtx: runCtx, end: end,

@@ -50,7 +50,7 @@ func steady(t testing.TB, servers int) (pass func()) {
 	require.NoError(t, err)
 	l := a.newLeadership(t.Context(), raftops.Leader{Term: 1, ID: r.members[0].ID, Address: r.members[0].Address}, new(call.Group))
 	for _, m := range r.members[1:] {
-		reporter{l.contacts}.Report(m.ID, m.Address, Stats{ID: m.ID, Term: 1, LastIndex: 100})
+		reporter{contacts: l.contacts}.Report(m.ID, m.Address, Stats{ID: m.ID, Term: 1, LastIndex: 100})
 	}
 	pass = func() {
 		config, _ := a.delegate.Config(t.Context())

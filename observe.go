@@ -125,7 +125,7 @@ func (o *observer) advanceTo(now time.Time) {
 	// The last pass set its timer by the Config that it had.
 	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; o.stoodStill {
 		o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
-	} else if o.self.link.Silent() == nil {
+	} else if !o.self.silent.Load() {
 		return
 	}
 	for i, w := range o.work {

@@ -52,7 +52,7 @@ func deriveHealth(s *State) {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
 		srv.Stable, srv.StableAt = false, time.Time{}
-		if srv.Healthy && !srv.ListConflict && !srv.AwaitsJoinHook && !srv.Leaving {
+		if srv.Healthy && !srv.ListConflict && !srv.AwaitsJoinHook && !srv.Leaving && !srv.Replaying {
 			srv.StableAt = srv.HealthySince.Add(stabilization(s, srv, belowMinQuorum))
 			if lastLeaderDown && readySinceElection(s, srv) {
 				srv.StableAt = srv.HealthySince
@@ -233,6 +233,8 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it is stalled: it answers, but has stored nothing for StallThreshold; its disk may hang or be full"
 	case srv.Loading:
 		return "it is loading a snapshot"
+	case srv.Empty:
+		return "it started with an empty disk, and has not been brought up to date yet"
 	case srv.lacksStats():
 		return "its latest statistics are missing or out of date"
 	case srv.Term != s.Term:

@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -9,12 +10,20 @@ import (
 )
 
 // A reporter is the Monitor's side of the table of contacts.
-type reporter struct{ contacts *contact.Table }
+type reporter struct {
+	contacts *contact.Table
+	own      *atomic.Pointer[string] // the leader's own Stats.Unprotected
+}
 
 func (r reporter) Members() []raft.Server  { return r.contacts.Members() }
 func (r reporter) Interval() time.Duration { return r.contacts.Limits().Interval }
 
 func (r reporter) Report(id raft.ServerID, address raft.ServerAddress, reply Stats) {
+	if id == "" {
+		unprotected := reply.Unprotected
+		r.own.Store(&unprotected)
+		return
+	}
 	r.contacts.Report(contact.Endpoint{ID: id, Address: address}, contact.Reply(reply))
 }
 
@@ -46,7 +55,9 @@ func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
 			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
 			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
 			srv.CannotLoad = srv.Lagging && f.FailedLoads >= 3
-			srv.OwnAddress, srv.Usurper = f.Address, f.Usurper
+			srv.Empty, srv.Replaying = srv.Answering && f.Empty, srv.Answering && f.Replaying
+			srv.DiskWorks = srv.Answering && f.DiskWorks && o.self.checksDisks
+			srv.OwnAddress, srv.Usurper, srv.Unprotected = f.Address, f.Usurper, f.Unprotected
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
 			if srv.voter() && !srv.Backlogged && (f.BacklogKnown || !srv.Answering) {
 				keeping.responsive++

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/hashicorp/raft"
 )
 
 // listRisks returns at most one Risk of each kind. A reason changes only with the facts that it names,
@@ -24,6 +26,7 @@ func listRisks(s *State) []Risk {
 	add(RiskZoneHoldsQuorum, whyZoneHoldsQuorum(s, v))
 	add(RiskZoneDown, whyZoneDown(s))
 	add(RiskTagUnused, whyTagUnused(s))
+	add(RiskUnprotected, whyUnprotected(s))
 	return risks
 }
 
@@ -80,6 +83,22 @@ func whyTagUnused(s *State) string {
 			causes = append(causes, fmt.Sprintf("%s is %q, and no server has that tag, so %s", setting.name, setting.tag, setting.effect))
 		}
 	}
+	return strings.Join(causes, "; ")
+}
+
+// whyUnprotected names together the servers that have the same fault, as they mostly run one program.
+func whyUnprotected(s *State) string {
+	servers := map[string][]raft.ServerID{}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.Unprotected != "" {
+			servers[srv.Unprotected] = append(servers[srv.Unprotected], srv.ID)
+		}
+	}
+	var causes []string
+	for cause, ids := range servers {
+		causes = append(causes, fmt.Sprintf("on %s, %s", idList(ids), cause))
+	}
+	slices.Sort(causes)
 	return strings.Join(causes, "; ")
 }
 

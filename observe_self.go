@@ -1,21 +1,27 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/autopilot/autopilot/internal/backlog"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // A selfWatch is what a leader knows of its own disk, loop and FSM.
 type selfWatch struct {
-	ctx   context.Context // of the term
-	gauge *backlog.Gauge
-	link  *link.Link
-	pulse *raftops.Pulse
+	ctx         context.Context // of the term
+	gauge       *backlog.Gauge
+	pulse       *raftops.Pulse
+	standing    StandingMonitor
+	disk        DiskMonitor
+	silent      *atomic.Bool            // it has gone silent to give way
+	unprotected *atomic.Pointer[string] // as the Monitor has reported it; never nil
+
+	checksDisks bool
 
 	lastIndex uint64
 	pulsed    time.Time // when the Pulse was last taken
@@ -26,7 +32,8 @@ type selfWatch struct {
 // readSelf sets the leader's own facts, and those of the others that only it can ask for.
 func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	s, w := &o.state, &o.self
-	s.Strangers = strangersIn(&w.link.History)
+	strangers, unprotected := w.readStanding()
+	s.Strangers = strangers
 	leader := s.find(s.Leader)
 	if leader == nil {
 		return
@@ -40,26 +47,36 @@ func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 		w.lastIndex, w.excused = lastIndex, s.Time
 	}
 	blocked := waited(asked, later(w.excused, w.resumed), s.Time)
-	writing := waited(w.link.WritingSince(), w.resumed, s.Time)
+	writing := waited(w.disk.WritingSince(), w.resumed, s.Time)
 
 	leader.DiskHung = writing >= s.Config.stallThreshold()
 	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
 	level := w.gauge.Level(w.ctx)
 	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
+	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), unprotected
 	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
 	o.calm = !wrote && w.waitsForNothing()
 	o.checkDisks(leader)
 	o.takePulse(s.Time)
 }
 
+func (w *selfWatch) readStanding() (strangers []Stranger, unprotected string) {
+	own := w.standing.Standing()
+	return own.Strangers, cmp.Or(own.Unprotected, *w.unprotected.Load())
+}
+
 func (w *selfWatch) waitsForNothing() bool {
-	return w.pulse.WaitingSince().IsZero() && w.link.WritingSince().IsZero() && w.gauge.Idle() && w.link.Silent() == nil
+	return w.pulse.WaitingSince().IsZero() && w.disk.WritingSince().IsZero() && w.gauge.Idle() && !w.silent.Load()
 }
 
 // stillCalm is readSelf for a leader at rest. A change of raft's members is a write too.
 func (o *observer) stillCalm(now time.Time) bool {
 	w := &o.self
-	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() || !slices.Equal(strangersIn(&w.link.History), o.state.Strangers) {
+	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() {
+		return false
+	}
+	strangers, unprotected := w.readStanding()
+	if !slices.Equal(strangers, o.state.Strangers) || unprotected != o.state.find(o.state.Leader).Unprotected {
 		return false
 	}
 	o.takePulse(now)
@@ -78,17 +95,14 @@ func (c Config) pulseInterval() time.Duration { return c.stallThreshold() / 5 }
 
 // checkDisks asks the others for a durable write, for as long as the leader might go silent.
 func (o *observer) checkDisks(leader *ServerState) {
-	s, w := &o.state, &o.self
-	if _, barred := o.barredFromGivingWay(); leader.DiskHung && !barred {
-		w.link.AskForDiskChecks(s.Config.LastContactThreshold)
-	} else if w.link.DiskCheckLimit() > 0 {
-		w.link.AskForDiskChecks(0)
-	} else {
-		return
-	}
-	for i := range s.Servers {
-		srv := &s.Servers[i]
-		srv.DiskWorks = srv.Answering && w.link.DiskWorks(srv.ID, s.Time)
+	w := &o.self
+	_, barred := o.barredFromGivingWay()
+	if leader.DiskHung && !barred {
+		w.checksDisks = true
+		w.disk.CheckDisks(o.state.Config.LastContactThreshold)
+	} else if w.checksDisks {
+		w.checksDisks = false
+		w.disk.CheckDisks(0)
 	}
 }
 

@@ -114,6 +114,7 @@ func (p *proposer) supposeStable(future *State, servers []int, wanted []bool) {
 	for _, i := range servers {
 		srv := &future.Servers[i]
 		srv.Answering, srv.Lagging, srv.Stalled, srv.Backlogged, srv.AwaitsJoinHook, srv.Leaving = true, false, false, false, false, false
+		srv.Empty, srv.Replaying = false, false
 		srv.HealthySince = future.Time.Add(-max(flapLimit, future.Config.ServerStabilizationTime))
 	}
 	deriveHealth(future)

@@ -78,6 +78,8 @@ func (p *planner) unfitToVote(m move) (Hold, bool) {
 		return m.hold(RuleNotStable, srv.Reason), true
 	case srv.AwaitsJoinHook || srv.Leaving:
 		return m.hold(RuleNotStable, "the join hook has not succeeded for it yet"), true
+	case srv.Replaying:
+		return m.hold(RuleNotStable, "its FSM is still replaying its log"), true
 	case !srv.Stable:
 		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
 		if srv.Flaps > 0 {

@@ -17,4 +17,5 @@ const (
 	RiskZoneHoldsQuorum RiskKind = "zone-holds-quorum" // losing one zone loses the majority
 	RiskZoneDown        RiskKind = "zone-down"         // a zone's potential voters are all silent or stalled
 	RiskTagUnused       RiskKind = "tag-unused"        // no server has the tag that ZoneTag or VersionTag names
+	RiskUnprotected     RiskKind = "unprotected"       // a server is set up so that a protection of the monitor's is off
 )

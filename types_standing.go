@@ -13,14 +13,19 @@ type Standing struct {
 	LastTerm  uint64 `json:"last_term"`
 	// Identity is that of its cluster, if it has one.
 	Identity string `json:"identity,omitempty"`
-	// Empty means that it started with no state, and no leader has brought it up to date since. Its vote
-	// counts only in an election in which every voter grants.
+	// Empty means that it started with no state, and no leader has brought it up to date since. It may have
+	// forgotten acknowledged writes, so its vote does not count toward a majority.
 	Empty bool `json:"empty,omitempty"`
 	// Unreachable and EmptyVoters are what it has found by asking for votes. They are given only while it
 	// knows of no leader. A server without a vote asks nobody.
 	Unreachable []raft.ServerID `json:"unreachable,omitempty"`
 	EmptyVoters []raft.ServerID `json:"empty_voters,omitempty"`
-	Strangers   []Stranger      `json:"strangers,omitempty"`
+	// Unmet has the members that it does not call, as it has a new address and has not met them by gossip
+	// since. Its data may be a copy, and they may be the originals.
+	Unmet     []raft.ServerID `json:"unmet,omitempty"`
+	Strangers []Stranger      `json:"strangers,omitempty"`
+	// Unprotected says which protection is off on this server and how to turn it on, if one is.
+	Unprotected string `json:"unprotected,omitempty"`
 	// Reason says why it knows of no leader, as far as it can tell. It is empty if it knows of one.
 	Reason string `json:"reason,omitempty"`
 }

@@ -74,8 +74,13 @@ type ServerState struct {
 	Stale bool `json:"stale"`
 	// Answering means it replied under its own ID within LastContactThreshold.
 	Answering bool `json:"answering"`
-	// Lagging means it answers from another term or has not caught up.
+	// Lagging means it answers from another term, has not caught up, or is empty.
 	Lagging bool `json:"lagging"`
+	// Empty means it answers, started with no state, and has not been brought up to date since. It may have
+	// forgotten acknowledged writes, so its vote does not count toward a majority.
+	Empty bool `json:"empty,omitempty"`
+	// Replaying means its FSM has yet to apply the log that it started with. It is not stable until then.
+	Replaying bool `json:"replaying,omitempty"`
 	// Loading means it is installing a snapshot.
 	Loading bool `json:"loading,omitempty"`
 	// CannotLoad means it answers, and has failed to install the last three snapshots that it was sent.
@@ -94,6 +99,9 @@ type ServerState struct {
 	DiskWorks bool `json:"disk_works,omitempty"`
 	// ListConflict means listed twice, with live records that disagree.
 	ListConflict bool `json:"list_conflict,omitempty"`
+
+	// Unprotected says which protection is off on this server and how to turn it on, if one is.
+	Unprotected string `json:"unprotected,omitempty"`
 
 	// What the leader remembers of it.
 
@@ -119,7 +127,7 @@ type ServerState struct {
 	// Healthy means responsive, listed as alive or unknown, and with no backlog that has counted against
 	// it for StallThreshold.
 	Healthy bool `json:"healthy"`
-	// Stable means healthy for the whole stabilization time.
+	// Stable means healthy for the whole stabilization time, with no restart, and not replaying.
 	Stable bool `json:"stable"`
 	// Failed means listed as failed or left, or as unknown and not answering.
 	Failed bool `json:"failed"`

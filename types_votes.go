@@ -78,6 +78,8 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 			doubt += fmt.Sprintf("; %q is reserved", srv.ID)
 		case srv.Stable:
 			remaining++
+		case srv.Healthy && srv.Replaying:
+			doubt += fmt.Sprintf("; %q is healthy but not yet stable, as it is replaying its log", srv.ID)
 		case srv.Healthy:
 			doubt += fmt.Sprintf("; %q is healthy but not yet stable", srv.ID)
 		default:

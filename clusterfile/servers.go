@@ -157,7 +157,7 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 // lags reports whether the figures in a file make a server lag.
 func lags(s *autopilot.State, srv *autopilot.ServerState) bool {
 	confirmedNothing := !srv.LastContact.IsZero() && srv.LastIndex == 0
-	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.CannotLoad || srv.Term != s.Term || confirmedNothing
+	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.CannotLoad || srv.Empty || srv.Term != s.Term || confirmedNothing
 }
 
 func defaultOwnAddress(s *autopilot.State, srv *autopilot.ServerState) raft.ServerAddress {

@@ -16,6 +16,9 @@ func (e *entry) troubleKeys() []doc.Field {
 		doc.Key("disk_hung", doc.Boolean(&e.DiskHung)),
 		doc.Key("disk_works", given(&e.diskWorks, doc.Boolean)),
 		doc.Key("backlogged", doc.Boolean(&e.Backlogged)),
+		doc.Key("replaying", doc.Boolean(&e.Replaying)),
+		doc.Key("empty", doc.Boolean(&e.Empty)),
+		doc.Key("unprotected", doc.Verbatim(&e.Unprotected)),
 		doc.Key("unproven", doc.Boolean(&e.Unproven)),
 		doc.Key("backlogged_for", ago(&e.BackloggedSince)),
 		doc.Key("unresponsive_for", ago(&e.UnresponsiveSince)),
@@ -33,6 +36,8 @@ func (e *entry) settleTrouble(s *autopilot.ServerState, leads bool) error {
 		return errors.New("has disk_hung, so it is stalled and its disk does not work; leave out stalled and disk_works")
 	case !heard(s) && (s.Stalled || s.Backlogged || s.Unproven || s.DiskWorks):
 		return errors.New("is no member that answers at its raft_address, so leave out stalled, backlogged, unproven and disk_works")
+	case !heard(s) && (s.Empty || s.Replaying):
+		return errors.New("is no member that answers at its raft_address, so leave out empty and replaying")
 	case !s.Backlogged && !s.BackloggedSince.IsZero():
 		return errors.New("has a backlogged_for but no backlog; set backlogged: true, or leave it out")
 	case !unresponsive(s) && !s.UnresponsiveSince.IsZero():
@@ -60,6 +65,9 @@ type trouble struct {
 	DiskHung        bool   `json:"disk_hung,omitempty"`
 	DiskWorks       *bool  `json:"disk_works,omitempty"`
 	Backlogged      bool   `json:"backlogged,omitempty"`
+	Replaying       bool   `json:"replaying,omitempty"`
+	Empty           bool   `json:"empty,omitempty"`
+	Unprotected     string `json:"unprotected,omitempty"`
 	Unproven        bool   `json:"unproven,omitempty"`
 	BackloggedFor   string `json:"backlogged_for,omitempty"`
 	UnresponsiveFor string `json:"unresponsive_for,omitempty"`
@@ -76,9 +84,11 @@ func exportTrouble(s *autopilot.State, srv *autopilot.ServerState, since time.Ti
 	if unresponsive(srv) {
 		t.UnresponsiveFor = clock(cmp.Or(srv.UnresponsiveSince, srv.SilentSince))
 	}
+	t.Unprotected = srv.Unprotected
 	if !heard(srv) {
 		return t
 	}
+	t.Empty, t.Replaying = srv.Empty, srv.Replaying
 	t.Stalled, t.DiskHung, t.Unproven = srv.Stalled || srv.DiskHung, srv.DiskHung, srv.Unproven
 	if t.Backlogged = srv.Backlogged; t.Backlogged {
 		t.BackloggedFor = clock(srv.BackloggedSince)

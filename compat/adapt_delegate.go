@@ -12,16 +12,17 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 // A delegateAdapter is the application as the core's Delegate, and as its ConfigStore.
-type delegateAdapter struct {
-	*link.End
-	a *Autopilot
-}
+type delegateAdapter struct{ a *Autopilot }
 
-func (a *Autopilot) delegate() delegateAdapter { return delegateAdapter{&a.end, a} }
+func (a *Autopilot) delegate() delegateAdapter { return delegateAdapter{a} }
+
+func (d delegateAdapter) Attach(local core.Local) error {
+	d.a.local = local
+	return nil
+}
 
 // ConfigStore shows the settings in force to operator.NewHandler. It refuses changes, since the
 // application stores the Config.

@@ -9,7 +9,6 @@ import (
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 // The intervals that New begins with.
@@ -43,7 +42,7 @@ type Autopilot struct {
 	// For AddServer and RemoveServer.
 	turn       chan struct{} // has one at work
 	heartbeats heartbeats
-	end        link.End // to the core's steps
+	local      core.Local // records them among the core's steps
 
 	// The latest of each. They are replaced, never changed.
 	config atomic.Pointer[Config]
@@ -130,6 +129,8 @@ func WithTimeProvider(provider TimeProvider) Option {
 
 // WithMonitor has the leader learn health from m, usually a monitor.Wrap of raft's transport.
 // FetchServerStats is then called only for the States of a follower, and may return nil.
+//
+// New panics if m is from monitor.Wrap and raft was not given its Transport.
 func WithMonitor(m core.Monitor) Option { return func(a *Autopilot) { a.monitor = m } }
 
 // WithGivingWay lets a leader hand over when its FSM is stuck. With a monitor.Wrap given to WithMonitor
@@ -160,12 +161,13 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	if !a.givesWay {
 		coreOptions = append(coreOptions, core.WithoutGivingWay())
 	}
+	var adapter core.Delegate = a.delegate()
 	if a.monitor == nil && !a.polled {
-		link.Of(&a.end).Witness = a.witness
+		adapter = witnessAdapter{a.delegate()}
 	}
 	var err error
-	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, a.delegate(), monitor, coreOptions...); err != nil {
-		panic(err) // none of the arguments can be nil or zero
+	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, adapter, monitor, coreOptions...); err != nil {
+		panic(err) // only the monitor can be at fault, and there is no error to return
 	}
 	return a
 }

@@ -11,7 +11,6 @@ import (
 
 	core "github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/call"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
@@ -166,7 +165,7 @@ func (a *Autopilot) commit(ctx context.Context, e *edit, index uint64, self raft
 	if err != nil {
 		return fmt.Errorf("%s %q: %w", e.action, change.ID, err)
 	}
-	link.Of(&a.end).Record(link.Change{Action: string(e.action), ID: change.ID, Address: change.Address, Reason: reason})
+	a.local.RecordStep(core.Step{Time: time.Now(), Action: e.action, ID: change.ID, Address: change.Address, Reason: reason})
 	a.surveyor.prompt()
 	return nil
 }

@@ -32,6 +32,11 @@ groups:
         for: 10m
         labels: {severity: ticket}
         annotations: {summary: "No server has the tag that zone_tag or version_tag names. Run: autopilot status"}
+      - alert: RaftServerUnprotected
+        expr: max(autopilot_risk{kind="unprotected"}) == 1
+        for: 10m
+        labels: {severity: ticket}
+        annotations: {summary: "A server is set up so that a protection is off. Run: autopilot status"}
       - alert: RaftLeaderCannotGiveWay
         expr: max(autopilot_leader_should_give_way) == 1
         for: 1m

@@ -40,7 +40,7 @@ func TestRisks(t *testing.T) {
 		}
 		c := cluster.Start(t, cluster.Options{Servers: servers, Config: func(c *autopilot.Config) { c.ZoneTag = "zone" }})
 		var kinds []string
-		for _, m := range regexp.MustCompile(`(?:kind="|the risk )([a-z]+-[a-z-]+)`).FindAllStringSubmatch(read(t, "alerts.yml"), -1) {
+		for _, m := range regexp.MustCompile(`(?:kind="|# the risk )([a-z-]+)`).FindAllStringSubmatch(read(t, "alerts.yml"), -1) {
 			kinds = append(kinds, m[1])
 		}
 		raised := func() (raised []string) {
@@ -59,5 +59,7 @@ func TestRisks(t *testing.T) {
 		assert.ElementsMatch(t, []string{"no-tolerance", "zone-holds-quorum", "zone-down"}, raised())
 		c.List.Configure(func(c *autopilot.Config) { c.ZoneTag, c.MinQuorum = "zoen", 4 })
 		assert.ElementsMatch(t, []string{"no-tolerance", "below-min-quorum", "tag-unused"}, raised())
+		c = cluster.Start(t, cluster.Options{UnwatchedDisks: true})
+		assert.Equal(t, []string{"unprotected"}, raised())
 	})
 }

@@ -13,6 +13,7 @@ tests:
       - {series: 'autopilot_risk{kind="zone-down"}', values: 0+0x63}
       - {series: 'autopilot_risk{kind="below-min-quorum"}', values: 0+0x63}
       - {series: 'autopilot_risk{kind="tag-unused"}', values: 0+0x63}
+      - {series: 'autopilot_risk{kind="unprotected"}', values: 0+0x63}
       - {series: 'autopilot_node_healthy{node_id="a"}', values: 1+0x9 0+0x2 1+0x50}
       - {series: 'autopilot_node_stalled{node_id="a"}', values: 0+0x63}
       - {series: 'autopilot_node_backlog_seconds{node_id="a"}', values: 0+0x12 20 0+0x49}
@@ -88,6 +89,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: ticket}
             exp_annotations: {summary: "There are fewer voters than min_quorum. Add a server."}
+
+  - name: a server does without WatchDisk
+    interval: 1m
+    input_series: [{series: 'autopilot_risk{kind="unprotected"}', values: 1+0x10}]
+    alert_rule_test:
+      - {alertname: RaftServerUnprotected, eval_time: 9m, exp_alerts: []}
+      - alertname: RaftServerUnprotected
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: ticket}
+            exp_annotations: {summary: "A server is set up so that a protection is off. Run: autopilot status"}
 
   - name: a tag is misspelt
     interval: 1m

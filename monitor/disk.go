@@ -4,36 +4,56 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/link"
+	"github.com/autopilot/autopilot/internal/history"
 )
 
 // WatchDisk guards against a disk that hangs, and one that has been wiped. Call it on every server before
-// raft.NewRaft, and give raft the LogStore that it returns in place of logs.
+// raft.NewRaft, and give raft the LogStore that it returns in place of logs. It is for stores that outlast
+// the process: for others, call InMemory.
 //
-// A server that starts with no state may have forgotten what it acknowledged. Until a leader has brought
-// it up to date, its vote counts only in an election in which every voter grants. So a new cluster forms
-// once all of its first voters are up.
+// A server that starts with no state may have forgotten what it acknowledged. Until a leader has brought it up
+// to date, its vote does not count toward a majority. So a new cluster forms once all of its first voters are
+// up, and one that has lost half of its voters' disks may wait for a recovery by hand.
 //
 // A leader whose disk hangs cannot hand over, and its heartbeats keep the others from electing one of themselves.
 // Once a write to logs has hung for StallThreshold, it asks them each to write one key to their
 // stable stores. If a majority does so at once, it goes silent.
 func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.LogStore, error) {
-	if logs == nil || stable == nil {
+	switch {
+	case logs == nil || stable == nil:
 		return nil, errors.New("monitor: WatchDisk needs both the LogStore and the StableStore")
-	}
-	d := &disk{LogStore: logs, stable: stable, link: link.Of(m), monitor: m}
-	if !m.disk.CompareAndSwap(nil, d) {
+	case m.disk.Load() != nil:
 		return nil, errors.New("monitor: WatchDisk has been called already; wrap a new transport for each raft")
+	case m.process.Load() != nil:
+		return nil, errors.New("monitor: raft has started already; call WatchDisk before raft.NewRaft, and give raft the LogStore that it returns")
 	}
-	if err := m.book().Open(logs, stable); err != nil {
-		m.disk.Store(nil)
+	if err := m.book.Open(logs, stable); err != nil {
 		return nil, fmt.Errorf("monitor: %w", err)
 	}
+	d := &disk{LogStore: logs, stable: stable, monitor: m, voters: voterLog{book: &m.book}}
+	if err := d.voters.load(logs); err != nil {
+		return nil, fmt.Errorf("monitor: reading raft's log: %w", err)
+	}
+	m.led.Store(m.book.Record().Led)
+	m.disk.Store(d)
 	return d, nil
+}
+
+// InMemory takes the place of WatchDisk where raft's stores do not outlast the process. With WatchDisk, each
+// restart would count as a wiped disk. Without either, the leader's State has the risk unprotected.
+func (m *Monitor) InMemory() { m.inMemory.Store(true) }
+
+// watchedDisk returns nil unless raft's writes pass a disk.
+func (m *Monitor) watchedDisk() *disk {
+	if d := m.disk.Load(); d != nil && !d.bypassed.Load() {
+		return d
+	}
+	return nil
 }
 
 // checkKey is the one key that a disk check writes. Its value means nothing.
@@ -44,65 +64,127 @@ const checkKey = "autopilot-disk-check"
 type disk struct {
 	raft.LogStore
 	stable  raft.StableStore
-	link    *link.Link
 	monitor *Monitor
+	voters  voterLog
+
+	read, written atomic.Bool // by raft, or by anybody
+	bypassed      atomic.Bool // raft was given another store
 
 	mu       sync.Mutex
+	writing  time.Time // when the write that is under way began; raft makes one at a time
 	checking bool
 	passed   time.Time // when the last check that succeeded began
 	failed   time.Time // when the last write to the log failed; zero if it did not
 }
 
+func (d *disk) LastIndex() (uint64, error) {
+	d.read.Store(true)
+	return d.LogStore.LastIndex()
+}
+
+// unproven reports whether it is still open which store raft writes to.
+func (d *disk) unproven() bool { return !d.written.Load() && !d.bypassed.Load() }
+
+// expectWrite is told that raft has stored an entry since it started.
+func (d *disk) expectWrite() {
+	if d.unproven() {
+		d.bypassed.Store(true)
+	}
+}
+
+// noteAppend is told of each append that this server sends as leader.
+func (m *Monitor) noteAppend(req *raft.AppendEntriesRequest) {
+	d := m.disk.Load()
+	if d == nil {
+		return
+	}
+	d.voters.committed.Store(req.LeaderCommitIndex)
+	if n := len(req.Entries); n > 0 && req.Entries[n-1].Term == req.Term {
+		d.expectWrite()
+	}
+}
+
 func (d *disk) StoreLog(log *raft.Log) error {
-	return d.timed(log.Term, func() error { return d.LogStore.StoreLog(log) })
+	return d.store([]*raft.Log{log}, func() error { return d.LogStore.StoreLog(log) })
 }
 
 func (d *disk) StoreLogs(logs []*raft.Log) error {
 	if len(logs) == 0 {
 		return d.LogStore.StoreLogs(logs)
 	}
-	return d.timed(logs[len(logs)-1].Term, func() error { return d.LogStore.StoreLogs(logs) })
+	return d.store(logs, func() error { return d.LogStore.StoreLogs(logs) })
 }
 
-func (d *disk) timed(term uint64, write func() error) error {
-	if err := d.monitor.checkOwnEntry(term); err != nil {
+func (d *disk) store(logs []*raft.Log, write func() error) error {
+	m, term := d.monitor, logs[len(logs)-1].Term
+	if err := m.checkOwnEntry(term); err != nil {
 		return err
 	}
-	d.link.SetWriting(true)
-	defer d.link.SetWriting(false)
-	err := write()
-	d.noteWrite(err)
-	if err == nil && term > 1 && !d.monitor.book().Record().Partial { // nobody has sent it the entry
-		d.monitor.noteLeading(term)
+	d.written.Store(true)
+	d.mu.Lock()
+	d.writing = time.Now()
+	d.mu.Unlock()
+
+	err := d.voters.overwrite(logs[0].Index)
+	if err == nil {
+		err = write()
+	}
+	if err == nil {
+		d.voters.stored(logs)
+		if r := m.book.Record(); term > 1 && r.Empty && !r.Partial { // nobody has sent it the entry: it leads alone
+			_ = m.book.Update((*history.Record).Fill) // the next write tries again
+		}
+	}
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.writing, d.failed = time.Time{}, time.Time{}
+	if err != nil {
+		d.failed = time.Now()
 	}
 	return err
 }
 
-func (d *disk) noteWrite(err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if err != nil {
-		d.failed = time.Now()
-	} else {
-		d.failed = time.Time{}
-	}
-}
-
-// lastConfiguration returns the members in the last configuration that is still in the log, or nil.
-func (d *disk) lastConfiguration() []raft.Server {
-	var entry raft.Log
-	for i, err := d.LastIndex(); err == nil && i > 0; i-- {
-		if err = d.GetLog(i, &entry); err == nil && entry.Type == raft.LogConfiguration {
-			return raft.DecodeConfiguration(entry.Data).Servers
-		}
-	}
-	return nil
+func (d *disk) DeleteRange(first, last uint64) error {
+	_ = d.voters.save() // a full disk needs the room, and load finds the gap
+	return d.LogStore.DeleteRange(first, last)
 }
 
 // IsMonotonic passes on raft.MonotonicLogStore, by which raft knows not to leave a gap in the log.
 func (d *disk) IsMonotonic() bool {
 	m, ok := d.LogStore.(raft.MonotonicLogStore)
 	return ok && m.IsMonotonic()
+}
+
+// WritingSince implements autopilot.DiskMonitor.
+func (m *Monitor) WritingSince() time.Time {
+	d := m.disk.Load()
+	if d == nil {
+		return time.Time{}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.writing
+}
+
+// A diskCheck is a leader's asking the others for durable writes, from its start to its end.
+type diskCheck struct{ limit time.Duration }
+
+// CheckDisks implements autopilot.DiskMonitor. Each heartbeat then asks.
+func (m *Monitor) CheckDisks(limit time.Duration) {
+	if limit == 0 {
+		m.diskCheck.Store(nil)
+	} else if check := m.diskCheck.Load(); check == nil || check.limit != limit {
+		m.diskCheck.Store(&diskCheck{limit})
+	}
+}
+
+// question returns what asks for the check in a heartbeat's field, or the field as it is if there is none.
+func (c *diskCheck) question(field []byte) []byte {
+	if c == nil {
+		return field
+	}
+	return []byte(diskCheckQuestion + c.limit.String())
 }
 
 // failureCounts is longer than the 10.24 s that raft waits at most before it sends again what was not stored.
@@ -113,11 +195,10 @@ const failureCounts = 15 * time.Second
 // next. It does not wait, as a heartbeat must not.
 func (d *disk) check(limit time.Duration) bool {
 	now := time.Now()
-	since := d.link.WritingSince()
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// The log may be on another device than the stable store, and a full disk may have room for one key.
-	if now.Sub(d.failed) < failureCounts || !since.IsZero() && now.Sub(since) > limit {
+	if now.Sub(d.failed) < failureCounts || !d.writing.IsZero() && now.Sub(d.writing) > limit {
 		return false
 	}
 	if !d.checking && now.Sub(d.passed) > limit/4 {

@@ -1,6 +1,7 @@
 package monitor_test
 
 import (
+	"bytes"
 	"errors"
 	"sync/atomic"
 	"testing"
@@ -10,7 +11,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/monitor"
 )
 
@@ -75,10 +75,11 @@ func TestDiskCheckPassesOnlyWhereTheLogCanBeWritten(t *testing.T) {
 	assert.Zero(t, store.sets.Load(), "nothing is written unasked")
 
 	passes := func() bool {
-		l.link.AskForDiskChecks(0)
-		l.link.AskForDiskChecks(time.Hour)
-		assert.False(t, l.heartbeat().Backlogged, "the bit is the answer, and no backlog")
-		return l.link.DiskWorks("b", time.Now())
+		l.monitor.CheckDisks(0)
+		l.monitor.CheckDisks(time.Hour)
+		s := l.heartbeat()
+		assert.False(t, s.Backlogged, "the bit is the answer, and no backlog")
+		return s.DiskWorks
 	}
 	eventually(t, passes)
 	assert.EqualValues(t, 1, store.sets.Load())
@@ -90,31 +91,55 @@ func TestDiskCheckPassesOnlyWhereTheLogCanBeWritten(t *testing.T) {
 
 func TestHeartbeatsTellOfABacklog(t *testing.T) {
 	b, _ := watchedFollower(t)
-	l := newLeader(t, tcp(t), b.Transport().LocalAddr())
-	var backlogged atomic.Bool
-	link.Of(b).SetGauge(backlogged.Load)
+	l, local := newLeader(t, tcp(t), b.Transport().LocalAddr()), attach(t, b)
+	assert.False(t, l.heartbeat().BacklogKnown)
+	local.gauged.Store(true)
+	for _, backlogged := range []bool{false, true, false} {
+		local.backlogged.Store(backlogged)
+		s := l.heartbeat()
+		assert.Equal(t, backlogged, s.Backlogged)
+		assert.True(t, s.BacklogKnown)
+	}
+}
+
+// noteless drops the note from each reply. That leaves the one bit, as between this release and the last.
+type noteless struct{ raft.Transport }
+
+func (n noteless) AppendEntries(id raft.ServerID, to raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	err := n.Transport.AppendEntries(id, to, req, resp)
+	resp.Addr, _, _ = bytes.Cut(resp.Addr, []byte("\n"))
+	return err
+}
+
+func TestBitOfTheLastReleaseHasThreeMeanings(t *testing.T) {
+	b, _ := watchedFollower(t)
+	l, local := newLeader(t, noteless{tcp(t)}, b.Transport().LocalAddr()), attach(t, b)
+	local.gauged.Store(true)
 	assert.False(t, l.heartbeat().Backlogged)
-	backlogged.Store(true)
+	local.backlogged.Store(true)
 	assert.True(t, l.heartbeat().Backlogged)
-	backlogged.Store(false)
+	local.backlogged.Store(false)
 	assert.False(t, l.heartbeat().BacklogKnown, "only a leader with a backlog asks")
 
-	l.link.SetGauge(func() bool { return true })
+	l.local.backlogged.Store(true)
 	s := l.heartbeat()
 	assert.True(t, s.BacklogKnown)
 	assert.False(t, s.Backlogged)
+
+	l.monitor.CheckDisks(time.Hour)
+	eventually(t, func() bool { s = l.heartbeat(); return s.DiskWorks })
+	assert.False(t, s.Backlogged)
+	assert.Empty(t, s.Unprotected)
 }
 
-// That is how a server of an earlier release answers.
 func TestPlainRaftTakesAQuestionForAHeartbeatAndSaysNo(t *testing.T) {
 	trans := tcp(t)
 	b := startRaft(t, "b", trans, raft.NewInmemStore(), new(raft.MockFSM))
 	l := newLeader(t, tcp(t), trans.LocalAddr())
-	l.link.SetGauge(func() bool { return true })
+	l.local.backlogged.Store(true)
 	assert.False(t, l.heartbeat().BacklogKnown)
-	l.link.AskForDiskChecks(time.Hour)
-	l.heartbeat()
-	assert.False(t, l.link.DiskWorks("b", time.Now()))
+	l.monitor.CheckDisks(time.Hour)
+	assert.False(t, l.heartbeat().DiskWorks)
 
 	address, id := b.LeaderWithID()
 	assert.Equal(t, l.trans.LocalAddr(), address)

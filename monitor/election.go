@@ -1,51 +1,103 @@
 package monitor
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
+	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/history"
-	"github.com/autopilot/autopilot/internal/link"
-	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
-// A server that started empty may be a voter that has forgotten what it acknowledged. Its vote, for
-// another or for itself, could elect a leader that lacks those writes. If every voter grants, then so does
-// any that still has them, so only then does it count.
+// Raft counts whatever votes its transport returns. So a grant that must not count is kept from it.
 //
-// Raft counts whatever its transport returns. So a grant that must not count yet is kept from it.
+// A server that is not empty is sound. An empty one may have forgotten what it acknowledged, and could elect
+// a leader that lacks those writes. So a candidate must be sound, and needs a majority of sound voters.
+// There are two exceptions:
+//
+//   - Every server of a new cluster is empty. If every voter grants, and none knows that the cluster has formed,
+//     they have nothing to forget. The candidate stores their disks as the founders, and tells them so with its
+//     request for votes, which makes them sound. The first leader needs every vote, so all the first voters know
+//     that the cluster has formed before it commits anything.
+//   - A candidate that wrote its own last entry as leader needs only enough sound voters to show that no later
+//     leader has committed anything. Without this, AddVoter would stop a cluster of one for good.
 
-// A round is one asking of all the voters, for their votes or their pre-votes. It is under ballot.mu.
-type round struct {
+// A ballot keeps one election honest. Raft counts a vote from whoever answers at a voter's address.
+// A new server there, with its empty log, votes for any candidate, and so can elect one that lacks
+// acknowledged writes.
+//
+// Voters that have exchanged addresses still count, once each: only a leader can untangle them.
+type ballot struct {
+	mu      sync.Mutex
 	term    uint64
-	binding bool
-	asked   []raft.ServerID
-
-	sound, empty, others int // the grants by who gave them, and the other answers
-	changed              signal.Signal
+	counted map[raft.ServerID]bool // has every voter that was asked
+	round   *round                 // the latest
 }
 
-// outcome is given the number of voters, of which the candidate is one.
-func (r *round) outcome(voters int, candidateEmpty bool) (won, over bool) {
-	sound, all := r.sound, r.sound+r.empty+1
-	if !candidateEmpty {
-		sound++
+func (b *ballot) ask(id raft.ServerID, term uint64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if term > b.term || b.counted == nil {
+		b.term, b.counted = term, map[raft.ServerID]bool{}
 	}
-	won = sound >= quorum.Majority(voters) || all == voters
-	return won, won || all+r.others >= voters
+	if _, asked := b.counted[id]; !asked && term == b.term {
+		b.counted[id] = false
+	}
+}
+
+// check returns an error for a reply that must not count. A pre-vote may be repeated; a vote may not.
+func (b *ballot) check(id raft.ServerID, term uint64, h *raft.RPCHeader, binding bool) error {
+	replier := raft.ServerID(h.ID)
+	if replier == "" { // too old a raft to tell
+		return nil
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	counted, voter := b.counted[replier]
+	switch {
+	case term != b.term:
+		return nil // that election is over
+	case !voter:
+		return wrongReplier(id, replier)
+	case binding && counted:
+		return fmt.Errorf("asked %q, but the vote of %q has been counted already", id, replier)
+	}
+	b.counted[replier] = counted || binding
+	return nil
+}
+
+// A candidacy is what raft asks the voters for.
+type candidacy struct {
+	term     uint64
+	lastTerm uint64 // of the candidate's last entry
+	binding  bool   // a vote, and no pre-vote
+}
+
+// first reports whether the candidate has no entry of any leader's. Bootstrapping writes one in term 1.
+func (c candidacy) first() bool { return c.lastTerm <= 1 }
+
+// A round is one asking of all the voters. It is under ballot.mu.
+type round struct {
+	candidacy
+	asked   []raft.ServerID
+	answers int
+	granted map[raft.ServerID]*note
+	changed signal.Signal
 }
 
 // join returns the round that a request is part of. Pre-votes are repeated in one term.
-func (b *ballot) join(id raft.ServerID, term uint64, binding bool) *round {
+func (b *ballot) join(id raft.ServerID, c candidacy) *round {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if r := b.round; r == nil || r.term != term || r.binding != binding || slices.Contains(r.asked, id) {
-		next := &round{term: term, binding: binding}
-		if r != nil && (term < r.term || term == r.term && r.binding && !binding) {
+	if r := b.round; r == nil || r.candidacy != c || slices.Contains(r.asked, id) {
+		next := &round{candidacy: c, granted: map[raft.ServerID]*note{}}
+		if r != nil && (c.term < r.term || c.term == r.term && r.binding && !c.binding) {
 			return next // a straggler
 		}
 		b.round = next
@@ -61,61 +113,88 @@ type vote struct {
 }
 
 // askForVote makes a call for a vote or a pre-vote, and returns once raft may have the reply.
-func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, term uint64, binding bool, v vote, call func() error) error {
-	m.ballot.ask(id, term)
-	r := m.ballot.join(id, term, binding)
-	var n note
+func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c candidacy, v vote, call func() error) error {
+	m.ballot.ask(id, c.term)
+	r := m.ballot.join(id, c)
+	var n *note
 	err := m.mayCall(id, target)
 	if err == nil {
 		err = call()
 		m.noteRefusal(target, err)
 	}
 	if err == nil {
-		n, err = m.readNote(target, v.header)
+		n, err = m.readNote(target, v.header, nil)
 	}
 	if err == nil {
-		err = m.ballot.check(id, term, v.header, binding)
+		err = m.ballot.check(id, c.term, v.header, c.binding)
 	}
 
-	answer, count := history.Answered, &r.sound
-	if n.Empty {
-		answer, count = history.AnsweredEmpty, &r.empty
+	switch {
+	case err != nil:
+		m.book.NoteAnswer(id, history.Unreachable)
+	case n.Empty:
+		m.book.NoteAnswer(id, history.AnsweredEmpty)
+	default:
+		m.book.NoteAnswer(id, history.Answered)
 	}
-	if err != nil {
-		answer = history.Unreachable
-	}
-	if err != nil || !*v.granted {
-		count = &r.others
-	}
-	m.book().NoteAnswer(id, answer)
+	granted := err == nil && *v.granted
 	m.ballot.mu.Lock()
-	*count++
+	r.answers++
+	if granted {
+		r.granted[cmp.Or(raft.ServerID(v.header.ID), id)] = n
+	}
 	m.ballot.mu.Unlock()
 	r.changed.Raise()
 
-	if count == &r.empty || count == &r.sound && m.book().Record().Empty {
+	if granted && (n.Empty || m.book.Record().Empty || c.first() && m.disk.Load() != nil) {
 		return m.awaitWin(r)
 	}
 	return err
 }
 
-var errEmptyVote = errors.New("the vote of a server that started with an empty disk counts only if every voter grants")
+// foundersFor returns the pass for a request for a vote, or nil. Only a voter that has said that it is empty
+// gets one, as a raft that is too old would take it for a part of the candidate's address.
+func (m *Monitor) foundersFor(id raft.ServerID) *pass {
+	if r := m.book.Record(); r.Formed && m.book.AnswerOf(id) == history.AnsweredEmpty {
+		return &pass{disks: r.Founders}
+	}
+	return nil
+}
+
+// admitFounders stores what a candidate's pass tells this server, before raft can grant its vote.
+func (m *Monitor) admitFounders(p *pass) error {
+	return m.book.Update(func(r *history.Record) {
+		r.Formed = true
+		if slices.Contains(p.disks, r.Disk) {
+			r.Fill()
+		}
+	})
+}
+
+var errEmptyVote = errors.New("its vote does not count: too few voters are up that did not start with an empty disk, " +
+	"or this is a new cluster's first election, which needs every voter")
 
 // longestRound bounds the wait for a voter that raft never asks. Raft's Shutdown waits for it.
 const longestRound = 10 * time.Second
 
+// awaitWin returns nil if the round is won by the rules above, and an error once it cannot be.
 func (m *Monitor) awaitWin(r *round) error {
-	voters, timeout := m.countVoters(), time.NewTimer(longestRound)
+	e, timeout := m.electorate(), time.NewTimer(longestRound)
 	defer timeout.Stop()
-	for voters > 0 {
+	for len(e.voters) > 0 {
 		changed := r.changed.Next()
 		m.ballot.mu.Lock()
-		won, over := r.outcome(voters, m.book().Record().Empty)
+		granted, over := maps.Clone(r.granted), r.answers+1 >= len(e.voters)
 		m.ballot.mu.Unlock()
-		if won {
-			if r.binding {
-				m.ballot.mayStore(r.term)
+		if len(granted)+1 >= len(e.voters) {
+			if m.disk.Load() == nil {
+				return nil // without a store it can tell no more than that every voter grants
 			}
+			if err := m.found(granted); err != nil {
+				return err
+			}
+		}
+		if m.wins(r.candidacy, e, granted) {
 			return nil
 		}
 		if over {
@@ -130,26 +209,51 @@ func (m *Monitor) awaitWin(r *round) error {
 	return errEmptyVote
 }
 
-// countVoters returns 0 if it cannot tell. A program may well wait for its first leader before it
-// makes an autopilot, and the first configuration is then still in the log.
-func (m *Monitor) countVoters() (n int) {
-	members := link.Of(m).Members()
-	if d := m.disk.Load(); members == nil && d != nil {
-		members = d.lastConfiguration()
-	}
-	for _, s := range members {
-		if s.Suffrage == raft.Voter {
-			n++
+// found is given the grants of all the other voters, and forms the cluster unless any knows that it has formed.
+func (m *Monitor) found(granted map[raft.ServerID]*note) error {
+	var disks []string
+	for _, n := range granted {
+		if n.Formed {
+			return nil
+		}
+		if n.Disk != "" {
+			disks = append(disks, n.Disk)
 		}
 	}
-	return n
+	return m.book.Update(func(r *history.Record) {
+		if !r.Formed {
+			r.Fill()
+			r.Founders = disks
+		}
+	})
 }
 
-// mayStore notes a term that has a leader, who is another server or has won its election here.
-func (b *ballot) mayStore(term uint64) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.led = max(b.led, term)
+func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*note) bool {
+	record := m.book.Record()
+	sound := func(id raft.ServerID) bool {
+		switch n := granted[id]; {
+		case n == nil:
+			return m.isSelf([]byte(id))
+		case n.Empty && n.Disk == "": // the last release cannot be told that it is a founder
+			return c.first()
+		default: // and a pre-vote tells nobody
+			return !n.Empty || !c.binding && slices.Contains(record.Founders, n.Disk)
+		}
+	}
+	told := func(id raft.ServerID) bool {
+		n := granted[id]
+		return sound(id) || n != nil && (n.Formed || !c.binding)
+	}
+	switch {
+	case record.Empty:
+		return false
+	case c.first():
+		return countOf(e.voters, told) == len(e.voters) && e.hasMajority(sound)
+	case c.lastTerm == m.led.Load() && m.watchedDisk() != nil:
+		return e.blocksElections(sound)
+	default:
+		return e.hasMajority(sound)
+	}
 }
 
 var errElectedAlone = errors.New("this server has only a part of its cluster's log, in which it is the one voter; it waits for a leader")
@@ -157,20 +261,29 @@ var errElectedAlone = errors.New("this server has only a part of its cluster's l
 // checkOwnEntry stops the one election that asks nobody. A server that is being refilled replays old
 // configurations, and may be the only voter in one of them. Raft steps down if it cannot store an entry.
 func (m *Monitor) checkOwnEntry(term uint64) error {
-	if !m.book().Record().Partial {
-		return nil
-	}
-	m.ballot.mu.Lock()
-	defer m.ballot.mu.Unlock()
-	if term > m.ballot.led {
+	if term > m.sent.Load() && m.book.Record().Partial {
 		return errElectedAlone
 	}
 	return nil
 }
 
-// noteLeading ends the emptiness of a server that has been elected: its log is the cluster's.
-func (m *Monitor) noteLeading(term uint64) {
-	if m.book().Record().Empty && m.checkOwnEntry(term) == nil {
-		_ = m.book().Update(func(r *history.Record) { r.Empty, r.Partial = false, false }) // the next append tries again
+// noteLeading is told of each call that this server makes as leader, and refuses those after such an election.
+func (m *Monitor) noteLeading(term uint64) error {
+	led := m.led.Load()
+	if term <= led {
+		return nil
 	}
+	if m.book.Record().Partial {
+		return errElectedAlone
+	}
+	if m.led.CompareAndSwap(led, term) && m.book.Opened() {
+		// A heartbeat must not wait for the disk. If this is lost, the server only needs a sound majority next time.
+		go func() {
+			_ = m.book.Update(func(r *history.Record) {
+				r.Fill()
+				r.Led, r.Founders = max(r.Led, term), nil
+			})
+		}()
+	}
+	return nil
 }

@@ -12,6 +12,7 @@ import (
 func ExampleWrap() {
 	_, transport := raft.NewInmemTransport("a:8300")
 	mon := monitor.Wrap(transport) // give mon to autopilot.New, and its Transport to raft
+	mon.InMemory()                 // stores on a disk need WatchDisk
 
 	conf, store := raft.DefaultConfig(), raft.NewInmemStore()
 	conf.LocalID, conf.Logger = "a", hclog.NewNullLogger()
@@ -19,7 +20,7 @@ func ExampleWrap() {
 	if err != nil {
 		panic(err)
 	}
-	defer r.Shutdown()
+	defer func() { _ = r.Shutdown().Error() }() // which closes the transport too
 	fmt.Println(r)
 	// Output: Node at a:8300 [Follower]
 }

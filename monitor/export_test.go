@@ -1,5 +1,10 @@
 package monitor
 
+import "github.com/autopilot/autopilot/internal/history"
+
+// Book returns what the Monitor stores and remembers.
+func (m *Monitor) Book() *history.Book { return &m.book }
+
 // Watched reports whether Watch has begun.
 func (m *Monitor) Watched() bool { return len(*m.watchers.Load()) > 0 }
 

@@ -1,8 +1,12 @@
 package monitor
 
 import (
+	"bytes"
+	"context"
 	"errors"
+	"fmt"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -10,62 +14,93 @@ import (
 	"github.com/autopilot/autopilot/internal/history"
 )
 
-// A request names its sender and never its target, so raft obeys any leader that reaches its port. Once
-// WatchDisk has been called, every call that comes in passes a gate first.
+// A request names its sender and never its target, and raft never looks at who replies. So it obeys any leader
+// that reaches its port, and counts whoever answers at a member's address. Every call passes a gate instead,
+// on its way in and on its way out.
+
+// A process is one run of raft on the Monitor's Transport.
+type process struct {
+	id   string
+	life context.Context
+	end  context.CancelFunc
+}
+
+// start is called as raft.NewRaft takes the transport.
+func (m *Monitor) start() *process {
+	last := m.process.Load()
+	if last != nil && last.life.Err() == nil {
+		return last
+	}
+	p := &process{id: history.NewName()}
+	p.life, p.end = context.WithCancel(context.Background())
+	if !m.process.CompareAndSwap(last, p) {
+		return m.process.Load()
+	}
+	go m.relay(p, m.inner.Consumer())
+	return p
+}
 
 // Consumer returns the calls that the gate has let through.
 func (t transport) Consumer() <-chan raft.RPC {
-	m := t.monitor
-	if !m.book().Opened() {
-		return t.Transport.Consumer()
+	t.monitor.start()
+	if d := t.monitor.disk.Load(); d != nil {
+		d.bypassed.Store(!d.read.Load()) // raft.NewRaft has just read the last index
 	}
-	m.gateOnce.Do(func() { go m.relay(t.Transport.Consumer()) })
-	return m.admitted
+	return t.monitor.admitted
 }
 
-func (m *Monitor) relay(calls <-chan raft.RPC) {
+// SetHeartbeatHandler has heartbeats pass the gate, though they bypass raft's loop.
+func (t transport) SetHeartbeatHandler(handle func(raft.RPC)) {
+	if handle == nil {
+		t.Transport.SetHeartbeatHandler(nil)
+		return
+	}
+	p := t.monitor.start()
+	t.Transport.SetHeartbeatHandler(func(rpc raft.RPC) { t.monitor.admit(p, rpc, handle) })
+}
+
+func (m *Monitor) relay(p *process, calls <-chan raft.RPC) {
+	ended := p.life.Done()
+	handToRaft := func(rpc raft.RPC) {
+		select {
+		case m.admitted <- rpc:
+		case <-ended:
+		}
+	}
 	for {
 		select {
 		case rpc := <-calls:
-			m.admit(rpc, m.handToRaft)
-		case <-m.closed:
+			m.admit(p, rpc, handToRaft)
+		case <-ended:
 			return
 		}
-	}
-}
-
-func (m *Monitor) handToRaft(rpc raft.RPC) {
-	select {
-	case m.admitted <- rpc:
-	case <-m.closed:
 	}
 }
 
 var errAwaiting = errors.New("autopilot: it has yet to learn which cluster it is to join")
 
 // admit refuses a call or has raft handle it, and sees to what the reply must tell or leads to.
-func (m *Monitor) admit(rpc raft.RPC, handle func(raft.RPC)) {
-	header, caller := callerOf(rpc.Command)
-	record := m.book().Record()
+func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
+	c := readCall(rpc.Command)
 	var err error
-	switch {
-	case m.book().Awaiting():
+	switch own := m.book.Record().Identity; {
+	case m.book.Awaiting():
 		err = errAwaiting
-	case record.Refuses(caller):
-		address, _ := untagged(header.Addr)
-		m.book().NoteStranger(history.Stranger{Address: string(m.inner.DecodePeer(address)), Identity: caller.Name, At: time.Now()})
-		err = refuse(record.Identity)
-	case m.isSelf(header.ID): // under an address that it does not know for its own
-		err = wrongReplier("another server", raft.ServerID(header.ID))
+	case own.Refuses(c.identity):
+		address, _, _ := bytes.Cut(c.header.Addr, []byte("\n"))
+		m.book.NoteStranger(history.Stranger{Address: string(m.inner.DecodePeer(address)), Identity: c.identity.Name, At: time.Now()})
+		err = refuse(own)
+	case m.isSelf(c.header.ID): // under an address that it does not know for its own
+		err = wrongReplier("another server", raft.ServerID(c.header.ID))
 	default:
-		err = m.noteSent(rpc.Command, record)
+		err = m.prepare(rpc.Command, c)
 	}
 	if err != nil {
 		go turnAway(rpc, err)
 		return
 	}
 
-	finish := m.finisher(rpc.Command, record, caller)
+	finish := m.finisher(rpc.Command, c)
 	if finish == nil {
 		handle(rpc)
 		return
@@ -77,7 +112,7 @@ func (m *Monitor) admit(rpc raft.RPC, handle func(raft.RPC)) {
 		case reply := <-replies:
 			finish(reply)
 			rpc.RespChan <- reply // transports leave room for it
-		case <-m.closed:
+		case <-p.life.Done():
 		}
 	}()
 }
@@ -90,27 +125,36 @@ func turnAway(rpc raft.RPC, err error) {
 	rpc.Respond(nil, err)
 }
 
-func callerOf(command any) (h raft.RPCHeader, id history.Identity) {
-	var field []byte
+// prepare stores what an empty server, or one whose cluster has not formed, must remember before raft acts on a call.
+func (m *Monitor) prepare(command any, c call) error {
+	record := m.book.Record()
+	if !m.book.Opened() || record.Formed && !record.Empty {
+		return nil
+	}
+	if !record.Empty {
+		c.pass = nil // it is for others
+	}
 	switch req := command.(type) {
 	case *raft.AppendEntriesRequest:
-		h, field = req.RPCHeader, req.Leader //nolint:staticcheck // deprecated, and so free
+		if len(req.Entries) > 0 || record.Partial && !isHeartbeat(req) {
+			return m.admitEntries(c, history.Goal{Term: req.Term, Index: max(1, req.LeaderCommitIndex)})
+		}
 	case *raft.InstallSnapshotRequest:
-		h, field = req.RPCHeader, req.Leader
+		return m.admitEntries(c, history.Goal{Term: req.Term})
 	case *raft.RequestVoteRequest:
-		h, field = req.RPCHeader, req.Candidate //nolint:staticcheck // likewise
-	case *raft.TimeoutNowRequest:
-		h, field = req.RPCHeader, req.Addr
+		if c.pass != nil {
+			return m.admitFounders(c.pass)
+		}
 	}
-	_, id = untagged(field)
-	return h, id
+	return nil
 }
 
 // finisher returns what is to be done between raft's reply and its sending, or nil.
-func (m *Monitor) finisher(command any, record history.Record, caller history.Identity) func(raft.RPCResponse) {
-	own := note{Identity: record.Identity, Empty: record.Empty}
+func (m *Monitor) finisher(command any, c call) func(raft.RPCResponse) {
+	d := m.disk.Load()
 	switch req := command.(type) {
 	case *raft.RequestVoteRequest, *raft.RequestPreVoteRequest:
+		own := m.ownNote()
 		return func(reply raft.RPCResponse) {
 			switch resp := reply.Response.(type) {
 			case *raft.RequestVoteResponse:
@@ -119,58 +163,150 @@ func (m *Monitor) finisher(command any, record history.Record, caller history.Id
 				own.addTo(&resp.RPCHeader)
 			}
 		}
+	case *raft.InstallSnapshotRequest:
+		return func(reply raft.RPCResponse) {
+			if resp, ok := reply.Response.(*raft.InstallSnapshotResponse); ok && resp.Success && d != nil {
+				_ = d.voters.installed(req) // the next compaction tries again
+			}
+		}
 	case *raft.AppendEntriesRequest:
 		if isHeartbeat(req) {
-			m.book().ForgetAnswers()
-			return m.heartbeatFinisher(req, own, caller)
+			return m.heartbeatFinisher(c)
 		}
-		if !record.Empty && (caller.Name == "" || record.Final() || record.Identity == caller) {
-			return nil
-		}
-		return func(reply raft.RPCResponse) {
-			if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok && resp.Success {
-				m.follow(req, caller)
+		if record := m.book.Record(); d != nil && (record.Empty || learns(record, c.identity) || d.unproven()) {
+			leader, readsNote := c.identity, c.pass != nil
+			return func(reply raft.RPCResponse) {
+				if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok && resp.Success {
+					m.follow(d, req, resp, leader)
+					if readsNote && !m.book.Record().Empty {
+						m.ownNote().addTo(&resp.RPCHeader)
+					}
+				}
 			}
 		}
 	}
 	return nil
 }
 
-// follow stores what follows from an append that raft has accepted, and so from a leader that it obeys.
-func (m *Monitor) follow(req *raft.AppendEntriesRequest, leader history.Identity) {
-	lastTerm := req.PrevLogTerm
-	if n := len(req.Entries); n > 0 {
-		lastTerm = req.Entries[n-1].Term
-	}
-	// A new leader's commit index may be behind, but its own entries follow all that was ever committed.
-	upToDate := lastTerm == req.Term && lastIndexIn(req) >= req.LeaderCommitIndex
-	_ = m.book().Update(func(r *history.Record) { // the next append tries again
-		if upToDate {
-			r.Empty, r.Partial = false, false
+func (m *Monitor) heartbeatFinisher(c call) func(raft.RPCResponse) {
+	m.book.ForgetAnswers()
+	return func(reply raft.RPCResponse) {
+		if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok {
+			own := m.heartbeatNote(c)
+			own.addTo(&resp.RPCHeader)
+			resp.NoRetryBackoff = own.asBit(c)
 		}
-		if !r.Final() && history.CheckName(leader.Name) == nil {
-			r.Identity = leader
+	}
+}
+
+// follow stores what follows from an append that raft has accepted, and so from a leader that it obeys.
+func (m *Monitor) follow(d *disk, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, leader history.Identity) {
+	if len(req.Entries) > 0 && lastIndexIn(req) > resp.LastLog {
+		d.expectWrite()
+	}
+	if record := m.book.Record(); !reaches(req, record.Goal) && !learns(record, leader) {
+		return
+	}
+	_ = m.book.Update(func(r *history.Record) { // the next append tries again
+		if reaches(req, r.Goal) {
+			r.Fill()
+		}
+		if learns(*r, leader) {
+			r.Identity, r.Learned = history.Identity{Name: leader.Name, Provisional: leader.Provisional}, true
 		}
 	})
 }
 
-// noteSent keeps track of what leaders send to an empty server, before raft can store it.
-func (m *Monitor) noteSent(command any, record history.Record) error {
-	if !record.Empty {
-		return nil
+// The rest is the way out.
+
+func wrongReplier(asked, replier raft.ServerID) error {
+	return fmt.Errorf("asked %q, but %q replied", asked, replier)
+}
+
+// resolve returns where the transport will call a member. EncodePeer gives the address that a
+// raft.ServerAddressProvider would use in place of target.
+func (m *Monitor) resolve(id raft.ServerID, target raft.ServerAddress) raft.ServerAddress {
+	return m.inner.DecodePeer(m.inner.EncodePeer(id, target))
+}
+
+// loopsBack reports whether a call would come back to this server, which has taken a member's address.
+func (m *Monitor) loopsBack(id raft.ServerID, target raft.ServerAddress) bool {
+	return target == m.address && m.resolve(id, target) == m.address
+}
+
+// mayCall returns an error for a call that would come back to this server, or that a copy would make to its original.
+func (m *Monitor) mayCall(id raft.ServerID, target raft.ServerAddress) error {
+	if m.loopsBack(id, target) {
+		return fmt.Errorf("asked %q at %s, which is this server's own address", id, target)
 	}
-	var term uint64
-	switch req := command.(type) {
-	case *raft.AppendEntriesRequest:
-		if len(req.Entries) == 0 {
-			return nil
+	return m.discovery.Load().mayCall(id, target)
+}
+
+// mayReach is mayCall for a leader, which also knows who has last replied at an address.
+func (m *Monitor) mayReach(id raft.ServerID, target raft.ServerAddress) error {
+	if p := m.known(id); p != nil && p.address == target {
+		if other := p.usurperID(); other != "" && !m.countsAtOtherAddress(other) {
+			return wrongReplier(id, other)
 		}
-		term = req.Term
-	case *raft.InstallSnapshotRequest:
-		term = req.Term
-	default:
-		return nil
 	}
-	m.ballot.mayStore(term)
-	return m.book().Update(func(r *history.Record) { r.Partial = r.Empty })
+	return m.mayCall(id, target)
+}
+
+// checkReplier returns an error for a reply to a leader that raft must not count.
+func (m *Monitor) checkReplier(id raft.ServerID, h *raft.RPCHeader) error {
+	if len(h.ID) > 0 && string(h.ID) != string(id) && !m.countsAtOtherAddress(raft.ServerID(h.ID)) {
+		return wrongReplier(id, raft.ServerID(h.ID))
+	}
+	return nil
+}
+
+// countsAtOtherAddress reports whether raft may count the replies of a server that is at another's
+// address. Only a voter's copy of the log is one that the next election can rely on, and it must
+// count once.
+func (m *Monitor) countsAtOtherAddress(id raft.ServerID) bool {
+	if p := m.known(id); p == nil || p.answersAtOwnAddress() {
+		return false
+	}
+	if ws := *m.watchers.Load(); len(ws) > 0 {
+		return slices.ContainsFunc(ws[len(ws)-1].Members(), func(s raft.Server) bool { return s.ID == id && s.Suffrage == raft.Voter })
+	}
+	m.ballot.mu.Lock()
+	defer m.ballot.mu.Unlock()
+	_, voter := m.ballot.counted[id]
+	return voter
+}
+
+var (
+	errSilent      = errors.New("this leader went silent, as its disk hangs")
+	errSteppedDown = errors.New("this server has stepped down")
+)
+
+// Silence implements autopilot.DiskMonitor.
+func (m *Monitor) Silence(ctx context.Context) {
+	done := ctx.Done()
+	m.silence.Store(&done)
+}
+
+// mayLead holds a leader's call for as long as it is silent. Calls that failed at once would have
+// raft back off, and send nothing for seconds after the silence has ended.
+//
+// It refuses the call of a leader that has stepped down. Raft stores the later term before it ends the
+// heartbeats of its own, so with a disk that hangs they would keep the others from electing anyone. A raft that
+// has shut down tells nothing, as a Monitor may outlive it.
+func (m *Monitor) mayLead(h *raft.RPCHeader, term uint64) error {
+	m.noteSelf(h)
+	if local := m.local.Load(); local != nil {
+		if state := (*local).RaftState(); state == raft.Follower || state == raft.Candidate {
+			return errSteppedDown
+		}
+	}
+	if ended := m.silence.Load(); ended != nil {
+		select {
+		case <-*ended:
+		default:
+			<-*ended
+			return errSilent
+		}
+	}
+	return m.noteLeading(term)
 }

@@ -15,7 +15,6 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/history"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
@@ -29,7 +28,7 @@ type member struct {
 	self    raft.Server
 }
 
-func (m *member) book() *history.Book { return &link.Of(m.monitor).History }
+func (m *member) book() *history.Book { return m.monitor.Book() }
 
 func watched(t testing.TB, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
 	m := monitor.Wrap(trans)
@@ -149,7 +148,7 @@ func TestNoCallOfAStrangerIsActedOn(t *testing.T) {
 
 func TestServerThatAwaitsItsIdentityTakesNoCall(t *testing.T) {
 	onBothTransports(t, func(t *testing.T, net network) {
-		b := startMember(t, "b", net(t), func(m *monitor.Monitor) error { link.Of(m).History.SetAwaiting(true); return nil })
+		b := startMember(t, "b", net(t), func(m *monitor.Monitor) error { m.Book().SetAwaiting(true); return nil })
 		l := newLeader(t, net(t), b.self.Address)
 		require.ErrorContains(t, l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse)), "yet to learn")
 		assert.Zero(t, b.CurrentTerm())
@@ -159,7 +158,7 @@ func TestServerThatAwaitsItsIdentityTakesNoCall(t *testing.T) {
 }
 
 func TestIdentityOfARunningClusterIsFinalOnceEveryVoterHasIt(t *testing.T) {
-	making := func(m *monitor.Monitor) error { link.Of(m).History.MakeIdentityWhenLeading(); return nil }
+	making := func(m *monitor.Monitor) error { _, err := m.Discovery(raft.Server{}); return err }
 	inVirtualTime(t, func(t *testing.T, net network) {
 		a, b, old := startMember(t, "a", net(t), making), startMember(t, "b", net(t), making), startMember(t, "c", net(t), nil)
 		require.NoError(t, b.book().Update(func(r *history.Record) { r.Identity = history.Identity{Name: "earlier", Provisional: true} }))
@@ -167,7 +166,8 @@ func TestIdentityOfARunningClusterIsFinalOnceEveryVoterHasIt(t *testing.T) {
 		time.Sleep(time.Minute)
 		id := a.book().Record().Identity
 		assert.True(t, id.Provisional)
-		assert.Equal(t, history.Record{Identity: id}, b.book().Record())
+		assert.Equal(t, id, b.book().Record().Identity)
+		assert.False(t, b.book().Record().Empty)
 		assert.Equal(t, a.fsm.Logs(), old.fsm.Logs())
 
 		require.NoError(t, a.LeadershipTransferToServer("c", old.self.Address).Error())
@@ -209,7 +209,7 @@ func TestServerThatHasBootstrappedAgainIsEmptyAndOneThatHasRunIsNot(t *testing.T
 		require.NoError(t, store.StoreLogs(entries(1, 1, 1)))
 		require.NoError(t, store.SetUint64([]byte("CurrentTerm"), term))
 		m, _ := watched(t, inMemory()(t), store)
-		assert.Equal(t, empty, link.Of(m).History.Record().Empty)
+		assert.Equal(t, empty, m.Book().Record().Empty)
 	}
 }
 

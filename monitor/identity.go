@@ -1,14 +1,15 @@
 package monitor
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/history"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -16,9 +17,33 @@ import (
 // has another identity, and such a server on none of its own. Give every server the same name, and no
 // other cluster that name. Call it after WatchDisk, whose StableStore keeps it, and before raft.NewRaft.
 //
-// It returns an error if the server's data belongs to another cluster.
-func (m *Monitor) SetIdentity(name string) error {
-	if err := m.book().Join(name); err != nil {
+// The name replaces one that the server has only learned from others. It returns an error if the application
+// has set another name before: see Rename.
+func (m *Monitor) SetIdentity(name string) error { return m.setIdentity(history.Identity{Name: name}) }
+
+// Rename is SetIdentity for a cluster that has had the name from, and is to have the name to. The server
+// works with servers of either name, so restart them one at a time. Once all have been, go back to SetIdentity.
+func (m *Monitor) Rename(from, to string) error {
+	if err := history.CheckName(from); err != nil {
+		return fmt.Errorf("monitor: %w", err)
+	}
+	return m.setIdentity(history.Identity{Name: to, Formerly: from})
+}
+
+func (m *Monitor) setIdentity(id history.Identity) error {
+	if err := history.CheckName(id.Name); err != nil {
+		return fmt.Errorf("monitor: %w", err)
+	}
+	var refusal error
+	err := m.book.Update(func(r *history.Record) {
+		if !r.Learned && r.Refuses(id) {
+			refusal = fmt.Errorf("this server's data belongs to the cluster %q, not to %q; check the name and the data's location, "+
+				"or call Rename(%[1]q, %[2]q) in place of SetIdentity if the cluster is to have the new name", r.Name, id.Name)
+		} else {
+			r.Identity, r.Learned = id, false
+		}
+	})
+	if err := errors.Join(refusal, err); err != nil {
 		return fmt.Errorf("monitor: %w", err)
 	}
 	return nil
@@ -28,30 +53,32 @@ func (m *Monitor) SetIdentity(name string) error {
 // that the lost servers return as strangers. An empty name makes one up. Call it where you would call
 // SetIdentity.
 func (m *Monitor) Recovered(name string) error {
-	if name == "" {
-		name = history.NewName()
-	}
-	err := history.CheckName(name)
+	id := history.Identity{Name: cmp.Or(name, history.NewName())}
+	err := history.CheckName(id.Name)
 	if err == nil {
-		err = m.book().Update(func(r *history.Record) { *r = history.Record{Identity: history.Identity{Name: name}} })
+		err = m.book.Update(func(r *history.Record) { *r = history.Record{Identity: id, Learned: name == "", Formed: true} })
 	}
 	if err != nil {
 		return fmt.Errorf("monitor: %w", err)
 	}
+	m.disk.Load().voters.forget()
 	return nil
 }
 
-func (m *Monitor) book() *history.Book { return &link.Of(m).History }
+// learns reports whether a server is to take the identity of the leader whose entries it accepts.
+func learns(r history.Record, leader history.Identity) bool {
+	return !r.Final() && (r.Name != leader.Name || r.Provisional != leader.Provisional) && leader.Name != "" && history.CheckName(leader.Name) == nil
+}
 
-// settleIdentity is a leader's part in giving a running cluster an identity: it makes one if it was asked
-// to, and makes it final once every voter has stored it. It returns when ctx ends.
+// settleIdentity is a leader's part in giving a running cluster an identity: it makes one if it has a
+// Discovery, and makes it final once every voter has stored it. It returns when ctx ends.
 func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
-	book := m.book()
+	book := &m.book
 	for ctx.Err() == nil {
 		changed, id := book.Changed(), book.Record().Identity
 		next := id
 		switch {
-		case id.Name == "" && book.MakesIdentity():
+		case id.Name == "" && m.discovery.Load() != nil:
 			next = history.Identity{Name: history.NewName(), Provisional: true}
 		case !id.Provisional:
 			select {
@@ -64,7 +91,7 @@ func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
 		}
 		_ = book.Update(func(r *history.Record) { // a disk that fails is tried again
 			if r.Identity == id {
-				r.Identity = next
+				r.Identity, r.Learned = next, true
 			}
 		})
 		signal.Sleep(ctx, r.Interval())
@@ -74,7 +101,7 @@ func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
 // everyVoterHas reports whether all the voters but one, which is the leader, have said that they store name.
 func (m *Monitor) everyVoterHas(name string) bool {
 	untold := 0
-	for _, s := range link.Of(m).Members() {
+	for _, s := range m.members() {
 		if p := m.known(s.ID); s.Suffrage == raft.Voter && (p == nil || p.storedIdentity() != name) {
 			untold++
 		}

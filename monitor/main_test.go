@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -39,6 +40,34 @@ func (r *reports) take() []autopilot.Stats {
 	defer r.mu.Unlock()
 	defer func() { r.stats = nil }()
 	return slices.Clone(r.stats)
+}
+
+// A local is a server that a test speaks for. It leads unless it is told otherwise.
+type local struct {
+	autopilot.Local
+	state              atomic.Pointer[raft.RaftState]
+	backlogged, gauged atomic.Bool
+}
+
+func (*local) Members() []raft.Server { return nil }
+func (*local) AfterShutdown(func())   {}
+func (*local) TriggerHeartbeats()     {}
+func (*local) Replaying() bool        { return false }
+
+func (l *local) Backlog() (backlogged, known bool) { return l.backlogged.Load(), l.gauged.Load() }
+
+func (l *local) RaftState() raft.RaftState {
+	if state := l.state.Load(); state != nil {
+		return *state
+	}
+	return raft.Leader
+}
+
+// attach stands in for autopilot.New.
+func attach(t testing.TB, m *monitor.Monitor) *local {
+	l := new(local)
+	require.NoError(t, m.Attach(l))
+	return l
 }
 
 func watch(t testing.TB, m *monitor.Monitor, r autopilot.Reporter) {

@@ -15,7 +15,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/monitor"
 )
@@ -24,15 +23,19 @@ import (
 type leader struct {
 	t *testing.T
 	*reports
-	link  *link.Link
-	trans raft.Transport
-	to    raft.ServerAddress
-	term  uint64
+	monitor *monitor.Monitor
+	local   *local
+	trans   raft.Transport
+	to      raft.ServerAddress
+	term    uint64
 }
 
 func newLeader(t *testing.T, inner raft.Transport, to raft.ServerAddress) *leader {
 	m := monitor.Wrap(inner)
-	l := &leader{t: t, reports: new(reports), link: link.Of(m), trans: m.Transport(), to: to, term: 5}
+	l := &leader{t: t, reports: new(reports), monitor: m, trans: m.Transport(), to: to, term: 5}
+	l.trans.Consumer() // as raft.NewRaft would
+	t.Cleanup(func() { require.NoError(t, l.trans.(raft.WithClose).Close()) })
+	l.local = attach(t, m)
 	watch(t, m, l.reports)
 	return l
 }
@@ -42,7 +45,7 @@ func (l *leader) header() raft.RPCHeader {
 }
 
 func (l *leader) request(prev uint64, logs []*raft.Log) *raft.AppendEntriesRequest {
-	req := &raft.AppendEntriesRequest{RPCHeader: l.header(), Term: l.term, PrevLogEntry: prev, Entries: logs}
+	req := &raft.AppendEntriesRequest{RPCHeader: l.header(), Term: l.term, Leader: l.header().Addr, PrevLogEntry: prev, Entries: logs} //nolint:staticcheck // raft sets it too
 	if prev > 0 {
 		req.PrevLogTerm = 5
 	}
@@ -88,7 +91,7 @@ func TestCallsAreRefusedOnlyWhileRaftRunsAndDoesNotLead(t *testing.T) {
 	onBothTransports(t, func(t *testing.T, net network) {
 		l := newLeader(t, net(t), follower(t, net, "b", nil))
 		for state, refused := range map[raft.RaftState]bool{raft.Leader: false, raft.Follower: true, raft.Candidate: true, raft.Shutdown: false} {
-			l.link.SetState(func() raft.RaftState { return state })
+			l.local.state.Store(&state)
 			err := l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse))
 			assert.Equal(t, refused, err != nil, "%s: %v", state, err)
 		}

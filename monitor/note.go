@@ -5,6 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -13,55 +15,118 @@ import (
 	"github.com/autopilot/autopilot/internal/history"
 )
 
-// What two Monitors tell each other of their histories rides in fields that raft ignores, after a line
-// feed and whatever the field held:
+// What two Monitors tell each other rides in fields that raft ignores, after whatever the field held:
 //
-//	a request   its identity   in Leader or Candidate, which are deprecated, or for TimeoutNow in Addr
-//	a reply     a note         in Addr
+//	a request   tags, in the order below   in Leader or Candidate, which are deprecated, or for TimeoutNow in Addr
+//	a reply     a note                     in Addr
 //
-// A pre-vote has no such field, but changes nothing where it is asked. Only votes, and heartbeats that
-// carry an identity, get a note: a Monitor that knows nothing of this reads the Addr in other replies.
+// A pre-vote has no such field, but changes nothing where it is asked. The replies to votes and heartbeats
+// get a note. The reply to an append gets one only if that had a pass, as the last release reads the Addr there.
 const (
+	passTag        = "\nautopilot:pass="
+	formerlyTag    = "\nautopilot:formerly="
 	finalTag       = "\nautopilot:cluster="
 	provisionalTag = "\nautopilot:provisional="
 	noteTag        = "\nautopilot:note="
 )
 
-// tagged returns a field with the identity, if there is one.
-func tagged(field []byte, id history.Identity) []byte {
-	tag := finalTag
+// diskCheckQuestion takes the place of what a heartbeat's field held, and is followed by a duration.
+const diskCheckQuestion = "autopilot:disk-check="
+
+// A pass is a candidate's or a leader's word on the disks of empty servers. A candidate names its cluster's
+// founders. A leader names the disk that it may refill, and the index that the disk must reach.
+type pass struct {
+	index uint64
+	disks []string
+}
+
+// tag returns a field of this server's request with a pass, if there is one, and its identity. A raft so old
+// that it sets no Addr still reads the deprecated fields.
+func (m *Monitor) tag(h *raft.RPCHeader, field []byte, p *pass) []byte {
+	if len(h.Addr) == 0 {
+		return field
+	}
+	if p != nil {
+		field = fmt.Appendf(slices.Clip(field), "%s%d %s", passTag, p.index, strings.Join(p.disks, " "))
+	}
+	id, tag := m.book.Record().Identity, finalTag
 	switch {
 	case id.Name == "":
 		return field
 	case id.Provisional:
 		tag = provisionalTag
+	case id.Formerly != "":
+		field = append(slices.Clip(field), formerlyTag+id.Formerly...)
 	}
 	return append(append(append(make([]byte, 0, len(field)+len(tag)+len(id.Name)), field...), tag...), id.Name...)
 }
 
-// tag returns a field of this server's request with its identity. A raft so old that it sets no Addr
-// still reads the deprecated fields.
-func (m *Monitor) tag(h *raft.RPCHeader, field []byte) []byte {
-	if m.noteSelf(h); len(h.Addr) == 0 {
-		return field
-	}
-	return tagged(field, m.book().Record().Identity)
+// A call is what a request tells of its sender.
+type call struct {
+	header   raft.RPCHeader
+	identity history.Identity
+	pass     *pass  // nil if it has none
+	field    []byte // without the tags
 }
 
-// untagged splits what tagged has joined.
-func untagged(field []byte) ([]byte, history.Identity) {
-	if rest, name, found := bytes.Cut(field, []byte(finalTag)); found {
-		return rest, history.Identity{Name: string(name)}
+func readCall(command any) (c call) {
+	switch req := command.(type) {
+	case *raft.AppendEntriesRequest:
+		c.header, c.field = req.RPCHeader, req.Leader //nolint:staticcheck // deprecated, and so free
+	case *raft.InstallSnapshotRequest:
+		c.header, c.field = req.RPCHeader, req.Leader
+	case *raft.RequestVoteRequest:
+		c.header, c.field = req.RPCHeader, req.Candidate //nolint:staticcheck // likewise
+	case *raft.TimeoutNowRequest:
+		c.header, c.field = req.RPCHeader, req.Addr
 	}
-	rest, name, found := bytes.Cut(field, []byte(provisionalTag))
-	return rest, history.Identity{Name: string(name), Provisional: found}
+	if c.identity.Name = c.cut(finalTag); c.identity.Name == "" {
+		c.identity.Name = c.cut(provisionalTag)
+		c.identity.Provisional = c.identity.Name != ""
+	}
+	c.identity.Formerly = c.cut(formerlyTag)
+	if words := strings.Fields(c.cut(passTag)); len(words) > 0 {
+		index, _ := strconv.ParseUint(words[0], 10, 64) // a Monitor has written it
+		c.pass = &pass{index, words[1:]}
+	}
+	return c
 }
 
-// A note is what a server adds to its reply.
+// cut takes the last tag off the field, if it is this one, and returns its value.
+func (c *call) cut(tag string) string {
+	rest, value, _ := bytes.Cut(c.field, []byte(tag))
+	c.field = rest
+	return string(value)
+}
+
+// diskCheck returns the limit of the disk check that a heartbeat asks for.
+func (c call) diskCheck() (limit time.Duration, asked bool) {
+	text, asked := bytes.CutPrefix(c.field, []byte(diskCheckQuestion))
+	if asked {
+		limit, _ = time.ParseDuration(string(text)) // no write passes a limit of 0
+	}
+	return limit, asked
+}
+
+// A note is what a server adds to its reply. The last release sends only the identity, Empty and Strangers.
 type note struct {
 	history.Identity
-	Empty     bool       `json:"empty,omitempty"`
-	Strangers []sighting `json:"strangers,omitempty"`
+	Start  string `json:"start,omitempty"`
+	Empty  bool   `json:"empty,omitempty"`
+	Disk   string `json:"disk,omitempty"`
+	Formed bool   `json:"formed,omitempty"`
+
+	// Only for a heartbeat.
+	Backlogged   bool       `json:"backlogged,omitempty"`
+	BacklogKnown bool       `json:"backlog_known,omitempty"`
+	Replaying    bool       `json:"replaying,omitempty"`
+	DiskWorks    bool       `json:"disk_works,omitempty"`
+	Faults       []fault    `json:"faults,omitempty"`
+	Strangers    []sighting `json:"strangers,omitempty"`
+
+	// Only where it is read.
+	text        []byte
+	unprotected string
 }
 
 // A sighting is a history.Stranger, between clocks that may differ.
@@ -71,18 +136,64 @@ type sighting struct {
 	Age      time.Duration `json:"age"`
 }
 
-func (n note) addTo(h *raft.RPCHeader) {
+// ownNote returns the part of this server's note that every reply has.
+func (m *Monitor) ownNote() *note {
+	r := m.book.Record()
+	return &note{Identity: r.Identity, Start: m.process.Load().id, Empty: r.Empty, Disk: r.Disk, Formed: r.Formed}
+}
+
+// heartbeatNote returns this server's note for a heartbeat, with the answer to any question.
+func (m *Monitor) heartbeatNote(c call) *note {
+	n := m.ownNote()
+	n.Backlogged, n.BacklogKnown = m.backlog()
+	n.Faults = m.faultsSeenIn(c)
+	if local := m.local.Load(); local != nil {
+		n.Replaying = (*local).Replaying()
+	}
+	if limit, asked := c.diskCheck(); asked {
+		d := m.disk.Load()
+		n.DiskWorks = d != nil && d.check(limit)
+	}
+	if c.identity.Name != "" {
+		for _, s := range m.book.Strangers() {
+			n.Strangers = append(n.Strangers, sighting{s.Address, s.Identity, time.Since(s.At)})
+		}
+	}
+	return n
+}
+
+func (m *Monitor) backlog() (backlogged, known bool) {
+	if local := m.local.Load(); local != nil {
+		return (*local).Backlog()
+	}
+	return false, false
+}
+
+func (n *note) addTo(h *raft.RPCHeader) {
 	text, _ := json.Marshal(n) // strings, booleans and numbers
 	h.Addr = bytes.Join([][]byte{h.Addr, text}, []byte(noteTag))
 }
 
-// takeNote removes the note from a reply, and returns it.
-func takeNote(h *raft.RPCHeader) (n note) {
-	if addr, text, found := bytes.Cut(h.Addr, []byte(noteTag)); found {
-		h.Addr = addr
-		_ = json.Unmarshal(text, &n) // what cannot be read tells nothing
+// readNote takes the note off a reply, and returns last if it is the same. A reply without one gives a note
+// that tells nothing. It returns an error if the note is a stranger's.
+func (m *Monitor) readNote(target raft.ServerAddress, h *raft.RPCHeader, last *note) (*note, error) {
+	address, text, _ := bytes.Cut(h.Addr, []byte(noteTag))
+	h.Addr = address
+	n := last
+	if n == nil || !bytes.Equal(text, n.text) {
+		n = &note{text: bytes.Clone(text)}
+		_ = json.Unmarshal(text, n) // what cannot be read tells nothing
+		n.unprotected = explain(n.Faults)
 	}
-	return n
+	if n.Refuses(m.book.Record().Identity) {
+		err := fmt.Errorf("asking %s: %w", target, refuse(n.Identity))
+		m.noteRefusal(target, err)
+		return nil, err
+	}
+	for _, s := range n.Strangers {
+		m.book.NoteStranger(history.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now().Add(-max(0, s.Age))})
+	}
+	return n, nil
 }
 
 // refusal begins the error with which a server answers a stranger. Transports pass on only the text.
@@ -96,20 +207,6 @@ func (m *Monitor) noteRefusal(target raft.ServerAddress, err error) {
 		return
 	}
 	if _, name, found := strings.Cut(err.Error(), refusal); found {
-		m.book().NoteStranger(history.Stranger{Address: string(target), Identity: name, At: time.Now()})
+		m.book.NoteStranger(history.Stranger{Address: string(target), Identity: name, At: time.Now()})
 	}
-}
-
-// readNote takes the note off a reply. It returns an error if that is a stranger's.
-func (m *Monitor) readNote(target raft.ServerAddress, h *raft.RPCHeader) (note, error) {
-	n := takeNote(h)
-	if own := m.book().Record().Identity; n.Refuses(own) {
-		err := fmt.Errorf("asking %s: %w", target, refuse(n.Identity))
-		m.noteRefusal(target, err)
-		return note{}, err
-	}
-	for _, s := range n.Strangers {
-		m.book().NoteStranger(history.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now().Add(-max(0, s.Age))})
-	}
-	return n, nil
 }

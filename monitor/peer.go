@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"bytes"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -18,23 +19,96 @@ const backsOffAfter = 8
 
 // A peer is what one term's traffic to one server at one address has shown.
 type peer struct {
-	monitor *Monitor
-	id      raft.ServerID
-	address raft.ServerAddress
-	retired atomic.Bool // the term or the address has changed, so its replies mean nothing
-	absent  bool        // from the members at the last sweep; under monitor.mu
+	monitor  *Monitor
+	id       raft.ServerID
+	address  raft.ServerAddress
+	retired  atomic.Bool          // the term or the address has changed, so its replies mean nothing
+	absent   bool                 // from the members at the last sweep; under monitor.mu
+	lastNote atomic.Pointer[note] // most are the same as the one before
+	refill   refill               // the fence's part
 
 	mu            sync.Mutex
 	stats         autopilot.Stats // LastIndex is the match index: what it is known to share with the leader
 	rawAddr       []byte          // stats.Address as it came
 	usurper       raft.ServerID   // who sent the last reply, if not this server
 	answered      bool            // the last call was answered by this server
-	skipped       bool            // the disk check, at the last heartbeat
-	failures      int             // of appends, in a row
+	bit           bit
+	passed        *diskCheck // the last that it passed
+	passedAt      time.Time
+	failures      int // of appends, in a row
 	stall         stall
 	identity      string   // that it has said it has stored
 	install       *install // the snapshot under way
 	installFailed bool     // an install counted as contact and failed, and nothing has replied since
+}
+
+// peer returns the record for a call that raft is about to make. What was known of the server in
+// another term or at another address is dropped. It is kept whether or not anybody watches, as an
+// idle follower may not confirm its log again for a while.
+func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64) *peer {
+	m.mu.RLock()
+	p, current := m.peers[id], m.term == term
+	m.mu.RUnlock()
+	if p != nil && current && p.address == address {
+		return p
+	}
+
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	fresh := &peer{monitor: m, id: id, address: address}
+	if term < m.term {
+		fresh.retired.Store(true) // a straggler from an earlier term
+		return fresh
+	}
+	if term > m.term {
+		m.term = term
+		m.retire(func(raft.ServerID) bool { return true })
+	}
+	if p = m.peers[id]; p != nil && p.address == address {
+		return p
+	} else if p != nil {
+		p.retired.Store(true)
+	}
+	m.sweep()
+	m.peers[id] = fresh
+	return fresh
+}
+
+// known returns the record of a server that raft has called in its latest term as leader, or nil.
+func (m *Monitor) known(id raft.ServerID) *peer {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.peers[id]
+}
+
+// sweep drops the servers that have left, as raft does not tell its transport.
+func (m *Monitor) sweep() {
+	ws := *m.watchers.Load()
+	if len(m.peers) < m.sweepAt || len(ws) == 0 {
+		return
+	}
+	// A server that has only just joined may be missing from Members, so none goes at first sight.
+	stays := map[raft.ServerID]bool{}
+	for _, s := range ws[len(ws)-1].Members() {
+		stays[s.ID] = true
+	}
+	m.retire(func(id raft.ServerID) bool {
+		p := m.peers[id]
+		gone := p.absent && !stays[id]
+		p.absent = !stays[id]
+		return gone
+	})
+	m.sweepAt = len(m.peers) + len(stays) + 64
+}
+
+func (m *Monitor) retire(gone func(raft.ServerID) bool) {
+	maps.DeleteFunc(m.peers, func(id raft.ServerID, p *peer) bool {
+		if !gone(id) {
+			return false
+		}
+		p.retired.Store(true)
+		return true
+	})
 }
 
 // A mark is what was known of a peer when a call to it began.
@@ -42,21 +116,6 @@ type mark struct {
 	at      time.Time
 	match   uint64
 	install *install // if its data was flowing
-	note    note     // on the reply to a heartbeat
-}
-
-// outgoing returns the append or the heartbeat to send. Raft uses its own again, so that stays as it is.
-func (p *peer) outgoing(req *raft.AppendEntriesRequest) *raft.AppendEntriesRequest {
-	field := req.Leader //nolint:staticcheck // deprecated, and so free
-	if isHeartbeat(req) && len(req.Addr) > 0 {
-		field = p.question(field)
-	}
-	if field = p.monitor.tag(&req.RPCHeader, field); bytes.Equal(field, req.Leader) { //nolint:staticcheck // likewise
-		return req
-	}
-	own := *req
-	own.Leader = field //nolint:staticcheck // likewise
-	return &own
 }
 
 // send notes a heartbeat or an append that is about to go out.
@@ -75,11 +134,11 @@ func isHeartbeat(req *raft.AppendEntriesRequest) bool {
 	return len(req.Entries) == 0 && req.PrevLogEntry == 0 && req.LeaderCommitIndex == 0
 }
 
-// recordAppend takes in the outcome of a heartbeat or an append.
+// recordAppend takes in the outcome of an append, or of a heartbeat and its note.
 //
 // The follower's LastLog alone would pass a divergent log, however long, and the match index alone
 // a wiped disk. So only an accepted append raises the match index, and any sign of loss resets it.
-func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark) {
+func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark, n *note) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	heartbeat := isHeartbeat(req)
@@ -109,17 +168,54 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	now := time.Now()
 	if heartbeat {
 		p.stall.heartbeatAnswered(before.at, now)
-		p.readBit(req, resp.NoRetryBackoff)
-		p.identity = before.note.Name
+		p.recordNote(req, resp, n, now)
 	} else {
 		p.stall.appendAnswered(req, resp, now)
 		p.failures = 0
 	}
-	p.stats.StalledFor = p.stall.duration(now)
+	p.stats.StalledFor, p.stats.Empty = p.stall.duration(now), p.refill.isEmpty()
 	if before.install != nil {
 		before.install.heartbeatAnswered = true
 	}
 	p.report(p.stats)
+}
+
+// recordProbe takes in the note on the reply to a probe. The append that follows reports it.
+func (p *peer) recordProbe(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, n *note) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(resp.ID) == 0 || string(resp.ID) == string(p.id) {
+		p.recordNote(req, resp, n, time.Now())
+	}
+}
+
+func (p *peer) recordNote(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, n *note, now time.Time) {
+	s, passes := &p.stats, n.DiskWorks
+	if n.Start == "" {
+		passes = p.readBit(req, resp.NoRetryBackoff)
+	} else {
+		s.Backlogged, s.BacklogKnown = n.Backlogged, n.BacklogKnown
+	}
+	p.identity, s.StartID, s.Replaying, s.Unprotected = n.Name, n.Start, n.Replaying, n.unprotected
+	if len(resp.ID) == 0 || len(resp.Addr) == 0 {
+		s.Unprotected = faultThinReplies.explain()
+	}
+
+	check := p.monitor.diskCheck.Load()
+	if passes {
+		p.passed, p.passedAt = check, now
+	}
+	s.DiskWorks = check != nil && p.passed == check && now.Sub(p.passedAt) < check.limit
+}
+
+// question returns what to ask in a heartbeat's field, or the field as it is.
+func (p *peer) question(field []byte) []byte {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.stats.StartID == "" {
+		return p.askBit(field)
+	}
+	return p.monitor.diskCheck.Load().question(field)
 }
 
 // identify reports whether a reply is this server's own. Raft itself never checks.

@@ -1,14 +1,17 @@
 package monitor
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/raft"
 )
 
-// transport passes every call on, and shows the monitor the leader's calls and their replies.
+// transport passes every call on. It is where the monitor's two jobs meet: each call is put to the fence
+// (gate.go, election.go, refill.go), and a leader's calls and their replies are shown to the observer (peer.go).
 type transport struct {
 	raft.Transport
 	monitor *Monitor
@@ -20,15 +23,18 @@ type preVoteTransport struct {
 }
 
 func (t preVoteTransport) RequestPreVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestPreVoteRequest, resp *raft.RequestPreVoteResponse) error {
-	return t.monitor.askForVote(id, target, req.Term, false, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+	t.monitor.noteSelf(&req.RPCHeader)
+	return t.monitor.askForVote(id, target, candidacy{req.Term, req.LastLogTerm, false}, vote{&resp.RPCHeader, &resp.Granted}, func() error {
 		return t.preVote.RequestPreVote(id, target, req, resp)
 	})
 }
 
 func (t transport) RequestVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
-	own := *req                                                  // raft sends the same one to every voter
-	own.Candidate = t.monitor.tag(&req.RPCHeader, req.Candidate) //nolint:staticcheck // deprecated, and so free
-	return t.monitor.askForVote(id, target, req.Term, true, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+	m := t.monitor
+	m.noteSelf(&req.RPCHeader)
+	own := *req                                                             // raft sends the same one to every voter
+	own.Candidate = m.tag(&req.RPCHeader, req.Candidate, m.foundersFor(id)) //nolint:staticcheck // deprecated, and so free
+	return m.askForVote(id, target, candidacy{req.Term, req.LastLogTerm, true}, vote{&resp.RPCHeader, &resp.Granted}, func() error {
 		return t.Transport.RequestVote(id, target, &own, resp)
 	})
 }
@@ -38,7 +44,7 @@ func (t transport) TimeoutNow(id raft.ServerID, target raft.ServerAddress, req *
 		return err
 	}
 	own := *req
-	own.Addr = t.monitor.tag(&req.RPCHeader, req.Addr)
+	own.Addr = t.monitor.tag(&req.RPCHeader, req.Addr, nil)
 	err := t.Transport.TimeoutNow(id, target, &own, resp)
 	t.monitor.noteRefusal(target, err)
 	return err
@@ -46,7 +52,9 @@ func (t transport) TimeoutNow(id raft.ServerID, target raft.ServerAddress, req *
 
 // Close implements raft.WithClose, so that raft's Shutdown still closes the inner transport.
 func (t transport) Close() error {
-	t.monitor.close()
+	if p := t.monitor.process.Load(); p != nil {
+		p.end()
+	}
 	if c, ok := t.Transport.(raft.WithClose); ok {
 		return c.Close()
 	}
@@ -55,45 +63,145 @@ func (t transport) Close() error {
 
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m := t.monitor
-	if err := m.awaitVoice(); err != nil {
+	if err := m.mayLead(&req.RPCHeader, req.Term); err != nil {
 		return err
 	}
 	p := m.peer(id, target, req.Term)
-	if isHeartbeat(req) {
-		m.book().ForgetAnswers()
-	} else {
-		m.noteLeading(req.Term)
-	}
-	req = p.outgoing(req)
-	before := p.send(req)
 	if m.loopsBack(id, target) { // a leader that hears from itself steps down
 		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
-		p.recordAppend(req, resp, nil, before)
+		p.recordAppend(req, resp, nil, mark{}, nil)
 		return wrongReplier(id, raft.ServerID(req.ID))
 	}
-	err := t.Transport.AppendEntries(id, target, req, resp)
-	if err == nil && isHeartbeat(req) {
-		before.note, err = m.readNote(target, &resp.RPCHeader)
+	if isHeartbeat(req) {
+		return t.heartbeat(p, req, resp)
 	}
-	p.recordAppend(req, resp, err, before)
-	if replier := resp.ID; err == nil && len(replier) > 0 && string(replier) != string(id) && !m.countsAtOtherAddress(raft.ServerID(replier)) {
-		return wrongReplier(id, raft.ServerID(replier))
+	return t.append(p, req, resp)
+}
+
+// tagged returns the append or the heartbeat to send. Raft uses its own again, so that stays as it is.
+func (m *Monitor) tagged(req *raft.AppendEntriesRequest, field []byte, p *pass) *raft.AppendEntriesRequest {
+	field = m.tag(&req.RPCHeader, field, p)
+	if bytes.Equal(field, leaderField(req)) {
+		return req
+	}
+	own := *req
+	own.Leader = field //nolint:staticcheck // deprecated, and so free
+	return &own
+}
+
+func leaderField(req *raft.AppendEntriesRequest) []byte { return req.Leader } //nolint:staticcheck // likewise
+
+func (t transport) heartbeat(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	m, field := t.monitor, leaderField(req)
+	m.book.ForgetAnswers()
+	if len(req.Addr) > 0 {
+		field = p.question(field)
+	}
+	req = m.tagged(req, field, nil)
+	before := p.send(req)
+	n, err := t.askForNote(p, req, resp)
+	p.recordAppend(req, resp, err, before, n)
+	if err == nil {
+		err = m.checkReplier(p.id, &resp.RPCHeader)
+	}
+	if err == nil {
+		// Any reply keeps the lease alive. One that cannot be sent entries would have this server lead for
+		// good, and commit nothing.
+		_, err = m.awaitPass(p, false)
 	}
 	return err
+}
+
+// askForNote sends a heartbeat or a probe.
+func (t transport) askForNote(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (n *note, err error) {
+	m := t.monitor
+	began := m.clock.Add(1)
+	err = m.discovery.Load().mayCall(p.id, p.address)
+	if err == nil {
+		err = t.Transport.AppendEntries(p.id, p.address, req, resp)
+	}
+	if err == nil {
+		n, err = m.readNote(p.address, &resp.RPCHeader, p.lastNote.Load())
+	}
+	if err != nil {
+		p.refill.noteOutcome(resp, err)
+		return nil, err
+	}
+	p.lastNote.Store(n)
+	m.noteAnswer(p, began, resp, n)
+	return n, nil
+}
+
+// probe gets a server's note before its first append or snapshot in a term, and after a failure. These may
+// come before any heartbeat, and an empty or restarted server must be known for what it is by then.
+//
+// A probe is a heartbeat but for its PrevLogTerm, which raft ignores and which has a transport hand it to raft's
+// loop, as it would the append. Past the loop, a later term can reach a leader in the middle of a write.
+func (t transport) probe(p *peer, h raft.RPCHeader, term uint64, leader []byte) error {
+	if p.refill.current.Load() {
+		return nil
+	}
+	req, resp := t.monitor.tagged(&raft.AppendEntriesRequest{RPCHeader: h, Term: term, PrevLogTerm: 1}, leader, nil), new(raft.AppendEntriesResponse)
+	n, err := t.askForNote(p, req, resp)
+	if err == nil {
+		p.recordProbe(req, resp, n)
+	}
+	return err
+}
+
+func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	m := t.monitor
+	m.noteAppend(req)
+	if !p.refill.current.Load() {
+		p.send(req) // a server that hangs on the probe would on the entries
+	}
+	err := t.probe(p, req.RPCHeader, req.Term, leaderField(req))
+	if err == nil {
+		err = m.discovery.Load().mayCall(p.id, p.address)
+	}
+	if err != nil {
+		p.recordAppend(req, resp, err, mark{}, nil)
+		return err
+	}
+	pass, err := m.awaitPass(p, req.PrevLogEntry <= 1)
+	if err != nil {
+		return err
+	}
+	req = m.tagged(req, leaderField(req), pass)
+	before := p.send(req)
+	err = t.Transport.AppendEntries(p.id, p.address, req, resp)
+	m.noteAppended(p, resp, err)
+	p.recordAppend(req, resp, err, before, nil)
+	if err != nil {
+		return err
+	}
+	return m.checkReplier(p.id, &resp.RPCHeader)
 }
 
 // InstallSnapshot would roll back the FSM of a leader that sent it to itself. The reply does not tell
 // who took it, so it goes only where the last reply was one that counts.
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
-	p := t.monitor.peer(id, target, req.Term)
-	if err := errors.Join(t.monitor.awaitVoice(), t.monitor.mayReach(id, target)); err != nil {
+	m := t.monitor
+	p := m.peer(id, target, req.Term)
+	if err := errors.Join(m.mayLead(&req.RPCHeader, req.Term), m.mayReach(id, target)); err != nil {
+		return err
+	}
+	if err := t.probe(p, req.RPCHeader, req.Term, req.Leader); err != nil {
+		m.noteRefusal(target, err)
+		return err
+	}
+	pass, err := m.awaitPass(p, true)
+	if err != nil {
 		return err
 	}
 	own := *req
-	own.Leader = t.monitor.tag(&req.RPCHeader, req.Leader)
+	own.Leader = m.tag(&req.RPCHeader, req.Leader, pass)
 	in := &install{Reader: data, peer: p, unread: req.Size}
-	err := t.Transport.InstallSnapshot(id, target, &own, resp, in)
-	t.monitor.noteRefusal(target, err)
+	err = t.Transport.InstallSnapshot(id, target, &own, resp, in)
+	if err != nil {
+		p.refill.noteOutcome(nil, err)
+	}
+	m.noteRefusal(target, err)
 	in.finish(req, resp, err)
 	return err
 }
@@ -101,7 +209,7 @@ func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, 
 func (t transport) AppendEntriesPipeline(id raft.ServerID, target raft.ServerAddress) (raft.AppendPipeline, error) {
 	// Raft opens a pipeline only after a plain append, so the peer is known unless it has just moved.
 	p := t.monitor.known(id)
-	if p == nil || p.address != target || p.usurped() {
+	if p == nil || p.address != target || p.usurped() || t.monitor.mayCall(id, target) != nil {
 		return nil, raft.ErrPipelineReplicationNotSupported
 	}
 	inner, err := t.Transport.AppendEntriesPipeline(id, target)
@@ -109,61 +217,77 @@ func (t transport) AppendEntriesPipeline(id raft.ServerID, target raft.ServerAdd
 		return nil, err // unwrapped: raft compares it with ==
 	}
 	pipe := &pipeline{inner: inner, peer: p, replies: make(chan raft.AppendFuture, 1), closed: make(chan struct{})}
+	pipe.close = sync.OnceValue(func() error {
+		close(pipe.closed)
+		return inner.Close()
+	})
 	go pipe.relay()
 	return pipe, nil
 }
 
 // A pipeline relays the replies of an inner one, and ends it where raft would leave it stuck.
+//
+// Only raft closes the inner one. Some transports panic at a second Close, or at one during a send.
 type pipeline struct {
 	inner   raft.AppendPipeline
 	peer    *peer
 	replies chan raft.AppendFuture // never closed: raft would read a nil future from it
+	failed  atomic.Bool
 	closed  chan struct{}
-	once    sync.Once
+	close   func() error
 }
 
+// AppendEntries returns an error to have raft go back to plain appends, and then open a new pipeline.
 func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (raft.AppendFuture, error) {
-	// After a change of address raft moves its heartbeats, but keeps the pipeline at the old one for
-	// as long as any process answers there. An error makes it open a new one.
-	if p.peer.retired.Load() {
-		return nil, raft.ErrPipelineShutdown
-	}
-	if err := p.peer.monitor.awaitVoice(); err != nil {
+	m := p.peer.monitor
+	if err := m.mayLead(&req.RPCHeader, req.Term); err != nil {
 		return nil, err
 	}
-	req = p.peer.outgoing(req)
+	// After a change of address raft moves its heartbeats, but keeps the pipeline at the old one for
+	// as long as any process answers there.
+	pass, cleared := m.passFor(p.peer, req.PrevLogEntry <= 1)
+	if !cleared || p.peer.retired.Load() || p.failed.Load() {
+		return nil, raft.ErrPipelineShutdown
+	}
+	m.noteAppend(req)
+	req = m.tagged(req, leaderField(req), pass)
 	p.peer.send(req)
-	return p.inner.AppendEntries(req, resp)
+	future, err := p.inner.AppendEntries(req, resp)
+	if err != nil {
+		p.peer.refill.noteOutcome(nil, err)
+	}
+	return future, err
 }
 
 func (p *pipeline) Consumer() <-chan raft.AppendFuture { return p.replies }
 
-func (p *pipeline) Close() error {
-	p.once.Do(func() { close(p.closed) })
-	return p.inner.Close()
-}
+func (p *pipeline) Close() error { return p.close() }
 
 func (p *pipeline) relay() {
 	for {
 		select {
 		case f := <-p.inner.Consumer():
-			err := f.Error() // Response is not valid before this
-			p.peer.recordAppend(f.Request(), f.Response(), err, mark{})
-			if p.peer.usurped() {
-				f.Response().Success = false // raft goes back to plain appends, which are checked
-			}
 			// Raft stops reading after a failed reply, while its sender may be waiting for room in the
-			// pipeline, for good (hashicorp/raft#612). Closing the inner one frees the sender.
-			if err != nil || !f.Response().Success {
-				_ = p.inner.Close() // the failed reply is what raft acts on
-			}
-			select {
-			case p.replies <- f:
-			case <-p.closed:
-				return
+			// pipeline, for good (hashicorp/raft#612). Reading on frees the sender.
+			if !p.failed.Load() {
+				p.deliver(f)
 			}
 		case <-p.closed:
 			return
 		}
+	}
+}
+
+func (p *pipeline) deliver(f raft.AppendFuture) {
+	err := f.Error() // Response is not valid before this
+	p.peer.monitor.noteAppended(p.peer, f.Response(), err)
+	p.peer.recordAppend(f.Request(), f.Response(), err, mark{}, nil)
+	if p.peer.usurped() {
+		f.Response().Success = false // raft goes back to plain appends, which are checked
+	}
+	p.failed.Store(err != nil || !f.Response().Success)
+	select {
+	case p.replies <- f:
+	case <-p.closed:
 	}
 }

@@ -13,8 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -146,7 +144,9 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	assert.Equal(t, "0", b.eval("document.images.length"))
 	l.List.Drop(markup)
 
-	link.Of(l.Node("b1").Monitor).History.NoteStranger(history.Stranger{Address: "x:1", Identity: markup, At: time.Now()})
+	discovery, err := l.Node("b1").Monitor.Discovery(raft.Server{ID: "b1", Address: l.Node("b1").Address})
+	require.NoError(t, err)
+	discovery.NoteStranger(autopilot.Stranger{Address: "x:1", Identity: markup})
 	b.shows("Strangers", "x:1", "of the cluster "+markup)
 
 	l.Kill("a1", "c1")

@@ -100,8 +100,11 @@ func byLog(a, b survivor) int {
 	votes := func(s survivor) int {
 		return slices.Index([]autopilot.Suffrage{autopilot.Voter, autopilot.NonVoter, autopilot.NonMember}, s.suffrage())
 	}
-	return cmp.Or(cmp.Compare(b.Standing.LastTerm, a.Standing.LastTerm), cmp.Compare(b.Standing.LastIndex, a.Standing.LastIndex),
-		cmp.Compare(votes(a), votes(b)), cmp.Compare(a.ID, b.ID))
+	return cmp.Or(byLastEntry(a, b), cmp.Compare(votes(a), votes(b)), cmp.Compare(a.ID, b.ID))
+}
+
+func byLastEntry(a, b survivor) int {
+	return cmp.Or(cmp.Compare(b.Standing.LastTerm, a.Standing.LastTerm), cmp.Compare(b.Standing.LastIndex, a.Standing.LastIndex))
 }
 
 func planRecovery(survivors []survivor) (recovery, error) {
@@ -152,7 +155,8 @@ func planRecovery(survivors []survivor) (recovery, error) {
 	}
 	majority := quorum.Majority(len(voters))
 	switch {
-	case len(sound) >= majority || len(present) == len(voters):
+	case slices.ContainsFunc(survivors, func(s survivor) bool { return s.electable(byID) }),
+		len(present) == len(voters) && len(sound) == 0 && keep.Standing.LastTerm == 1: // a new cluster
 		return r, fmt.Errorf("a majority is there: %s, of %d voters. They will elect a leader and lose nothing once they reach each other; "+
 			"autopilot status on each shows whom it cannot reach", listIDs(present), len(voters))
 	case len(unasked) > 0:
@@ -161,6 +165,19 @@ func planRecovery(survivors []survivor) (recovery, error) {
 	}
 	r.MayLoseWrites = len(voters)-len(sound) >= majority
 	return r, nil
+}
+
+// electable reports whether a majority would vote for s. A server that started empty does not count, and raft
+// refuses a candidate that is behind, or that it does not know as a voter.
+func (s survivor) electable(byID map[raft.ServerID]survivor) bool {
+	votes := 0
+	for _, m := range s.members {
+		voter, here := byID[m.ID]
+		if here && m.Suffrage == autopilot.Voter && !voter.Standing.Empty && byLastEntry(s, voter) <= 0 && suffrageIn(voter.members, s.ID) == autopilot.Voter {
+			votes++
+		}
+	}
+	return !s.Standing.Empty && s.suffrage() == autopilot.Voter && votes >= quorum.Majority(countVoters(s.members))
 }
 
 // mayReach reports whether s asks a voter for its vote, and has not failed to reach it.

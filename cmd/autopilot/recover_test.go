@@ -46,6 +46,8 @@ func recoverFrom(t *testing.T, survivors []operator.Status, args ...string) resu
 
 func startedEmpty(s *operator.Status) { s.Standing.Empty = true }
 
+func blank(id raft.ServerID) operator.Status { return stranded(id, "", 0, 0, startedEmpty) }
+
 func TestRecoverKeepsTheMostRecentLog(t *testing.T) {
 	for want, survivors := range map[string][]operator.Status{
 		"keep b, wipe [a], lost [c d e], may lose true": {stranded("a", "ABCDE", 2, 500), stranded("b", "ABCDE", 3, 20)},
@@ -53,6 +55,12 @@ func TestRecoverKeepsTheMostRecentLog(t *testing.T) {
 		"keep c, wipe [a], lost [b d], may lose true":   {stranded("a", "aBCD", 3, 20), stranded("c", "aBCD", 3, 20)},
 		"keep a, wipe [b], lost [c d], may lose false":  {stranded("a", "ABCD", 3, 20), stranded("b", "ABCD", 3, 20)},
 		"keep b, wipe [a], lost [c], may lose true":     {stranded("a", "", 0, 0, startedEmpty), stranded("b", "ABC", 3, 20)},
+		// Every voter is there, and half of them are empty.
+		"keep a, wipe [b c], lost [], may lose true":   {stranded("a", "ABC", 3, 20), blank("b"), blank("c")},
+		"keep b, wipe [a], lost [], may lose false":    {blank("a"), stranded("b", "AB", 3, 20)},
+		"keep d, wipe [c a b], lost [], may lose true": {blank("a"), blank("b"), stranded("c", "ABCd", 3, 9), stranded("d", "ABcD", 3, 20)},
+		// b does not know that d votes, and d has the longer log.
+		"keep d, wipe [b a], lost [], may lose false": {blank("a"), stranded("b", "ABd", 3, 19), stranded("d", "ABD", 3, 20)},
 		// They were a majority of the configuration that b has, which is outdated.
 		"keep a, wipe [b], lost [c d e], may lose true": {stranded("a", "ABCDE", 3, 20), stranded("b", "ABC", 3, 9)},
 	} {
@@ -70,7 +78,7 @@ func TestRecoverRefuses(t *testing.T) {
 	b := stranded("b", "ABC", 3, 19)
 	for want, survivors := range map[string][]operator.Status{
 		"a majority is there: a, b, of 3":    {stranded("a", "ABC", 3, 20), b},
-		"a majority is there: a, b, c, of 3": {a(startedEmpty), b, stranded("c", "", 0, 0, startedEmpty)},
+		"a majority is there: a, b, c, of 3": {stranded("a", "ABC", 1, 1, startedEmpty), blank("b"), blank("c")},
 		"c may be there":                     {a(func(s *operator.Status) { s.Standing.Unreachable = []raft.ServerID{"b"} })},
 		"has a leader":                       {a(func(s *operator.Status) { s.Standing.Reason = "" })},
 		"restart it with this release":       {a(func(s *operator.Status) { s.Standing = nil })},

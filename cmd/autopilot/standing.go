@@ -21,6 +21,9 @@ func writeStanding(w *bytes.Buffer, status operator.Status) {
 		if own.Identity != "" {
 			facts = append(facts, []string{"cluster", own.Identity})
 		}
+		if own.Unprotected != "" {
+			facts = append(facts, []string{"unprotected", own.Unprotected})
+		}
 		// The notice tells of a server that its own configuration leaves out.
 		removed := status.ID != "" && len(status.Members) > 0 && suffrageIn(status.Members, status.ID) == autopilot.NonMember
 		if own.Reason != "" && !removed {
@@ -40,6 +43,8 @@ func writeStanding(w *bytes.Buffer, status operator.Status) {
 		switch {
 		case m.ID == status.ID:
 			row[2] += ", this server"
+		case slices.Contains(own.Unmet, m.ID):
+			row[2] += ", ✕ not met since this server moved"
 		case slices.Contains(own.Unreachable, m.ID):
 			row[2] += ", ✕ unreachable"
 		case slices.Contains(own.EmptyVoters, m.ID):

@@ -199,6 +199,8 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 	switch {
 	case !srv.Healthy:
 		text += ": " + withValues(s.Config, srv.Reason)
+	case srv.Replaying:
+		text += ", replaying its log"
 	case !srv.Stable && !srv.StableAt.IsZero():
 		text += ", stable in " + brief(srv.StableAt.Sub(s.Time))
 	}

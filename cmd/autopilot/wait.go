@@ -91,6 +91,8 @@ func (w *watch) stable(s autopilot.State, srv autopilot.ServerState) answer {
 	switch {
 	case !srv.Healthy:
 		return no("%s is unhealthy, as %s", srv.ID, srv.Reason)
+	case srv.Replaying:
+		return no("%s is still replaying its log", srv.ID)
 	case !srv.Stable:
 		return no("%s is healthy, but not yet stable", srv.ID)
 	case srv.LastContact.Sub(w.began) < s.Config.LastContactThreshold:

@@ -11,18 +11,19 @@ import (
 
 	"github.com/hashicorp/serf/serf"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/signal"
+	"github.com/autopilot/autopilot/monitor"
 )
 
 // A door decides whose gossip is taken in. Serf asks it about the whole list of a server that joins or
 // is joined, and about each member that is said to be alive. It does so under memberlist's lock, so
 // the door never waits for the disk.
 type door struct {
-	book    *history.Book      // nil without an identity
-	next    serf.MergeDelegate // the application's own
-	self    string             // this server's name in serf
-	changed signal.Signal
+	discovery *monitor.Discovery // nil without an identity
+	next      serf.MergeDelegate // the application's own
+	self      string             // this server's name in serf
+	changed   signal.Signal
 
 	mu sync.Mutex
 	// isNew is true until a server that started with no state has a cluster.
@@ -42,25 +43,24 @@ type door struct {
 // open is given whether this server was told to join another.
 func (d *door) open(told bool) {
 	d.usurped = map[string]time.Time{}
-	d.isNew = d.book.Blank() && d.book.Record().Name == ""
+	d.isNew = d.discovery.IsNew()
 	d.picky = d.isNew && told
-	d.book.SetAwaiting(d.picky)
+	d.discovery.SetAwaiting(d.picky)
 }
 
-func (d *door) identity() string {
-	if d.book != nil {
-		if r := d.book.Record(); r.Final() {
-			return r.Name
-		}
+// identity returns this server's allegiance without its stage.
+func (d *door) identity() (own allegiance) {
+	if d.discovery != nil {
+		own.cluster, own.formerly = d.discovery.Identity()
 	}
-	return ""
+	return own
 }
 
 func (d *door) allegiance() allegiance {
-	a, r := allegiance{cluster: d.identity()}, d.book.Record()
+	a := d.identity()
 	if isNew, _ := d.state(); isNew && a.cluster == "" {
 		a.stage = stageNew
-	} else if a.cluster != "" && r.Empty && !r.Partial && !d.book.Blank() {
+	} else if a.cluster != "" && d.discovery.IsFounding() {
 		a.stage = stageFounding
 	}
 	return a
@@ -75,7 +75,7 @@ func (d *door) state() (isNew bool, leaning string) {
 // foreign reports whether a member that was let in before this server had an identity must be left out now.
 func (d *door) foreign(a allegiance) bool {
 	own := d.identity()
-	return own != "" && a.cluster != own && (a.cluster != "" || a.stage == stageNew)
+	return own.cluster != "" && !own.shares(a) && (a.cluster != "" || a.stage == stageNew)
 }
 
 // displaced reports whether a stranger has taken a member's name, and so its ID and its address. Serf
@@ -120,19 +120,23 @@ func (d *door) NotifyMerge(members []*serf.Member) error {
 }
 
 func (d *door) admit(members []*serf.Member) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	self := d.identity()
+	own := self.cluster
 	var identities []string
 	allNew, founding := true, false
 	for _, m := range members {
 		a := allegianceIn(m.Tags)
+		if self.shares(a) {
+			a.cluster = own
+		}
 		allNew, founding = allNew && a.stage == stageNew, founding || a.stage == stageFounding
 		if a.cluster != "" && !slices.Contains(identities, a.cluster) {
 			identities = append(identities, a.cluster)
 		}
 	}
 
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	own := d.identity()
 	switch {
 	case allNew && own != "": // it may have been told to join another cluster
 		return errIsNew
@@ -173,7 +177,7 @@ func (d *door) noteStrangers(members []*serf.Member) {
 		if a.cluster == "" {
 			continue
 		}
-		d.book.NoteStranger(history.Stranger{Address: addressOf(*m), Identity: a.cluster, At: time.Now()})
+		d.discovery.NoteStranger(autopilot.Stranger{Address: addressOf(*m), Identity: a.cluster})
 		if _, started, err := decode(m.Tags); err == nil && started.After(d.usurped[m.Name]) {
 			if len(d.usurped) == maxUsurped {
 				clear(d.usurped)
@@ -205,19 +209,19 @@ func (d *door) learn(identity string) {
 
 // settle stores what a server without state has learnt, and then lets raft's calls in.
 func (d *door) settle() error {
-	blank := d.book.Blank()
-	if _, leaning := d.state(); leaning != "" && blank && d.identity() == "" {
-		if err := d.book.Join(leaning); err != nil {
+	if _, leaning := d.state(); leaning != "" && d.discovery.IsNew() {
+		if err := d.discovery.Learn(leaning); err != nil {
 			return err
 		}
 	}
+	isNew := d.discovery.IsNew()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if !blank || d.book.Record().Name != "" {
+	if !isNew {
 		d.isNew, d.picky = false, false
 	}
-	if d.book.Awaiting() != d.picky {
-		d.book.SetAwaiting(d.picky)
+	if d.discovery.Awaiting() != d.picky {
+		d.discovery.SetAwaiting(d.picky)
 	}
 	return nil
 }

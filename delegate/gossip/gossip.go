@@ -25,7 +25,6 @@ import (
 	"github.com/hashicorp/serf/serf"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/monitor"
 )
@@ -61,11 +60,10 @@ type Options struct {
 // Gossip is this server's view of the others. It is also a raft.ServerAddressProvider, with which a
 // cluster elects a leader even when every server has restarted at a new address.
 type Gossip struct {
-	linkEnd //nolint:unused // by it, the autopilot tells of raft's members
-
 	options Options
 	id      raft.ServerID
-	monitor *link.Link // nil without an identity
+	monitor *monitor.Monitor                // nil without an identity
+	local   atomic.Pointer[autopilot.Local] // nil until Attach
 	serf    *serf.Serf
 	addr    string // serf forgets it some time after Leave
 	running atomic.Bool
@@ -90,8 +88,6 @@ type Gossip struct {
 	byID    map[raft.ServerID]*member
 	pruned  map[raft.ServerID]bool // those of raft's members that gossip has not heard of
 }
-
-type linkEnd = link.End //nolint:unused // likewise
 
 // Start begins to gossip, without an identity. It returns at once, and joins in the background.
 func Start(o Options) (*Gossip, error) {
@@ -120,17 +116,27 @@ func New(o Options) *Gossip {
 // Call it once, after mon.WatchDisk and before raft.NewRaft. It returns at once, and joins in the background.
 //
 // A server that has no state and others to join takes no call from raft until it has learnt their identity.
-// A cluster that has none gets one from its leader.
+// A cluster that has none gets one from its leader. A server that finds itself at a new address calls no
+// member until it has met it by gossip, so that a copy of a cluster leaves the original alone.
 func (g *Gossip) Start(mon *monitor.Monitor) error {
 	switch {
 	case g.running.Load() || g.life.Err() != nil:
 		return errors.New("gossip: it has been started already")
-	case mon == nil || !link.Of(mon).History.Opened():
+	case mon == nil:
 		return errors.New("gossip: Start needs a Monitor whose WatchDisk has been called, to store the cluster's identity")
 	}
-	g.monitor = link.Of(mon)
-	g.door.book = &g.monitor.History
+	discovery, err := mon.Discovery(raft.Server{ID: g.id, Address: g.options.Self.Address})
+	if err != nil {
+		return fmt.Errorf("gossip: %w", err)
+	}
+	g.monitor, g.door.discovery = mon, discovery
 	return g.start()
+}
+
+// Attach implements autopilot.Attacher.
+func (g *Gossip) Attach(local autopilot.Local) error {
+	g.local.Store(&local)
+	return nil
 }
 
 var errNotStarted = errors.New("gossip: it has not been started")
@@ -161,7 +167,7 @@ func (g *Gossip) start() error {
 	go g.watch(events)
 	go g.keepJoining()
 	if g.monitor != nil {
-		g.door.book.MakeIdentityWhenLeading()
+		go g.keepMeeting()
 		go g.keepAnnouncing()
 	}
 	return nil

@@ -45,24 +45,24 @@ func (g *Gossip) Bootstrap(ctx context.Context, r *raft.Raft, voters ...raft.Ser
 func (g *Gossip) tryBootstrap(r *raft.Raft, voters []raft.Server) (done bool, err error) {
 	g.settling.Lock()
 	defer g.settling.Unlock()
-	book := g.door.book
+	discovery := g.door.discovery
 	isNew, leaning := g.door.state()
-	if !book.Blank() || leaning != "" || book.Record().Name != "" {
+	if !discovery.IsNew() || leaning != "" {
 		return true, raft.ErrCantBootstrap
 	}
 	unmet := func(s raft.Server) bool { _, met := g.Server(s.ID); return !met }
-	if slices.ContainsFunc(voters, unmet) || book.Awaiting() && !g.synced.Load() {
+	if slices.ContainsFunc(voters, unmet) || discovery.Awaiting() && !g.synced.Load() {
 		return false, nil
 	}
 	// No leader must get between the two writes. After a crash between them, the first leader makes an identity.
-	defer book.SetAwaiting(book.Awaiting())
-	book.SetAwaiting(true)
+	defer discovery.SetAwaiting(discovery.Awaiting())
+	discovery.SetAwaiting(true)
 	if err := r.BootstrapCluster(raft.Configuration{Servers: voters}).Error(); err != nil {
 		return true, err
 	}
 	// Beside servers that do not wait for this one's identity, another might lead first, and make its own.
 	if isNew {
-		err = book.Join(history.NewName())
+		err = discovery.Learn(history.NewName())
 	}
 	return true, err
 }
@@ -71,7 +71,7 @@ func (g *Gossip) tryBootstrap(r *raft.Raft, voters []raft.Server) (done bool, er
 func (g *Gossip) keepAnnouncing() {
 	d := &g.door
 	for logged := ""; ; {
-		stored, heard := d.book.Changed(), d.changed.Next()
+		stored, heard := g.monitor.StandingChanged(), d.changed.Next()
 		g.settling.Lock()
 		err := d.settle()
 		now := d.allegiance()

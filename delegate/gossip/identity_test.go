@@ -2,6 +2,7 @@ package gossip_test
 
 import (
 	"context"
+	"encoding/json"
 	"net"
 	"strings"
 	"testing"
@@ -17,14 +18,12 @@ import (
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
 	"github.com/autopilot/autopilot/internal/history"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/monitor"
 )
 
 // A node gossips with an identity. It has no raft until withRaft.
 type node struct {
 	*gossip.Gossip
-	*history.Book
 	id        raft.ServerID
 	mon       *monitor.Monitor
 	store     *raft.InmemStore
@@ -33,26 +32,35 @@ type node struct {
 }
 
 // What a node may have on its disk, besides an identity.
-const blank, unnamed = "", "state from before identities"
+const blank, unnamed, unsure = "", "state from before identities", "a provisional identity"
 
 func startNode(t *testing.T, disk string, o gossip.Options) *node {
 	t.Helper()
 	n := &node{Gossip: gossip.New(o), id: o.Self.ID, store: raft.NewInmemStore()}
 	_, n.transport = raft.NewInmemTransport(o.Self.Address)
 	n.mon = monitor.Wrap(n.transport)
-	n.Book = &link.Of(n.mon).History
 	if disk != blank {
 		require.NoError(t, n.store.SetUint64([]byte("CurrentTerm"), 5))
+	}
+	if disk == unsure {
+		require.NoError(t, n.store.Set([]byte("autopilot-history"), []byte(`{"identity":"unsure","provisional":true}`)))
 	}
 	var err error
 	n.logs, err = n.mon.WatchDisk(n.store, n.store)
 	require.NoError(t, err)
-	if disk != blank && disk != unnamed {
+	if disk != blank && disk != unnamed && disk != unsure {
 		require.NoError(t, n.mon.SetIdentity(disk))
 	}
 	require.NoError(t, n.Start(n.mon))
 	t.Cleanup(func() { assert.NoError(t, n.Close()) })
 	return n
+}
+
+// Record returns what the Monitor has stored.
+func (n *node) Record() (r history.Record) {
+	text, _ := n.store.Get([]byte("autopilot-history"))
+	_ = json.Unmarshal(text, &r) // there may be none
+	return r
 }
 
 func (n *node) withRaft(t *testing.T) *raft.Raft {
@@ -76,7 +84,7 @@ func (n *node) learns(t *testing.T, identity string) {
 
 func (n *node) seesStranger(t *testing.T, identity string) {
 	t.Helper()
-	eventually(t, "a stranger", func() bool { s := n.Strangers(); return len(s) > 0 && s[0].Identity == identity })
+	eventually(t, "a stranger", func() bool { s := n.mon.Standing().Strangers; return len(s) > 0 && s[0].Identity == identity })
 }
 
 func (n *node) knows(id raft.ServerID) bool { _, known := n.Server(id); return known }
@@ -139,15 +147,14 @@ func TestHavingNoIdentityIsNoMismatch(t *testing.T) {
 	released := start(t, options("a"))
 	b := startNode(t, blank, options("b", released))
 	b.learns(t, "")
-	c := startNode(t, unnamed, options("c", released))
-	require.NoError(t, c.Book.Update(func(r *history.Record) { r.Name, r.Provisional = "unsure", true }))
+	c := startNode(t, unsure, options("c", released))
 	d := startNode(t, "ours", options("d", c.Gossip))
 	for _, g := range []*gossip.Gossip{released, b.Gossip, c.Gossip, d.Gossip} {
 		lists(t, g, "a alive, b alive, c alive, d alive")
 	}
 	b.learns(t, "ours")
 	assert.Equal(t, "unsure", c.Record().Name, "one that has state takes an identity only from its leader")
-	assert.Empty(t, d.Strangers())
+	assert.Empty(t, d.mon.Standing().Strangers)
 }
 
 func TestServerWithoutAnIdentityIsNoBridge(t *testing.T) {
@@ -196,7 +203,7 @@ func TestEveryFirstVoterMayCallBootstrap(t *testing.T) {
 
 	b := startNode(t, blank, options("b", a.Gossip))
 	require.NoError(t, b.Bootstrap(t.Context(), b.withRaft(t), voters...))
-	require.True(t, b.Awaiting() && b.Blank())
+	require.True(t, b.Awaiting() && b.IsNew())
 	require.NoError(t, a.Bootstrap(t.Context(), r, voters...))
 	require.True(t, a.Record().Final())
 	b.learns(t, a.Record().Name)

@@ -16,7 +16,6 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 type output struct {
@@ -125,6 +124,14 @@ func TestMemberThatGossipDoesNotKnowIsFailed(t *testing.T) {
 	})
 }
 
+// inRaft is a server whose raft has these members.
+type inRaft struct {
+	autopilot.Local
+	members []raft.Server
+}
+
+func (r inRaft) Members() []raft.Server { return r.members }
+
 func forgetMember(t *testing.T, tune func(*serf.Config)) {
 	t.Parallel()
 	var log output
@@ -136,9 +143,7 @@ func forgetMember(t *testing.T, tune func(*serf.Config)) {
 		tune(c)
 	}
 	a := start(t, o)
-	link.Of(a).SetMembers(func() []raft.Server {
-		return []raft.Server{{ID: "a", Address: "a:8300"}, {ID: "b", Address: "b:8300"}, {ID: "late", Address: "late:8300"}}
-	})
+	require.NoError(t, a.Attach(inRaft{members: []raft.Server{{ID: "a", Address: "a:8300"}, {ID: "b", Address: "b:8300"}, {ID: "late", Address: "late:8300"}}}))
 	o = options("b", a)
 	o.Self.Tags = map[string]string{"zone": "west"}
 	b := start(t, o)

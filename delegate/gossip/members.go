@@ -13,7 +13,6 @@ import (
 	"github.com/hashicorp/serf/serf"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 )
 
 // A member is one process that has announced itself. A server that moved has two for a while.
@@ -73,13 +72,37 @@ func (g *Gossip) read(sm serf.Member) *member {
 	return m
 }
 
+// keepMeeting tells the Monitor who is alive, and where.
+func (g *Gossip) keepMeeting() {
+	for {
+		changed, alive := g.changed.Next(), map[raft.ServerID]raft.ServerAddress{}
+		g.mu.RLock()
+		for id, m := range g.byID {
+			if m.alive() {
+				alive[id] = m.Address
+			}
+		}
+		g.mu.RUnlock()
+		if err := g.door.discovery.Meet(alive); err != nil {
+			g.options.Logger.Warn("could not store which servers this one has met", "error", err)
+		}
+		select {
+		case <-changed:
+		case <-g.life.Done():
+			return
+		}
+	}
+}
+
 // raftMembers returns raft's configuration, or nil if there is no autopilot to tell.
 func (g *Gossip) raftMembers() []raft.Server {
-	members := link.Of(g).Members()
-	if members == nil && g.monitor != nil {
-		return g.monitor.Members()
+	if local := g.local.Load(); local != nil {
+		return (*local).Members()
 	}
-	return members
+	if g.monitor != nil {
+		return g.door.discovery.Members()
+	}
+	return nil
 }
 
 func (g *Gossip) mayBeInRaft(id raft.ServerID) bool {

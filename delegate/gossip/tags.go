@@ -26,22 +26,32 @@ const (
 	tagDrain       = prefix + "drain"
 	tagPriority    = prefix + "priority"
 	tagCluster     = prefix + "cluster"
+	tagFormerly    = prefix + "formerly"
 	tagStage       = prefix + "stage"
 )
 
 // An allegiance is what a server announces of its cluster. A released server announces nothing, and
 // nor does one whose cluster has no final identity yet.
-type allegiance struct{ cluster, stage string }
+type allegiance struct {
+	cluster, stage string
+	formerly       string // while the cluster is being renamed
+}
+
+// shares reports whether two servers have a name in common.
+func (a allegiance) shares(b allegiance) bool {
+	own := history.Identity{Name: a.cluster, Formerly: a.formerly}
+	return a.cluster != "" && b.cluster != "" && !own.Refuses(history.Identity{Name: b.cluster, Formerly: b.formerly})
+}
 
 const (
 	// stageNew is that of a server with no state, which belongs to no cluster yet.
 	stageNew = "new"
-	// stageFounding is that of a server that has bootstrapped a cluster, until that has had a leader.
+	// stageFounding is that of a server that has bootstrapped a cluster, until its first voters have met.
 	stageFounding = "founding"
 )
 
 func allegianceIn(tags map[string]string) allegiance {
-	a := allegiance{tags[tagCluster], tags[tagStage]}
+	a := allegiance{tags[tagCluster], tags[tagStage], tags[tagFormerly]}
 	if history.CheckName(a.cluster) != nil {
 		a.cluster = ""
 	}
@@ -55,6 +65,9 @@ func (g *Gossip) tags(s autopilot.Server, a allegiance) (map[string]string, erro
 		return tags, err
 	}
 	tags[tagCluster], tags[tagStage] = cmp.Or(a.cluster, history.NewName()), stageFounding
+	if a.formerly != "" {
+		tags[tagFormerly] = a.formerly
+	}
 	size := 4 // serf's mark, and msgpack's for the map
 	for key, value := range tags {
 		size += packedSize(key) + packedSize(value)

@@ -16,24 +16,20 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/link"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Members lists raft's members, each with the record that it joined with. Give autopilot.New the
 // *Members itself or a type that embeds it, as it learns of raft's members that way.
 type Members struct {
-	linkEnd //nolint:unused // link.Of uses it
-
 	config  autopilot.ConfigStore
 	store   Store
 	changed signal.Signal
 
 	mu      sync.Mutex
 	joining map[raft.ServerID]*join
+	local   autopilot.Local // nil until Attach
 }
-
-type linkEnd = link.End //nolint:unused // likewise
 
 // A join is a call of Join that is under way.
 type join struct {
@@ -51,10 +47,19 @@ func New(config autopilot.ConfigStore, store Store) (*Members, error) {
 	if config == nil {
 		config = autopilot.MemoryStore(autopilot.DefaultConfig())
 	}
-	m := &Members{config: config, store: store, joining: map[raft.ServerID]*join{}}
-	link.Of(m).ListFollowsRaft = true
-	return m, nil
+	return &Members{config: config, store: store, joining: map[raft.ServerID]*join{}}, nil
 }
+
+// Attach implements autopilot.Attacher.
+func (m *Members) Attach(local autopilot.Local) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.local = local
+	return nil
+}
+
+// MirrorsRaft implements autopilot.Mirror.
+func (*Members) MirrorsRaft() bool { return true }
 
 // Join makes s a non-voter, which gets a vote once it is stable unless it is a ReadReplica. For a
 // member it changes the address and the record, if they differ. s.Status is not used.
@@ -128,12 +133,12 @@ func (m *Members) present() (map[raft.ServerID]join, []raft.Server, error) {
 	for id, j := range m.joining {
 		joining[id] = *j
 	}
+	local := m.local
 	m.mu.Unlock()
-	members := link.Of(m).Members()
-	if members == nil {
+	if local == nil {
 		return nil, nil, errors.New("joins: raft's members are not known; give autopilot.New the *Members, or a type that embeds it")
 	}
-	return joining, members, nil
+	return joining, local.Members(), nil
 }
 
 // Config implements autopilot.Delegate.

@@ -35,6 +35,7 @@ func run() error {
 			return err
 		}
 		mon := monitor.Wrap(transport)
+		mon.InMemory() // stores on a disk need WatchDisk
 		r, err := newRaft(m.name, mon.Transport(), first == nil)
 		if err != nil {
 			return err

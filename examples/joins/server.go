@@ -22,6 +22,7 @@ type server struct {
 func start(ctx context.Context, id raft.ServerID, transport raft.Transport, settings autopilot.ConfigStore) (*server, error) {
 	conf, disk, machine, mon := raft.DefaultConfig(), raft.NewInmemStore(), new(fsm), monitor.Wrap(transport)
 	conf.LocalID, conf.Logger = id, hclog.NewNullLogger()
+	mon.InMemory() // stores on a disk need WatchDisk
 	members, err := joins.New(settings, machine)
 	if err != nil {
 		return nil, err

@@ -18,8 +18,9 @@ import (
 
 // damaged is the error for a folder whose raft.db has lost what the server once stored.
 func damaged(dir, cause string) error {
-	return fmt.Errorf("%s %s, so this server has lost writes that it acknowledged. If the other servers have them, "+
-		"move the whole folder away and start again with --join: it will catch up. If not, restore the whole folder from a backup",
+	return fmt.Errorf("%s %s, so this server has lost writes that it acknowledged. If the other servers have a leader, "+
+		"move the whole folder away and start again with --join: it will catch up. If not, keep the folder, "+
+		"and see the runbook on a lost quorum, or restore the whole folder from a backup",
 		filepath.Join(dir, "raft.db"), cause)
 }
 

@@ -111,7 +111,8 @@ func (d *data) claim(path string, id raft.ServerID) error {
 	if used, err := d.hasState(); err != nil {
 		return err
 	} else if used {
-		return fmt.Errorf("%s has raft state but no node.json to say whose; restore that file, or empty the folder", d.dir)
+		return fmt.Errorf("%s has raft state but no node.json to say whose; restore that file, "+
+			`or write it again as {"format":%d,"id":"ID"} with the ID that autopilot status shows for this server`, d.dir, format)
 	}
 	f, err := os.Create(path + ".new")
 	if err != nil {

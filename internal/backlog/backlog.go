@@ -52,6 +52,7 @@ type Gauge struct {
 	watching   bool
 	drained    uint64 // the commit index at which the queue was last seen empty
 	restsUntil time.Time
+	replayTo   uint64 // 0 unless the FSM is replaying
 }
 
 // NewGauge returns a Gauge for r.
@@ -82,6 +83,35 @@ func (g *Gauge) Idle() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return !g.watching && g.drained == committed
+}
+
+// batchSize is the most entries in a batch at raft's default MaxAppendEntries.
+const batchSize = 64
+
+// ExpectReplay is given the last index in the log of a server that has just started. The first entry is only
+// a configuration.
+func (g *Gauge) ExpectReplay(last uint64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if last > 1 {
+		g.replayTo = last
+	}
+}
+
+// Replaying reports whether the FSM has yet to take those entries, as far as they are committed. Under load the
+// queue may never be empty, so it is enough that more entries have been queued since than the waiting batches can hold.
+func (g *Gauge) Replaying() bool {
+	if g == nil {
+		return false
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.replayTo > 0 {
+		if q := g.look(); q.committed > 0 && q.queued >= min(g.replayTo, q.committed)+q.batches*batchSize {
+			g.replayTo = 0
+		}
+	}
+	return g.replayTo > 0
 }
 
 func (g *Gauge) watch(ctx context.Context) {

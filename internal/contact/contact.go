@@ -26,6 +26,11 @@ type Reply struct {
 	StalledFor   time.Duration
 	Backlogged   bool
 	BacklogKnown bool
+	StartID      string
+	Replaying    bool
+	Empty        bool
+	DiskWorks    bool
+	Unprotected  string
 	Age          time.Duration
 }
 
@@ -44,7 +49,7 @@ type Verdict uint8
 const (
 	Silent  Verdict = iota
 	Stalled         // it answers, and stores nothing
-	Lagging         // it answers from another term, or has not caught up
+	Lagging         // it answers from another term, has not caught up, or is empty
 	Responsive
 )
 
@@ -60,7 +65,7 @@ type Heard struct {
 type Facts struct {
 	Heard
 	Verdict Verdict
-	// Interrupted means not responsive since the last Survey, if only for a moment.
+	// Interrupted means restarted or not responsive since the last Survey, if only for a moment.
 	Interrupted bool
 	// Usurper is another server that replies at its address.
 	Usurper raft.ServerID

@@ -108,11 +108,11 @@ func (t *Table) Report(from Endpoint, reply Reply) {
 	}
 	t.countReply(e, reply, now)
 	t.anonymous = t.anonymous || reply.ID == "" && !reply.Loading
-	wasSilent := t.verdict(e, now) == Silent
+	wasSilent, restarted := t.verdict(e, now) == Silent, reply.StartID != e.StartID
 	e.Heard, e.usurper = Heard{reply, now.Add(-max(0, reply.Age))}, ""
 	v := t.verdict(e, now)
-	e.interrupted = e.interrupted || wasSilent || v != Responsive
-	if v != e.told || t.eager {
+	e.interrupted = e.interrupted || wasSilent || restarted || v != Responsive
+	if v != e.told || restarted || t.eager {
 		e.told, t.rest.news = v, true
 		signal.Poke(t.changed)
 	}
@@ -172,7 +172,7 @@ func (t *Table) verdict(e *entry, now time.Time) Verdict {
 		return Silent
 	case e.StalledFor > 0 && e.StalledFor >= t.limits.Stall:
 		return Stalled
-	case e.Term != t.term || e.LastIndex < max(t.floor, 1) || e.Loading:
+	case e.Term != t.term || e.LastIndex < max(t.floor, 1) || e.Loading || e.Empty:
 		return Lagging
 	default:
 		return Responsive

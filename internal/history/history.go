@@ -1,13 +1,15 @@
 // Package history keeps a server from mixing two histories. It has the little that is stored for that
-// in raft's StableStore: which cluster the server belongs to, and whether it may have forgotten what it
-// once acknowledged. It also remembers what the server has lately seen of strangers and of other voters.
+// in raft's StableStore: which cluster the server belongs to, whether it may have forgotten what it
+// once acknowledged, and where it has run. It also remembers what the server has lately seen of strangers and of other voters.
 package history
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"sync"
 	"sync/atomic"
 	"unicode"
@@ -22,6 +24,8 @@ type Identity struct {
 	Name string `json:"identity,omitempty"`
 	// Provisional means that it was made in a running cluster, and not every voter is known to have it.
 	Provisional bool `json:"provisional,omitempty"`
+	// Formerly is the name that the cluster is being renamed from.
+	Formerly string `json:"formerly,omitempty"`
 }
 
 // Final reports whether there is an identity, and it yields to no other.
@@ -29,10 +33,14 @@ func (id Identity) Final() bool { return id.Name != "" && !id.Provisional }
 
 // Refuses reports whether a server with this identity takes one with the other for a stranger.
 func (id Identity) Refuses(other Identity) bool {
-	return id.Final() && other.Name != "" && other.Name != id.Name
+	return id.Final() && other.Name != "" && !id.goesBy(other.Name) && !id.goesBy(other.Formerly)
 }
 
-// NewName makes up the name of a cluster.
+func (id Identity) goesBy(name string) bool {
+	return name != "" && (name == id.Name || name == id.Formerly)
+}
+
+// NewName makes up the name of a cluster, a disk or a process.
 func NewName() string { return rand.Text()[:16] }
 
 // MaxName is the most bytes that a name may have. Every call of raft's carries it.
@@ -54,13 +62,59 @@ func CheckName(name string) error {
 // key is the StableStore's key for a Record, as JSON.
 const key = "autopilot-history"
 
-// A Record is what is stored.
+// A Record is what is stored. Its slices and its map are replaced, and never changed.
 type Record struct {
 	Identity
+	// Learned means that the application did not set the name: it was made up, or came from another server.
+	Learned bool `json:"learned,omitempty"`
+
 	// Empty means that the server started with no state, and no leader has brought it up to date since.
 	Empty bool `json:"empty,omitempty"`
+	// Disk tells this time of being Empty from any other.
+	Disk string `json:"disk,omitempty"`
 	// Partial means that, while Empty, it has been sent a part of a leader's log.
 	Partial bool `json:"partial,omitempty"`
+	// Goal is how far its log must reach to end that.
+	Goal Goal `json:"goal,omitzero"`
+
+	// Formed means that its cluster may have committed an entry.
+	Formed bool `json:"formed,omitempty"`
+	// Founders has the Disks of the other first voters, if this server found them all empty.
+	Founders []string `json:"founders,omitempty"`
+	// Led is the last term in which this server led.
+	Led uint64 `json:"led,omitempty"`
+	// Voters outlasts the log's compaction.
+	Voters Voters `json:"voters,omitzero"`
+
+	// Address is where it last ran, and Moved means that it has run elsewhere before. Met then has where it
+	// has met the other servers since.
+	Address raft.ServerAddress                   `json:"address,omitempty"`
+	Moved   bool                                 `json:"moved,omitempty"`
+	Met     map[raft.ServerID]raft.ServerAddress `json:"met,omitempty"`
+}
+
+// Fill ends the server's being Empty.
+func (r *Record) Fill() {
+	r.Empty, r.Disk, r.Partial, r.Goal, r.Formed = false, "", false, Goal{}, true
+}
+
+// A Goal is an index in the log of one term's leader. A log that has that entry, and one of that term, has
+// all that was committed before. The zero value is none.
+type Goal struct {
+	Term  uint64 `json:"term"`
+	Index uint64 `json:"index"`
+}
+
+// Voters has the last two sets of voters in the log up to the index Through, the older first.
+type Voters struct {
+	Sets    []VoterSet `json:"sets"`
+	Through uint64     `json:"through"`
+}
+
+// A VoterSet is the voters from one index on, sorted.
+type VoterSet struct {
+	Index uint64          `json:"index"`
+	IDs   []raft.ServerID `json:"ids"`
 }
 
 // A Book is safe for concurrent use, and only its writes wait for the disk. Until Open, it has no
@@ -69,7 +123,6 @@ type Book struct {
 	store    atomic.Pointer[store]
 	record   atomic.Pointer[Record]
 	awaiting atomic.Bool
-	making   atomic.Bool
 	changed  signal.Signal
 
 	mu        sync.Mutex
@@ -98,10 +151,39 @@ func (b *Book) Open(logs raft.LogStore, stable raft.StableStore) error {
 	if err := errors.Join(unlessMissing(termErr), lastErr); err != nil {
 		return fmt.Errorf("reading raft's state: %w", err)
 	}
+	if err := r.deriveFrom(logs, term, last); err != nil {
+		return fmt.Errorf("reading raft's log: %w", err)
+	}
 	b.record.Store(&r)
 	b.store.Store(&store{stable, logs, make(chan struct{}, 1)})
+	return b.Update(func(r *Record) {
+		if r.Empty {
+			r.Disk = cmp.Or(r.Disk, NewName())
+		}
+	})
+}
+
+// deriveFrom adds what raft's own state shows, as raft may have run without a Book, or with an older one.
+func (r *Record) deriveFrom(logs raft.LogStore, term, last uint64) error {
 	// Bootstrapping writes one entry in term 1, which never has a leader. A wiped server may do it again.
-	return b.Update(func(r *Record) { r.Empty = r.Empty || term <= 1 && last <= 1 })
+	r.Empty = r.Empty || !r.Formed && term <= 1 && last <= 1
+	if last == 0 {
+		r.Formed = r.Formed || r.Partial || !r.Empty // it has only a snapshot
+		return nil
+	}
+	var entry raft.Log
+	if err := logs.GetLog(last, &entry); err != nil {
+		return err
+	}
+	reached := r.Goal.Term > 0 && entry.Term >= r.Goal.Term && last >= r.Goal.Index
+	if r.Empty && (reached || !r.Partial && last > 1) {
+		r.Fill()
+	}
+	// A cluster that crashed during its bootstrap has only its first configuration, and each leader's no-op.
+	for i := last; i > 1 && !r.Formed; i-- {
+		r.Formed = logs.GetLog(i, &entry) != nil || entry.Type != raft.LogNoop
+	}
+	return nil
 }
 
 // unlessMissing goes by the text, as raft does: stores have no common error for a key that is not there.
@@ -142,32 +224,17 @@ func (b *Book) Update(edit func(*Record)) error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
 	r := b.Record()
-	if edit(&r); r == b.Record() {
+	edit(&r)
+	if reflect.DeepEqual(r, b.Record()) {
 		return nil
 	}
-	text, _ := json.Marshal(r) // a string and booleans
+	text, _ := json.Marshal(r) // strings, numbers and booleans
 	if err := s.Set([]byte(key), text); err != nil {
 		return fmt.Errorf("writing %q to the stable store: %w", key, err)
 	}
 	b.record.Store(&r)
 	b.changed.Raise()
 	return nil
-}
-
-// Join stores a final identity, unless the server has another.
-func (b *Book) Join(name string) error {
-	if err := CheckName(name); err != nil {
-		return err
-	}
-	var refusal error
-	err := b.Update(func(r *Record) {
-		if r.Refuses(Identity{Name: name}) {
-			refusal = fmt.Errorf("this server's data belongs to the cluster %q, not to %q; to have it join that one, wipe it", r.Name, name)
-		} else {
-			r.Identity = Identity{Name: name}
-		}
-	})
-	return errors.Join(refusal, err)
 }
 
 // SetAwaiting has the server take no call of raft's, while it has yet to learn which cluster it was
@@ -179,15 +246,6 @@ func (b *Book) SetAwaiting(awaiting bool) {
 
 // Awaiting returns what SetAwaiting was last given.
 func (b *Book) Awaiting() bool { return b.awaiting.Load() }
-
-// MakeIdentityWhenLeading has a leader without an identity make a provisional one.
-func (b *Book) MakeIdentityWhenLeading() {
-	b.making.Store(true)
-	b.changed.Raise()
-}
-
-// MakesIdentity reports whether MakeIdentityWhenLeading was called.
-func (b *Book) MakesIdentity() bool { return b.making.Load() }
 
 // Changed returns a channel that is closed at the next change of anything in the Book, but for a
 // stranger's being forgotten.

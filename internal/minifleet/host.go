@@ -63,6 +63,7 @@ func (s *System) start(h *host, r *replica) (err error) {
 	srv := &server{host: h.id, id: r.id, fsm: new(raft.MockFSM)}
 	_, srv.transport = raft.NewInmemTransport(addressOf(h.id))
 	mon := monitor.Wrap(srv.transport)
+	mon.InMemory()
 	if srv.raft, err = raft.NewRaft(r.config(), srv.fsm, r.logs, r.logs, r.snapshots, mon.Transport()); err != nil {
 		return err
 	}

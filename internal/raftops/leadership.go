@@ -77,6 +77,16 @@ func watch(n Node) (changes <-chan raft.Observation, stop func()) {
 	return events, func() { n.DeregisterObserver(observer) }
 }
 
+// AfterShutdown has f called when raft shuts down. An Observer's filter needs no goroutine.
+func AfterShutdown(n Node, f func()) {
+	n.RegisterObserver(raft.NewObserver(nil, false, func(o *raft.Observation) bool {
+		if state, ok := o.Data.(raft.RaftState); ok && state == raft.Shutdown {
+			f()
+		}
+		return false
+	}))
+}
+
 // TimeToElect returns how long followers may need to replace a leader that has fallen silent. They
 // notice within three heartbeat timeouts, and a split vote costs up to two election timeouts.
 func TimeToElect(n Node) time.Duration {

@@ -105,6 +105,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 		}
 
 		srv.MemberBeforeElection, srv.Demoted, srv.Flaps = mostly(t, "before election", true, false), rarely(t, "demoted"), mostly[uint8](t, "flaps", 0, 1, 64)
+		srv.Unprotected = mostly(t, "unprotected", "", "", "", "a line is missing: mon.WatchDisk(logs, stable)")
 		srv.Leaving = rarely(t, "leaving")
 		srv.HadVote, srv.WatchedSince = srv.Leaving && rapid.Bool().Draw(t, "had vote"), ago("watched")
 		srv.OwnAddress = rapid.SampledFrom([]raft.ServerAddress{srv.Address, srv.RaftAddress, ""}).Draw(t, "own address")
@@ -112,6 +113,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 			srv.Answering = srv.Answering || rarely(t, "still answers")
 			srv.Lagging = srv.Lagging && srv.Answering
 			srv.CannotLoad = srv.Lagging && rarely(t, "cannot load")
+			srv.Empty, srv.Replaying = srv.Lagging && rarely(t, "empty"), srv.Answering && rarely(t, "replaying")
 			srv.Loading, srv.Term = rarely(t, "loading"), mostly[uint64](t, "term", s.Term, 0, 6)
 			srv.LastContact, srv.LastIndex, srv.Lag = ago("contact"), mostly[uint64](t, "index", 9, 0), mostly[uint64](t, "lag", 0, 1000)
 			if rarely(t, "usurped") {

@@ -71,7 +71,7 @@ func TestClusterThatIsSlowEverywhereIsLeftAloneAndCanBeOperated(t *testing.T) {
 func TestLeaderThatCannotSeeTheOthersFSMsGivesWayOnlyIfItsOwnIsStuck(t *testing.T) {
 	t.Parallel()
 	for name, o := range map[string]cluster.Options{
-		"in memory":                  {UnwatchedDisks: true},
+		"in memory":                  {UnwatchedDisks: true, Unmanaged: []raft.ServerID{"b", "c"}},
 		"the others do not tell yet": {Pipes: true, Unmanaged: []raft.ServerID{"b", "c"}},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -101,13 +101,20 @@ func TestSoundMajorityNeedsNoWipedVoter(t *testing.T) {
 	})
 }
 
-func TestOneCopyIsEnoughOnceEveryVoterIsUp(t *testing.T) {
+func TestHalfOfTheVotersWipedWaitForARecovery(t *testing.T) {
 	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
 		require.NoError(t, c.Apply([]byte("key")))
 		c.Kill("a", "b", "c")
 		c.Wipe("b")
 		c.Wipe("c")
 		c.Restart("a")
+		time.Sleep(time.Minute)
+		require.Empty(t, leaders(c))
+		assert.Equal(t, "b, c started with an empty disk, and may have forgotten acknowledged writes; the other voters are no majority, "+
+			"so the cluster waits for a recovery by hand; run autopilot recover", c.Node("a").Autopilot.Standing().Reason)
+
+		c.Recover("a")
+		c.WaitForVoters(time.Minute, "a", "b", "c")
 		assert.True(t, hasKey(t, c))
 	})
 }

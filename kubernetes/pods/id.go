@@ -42,7 +42,7 @@ func (d *Delegate) ID(ctx context.Context, pod string, stable raft.StableStore) 
 		}
 	case string(stored) != string(id):
 		return "", fmt.Errorf("pods: the volume of %s has the state of the server %q, and its claim is for %q; "+
-			"empty the volume or, if that server runs nowhere else, annotate the claim with %s=%s", pod, stored, id, IDAnnotation, stored)
+			"if that server runs nowhere else, annotate the claim with %s=%s; if it does, this volume is a copy, and can be emptied", pod, stored, id, IDAnnotation, stored)
 	}
 	return id, nil
 }

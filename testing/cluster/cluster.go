@@ -46,6 +46,11 @@ type Options struct {
 	// Pipes has the nodes talk through raft's NetworkTransport over connections in memory, which
 	// also works in virtual time.
 	Pipes bool
+	// Transport makes a node's transport on the connections of TCP or Pipes. The default is raft's
+	// NetworkTransport. It must be a raft.WithPreVote and a raft.WithClose.
+	Transport func(raft.StreamLayer) raft.Transport
+	// SetUp takes the place of a node's calls of monitor.Wrap, WatchDisk and SetIdentity.
+	SetUp func(raft.ServerID, *Wiring) error
 	// UnwatchedDisks leaves out the calls of Monitor.WatchDisk and SetIdentity.
 	UnwatchedDisks bool
 	// Unformed has Start return before there is a leader, so that faults can hit the first election.
@@ -105,6 +110,9 @@ func Start(t TB, o Options) *Cluster {
 	if o.TCP && o.Pipes {
 		t.Fatalf("cluster: choose one of TCP and Pipes")
 	}
+	if o.Transport != nil && !o.TCP && !o.Pipes {
+		t.Fatalf("cluster: Transport needs TCP or Pipes")
+	}
 	config := autopilot.DefaultConfig()
 	if o.Config != nil {
 		o.Config(&config)
@@ -116,7 +124,7 @@ func Start(t TB, o Options) *Cluster {
 		o.Logger = hclog.NewNullLogger()
 	}
 	c := &Cluster{
-		List: NewList(config), t: t, options: o, net: newNetwork(o.TCP, o.Pipes),
+		List: NewList(config), t: t, options: o, net: newNetwork(o),
 		started: time.Now(), nodes: map[raft.ServerID]*Node{},
 	}
 	t.Cleanup(c.close)
@@ -203,6 +211,23 @@ func (c *Cluster) Move(id raft.ServerID, address raft.ServerAddress) *Node {
 	n := c.start(id, address, c.stop(id).disk)
 	c.List.Edit(id, func(s *autopilot.Server) { s.Address = n.Address })
 	return n
+}
+
+// Recover follows the runbook for a lost quorum. It kills every node, starts one as a cluster of its own by
+// raft.RecoverCluster, and wipes the others, which the autopilot then adds again.
+func (c *Cluster) Recover(id raft.ServerID) *Node {
+	c.t.Helper()
+	nodes := c.Nodes()
+	for _, n := range nodes {
+		n.kill()
+	}
+	c.stop(id).disk.recovers = true
+	for _, n := range nodes {
+		if n.ID != id {
+			c.Wipe(n.ID)
+		}
+	}
+	return c.Restart(id)
 }
 
 func (c *Cluster) stop(id raft.ServerID) *Node {

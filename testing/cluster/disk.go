@@ -15,7 +15,8 @@ var (
 
 // A disk is what outlasts a restart.
 type disk struct {
-	logs *raft.InmemStore
+	logs     *raft.InmemStore
+	recovers bool // at the next start
 
 	mu       sync.Mutex
 	snapshot *raft.InmemSnapshotStore

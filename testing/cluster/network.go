@@ -25,7 +25,8 @@ var (
 // A network has the addresses of one cluster, who is at each, and the faults between them.
 type network struct {
 	tcp, pipes bool
-	calls      sync.WaitGroup // raft's Shutdown does not wait for those of a transfer
+	transport  func(raft.StreamLayer) raft.Transport // nil for raft's own
+	calls      sync.WaitGroup                        // raft's Shutdown does not wait for those of a transfer
 
 	mu         sync.Mutex
 	changed    signal.Signal
@@ -36,9 +37,9 @@ type network struct {
 	delays     map[raft.ServerID]time.Duration
 }
 
-func newNetwork(tcp, pipes bool) *network {
+func newNetwork(o Options) *network {
 	return &network{
-		tcp: tcp, pipes: pipes,
+		tcp: o.TCP, pipes: o.Pipes, transport: o.Transport,
 		ports: map[raft.ServerAddress]*port{}, links: map[raft.ServerAddress]*link{},
 		cuts: map[[2]raft.ServerID]bool{}, delays: map[raft.ServerID]time.Duration{},
 	}
@@ -83,9 +84,17 @@ func (n *network) attach(id raft.ServerID, address raft.ServerAddress) (l *link,
 	} else if n.pipes {
 		l.socket = n.openPipes(address)
 	}
-	if l.socket != nil {
+	switch {
+	case n.transport != nil:
+		var able bool
+		l.transport, able = n.transport(l.socket).(transport)
+		if !able {
+			l.socket.sever()
+			return nil, errors.New("the Transport must be a raft.WithPreVote and a raft.WithClose")
+		}
+	case l.socket != nil:
 		l.transport = raft.NewNetworkTransportWithLogger(l.socket, 3, timeout, hclog.NewNullLogger())
-	} else {
+	default:
 		_, l.inmem = raft.NewInmemTransportWithTimeout(address, timeout)
 		l.transport = l.inmem
 		for at, other := range n.links {

@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -31,6 +32,15 @@ type Node struct {
 	stopped chan struct{} // raft and the autopilot have finished
 }
 
+// Wiring is what raft.NewRaft is about to be given. Options.SetUp gets a node's own transport and stores, and
+// puts the Monitor and what that wraps in their place.
+type Wiring struct {
+	Transport raft.Transport
+	Logs      raft.LogStore
+	Stable    raft.StableStore
+	Monitor   *monitor.Monitor
+}
+
 // Up reports whether the node has not been killed.
 func (n *Node) Up() bool { return n.link.up() }
 
@@ -39,28 +49,24 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	o := c.options
 	link, err := c.net.attach(id, address)
 	c.check(err)
-	n := &Node{ID: id, Address: link.LocalAddr(), FSM: new(raft.MockFSM), disk: d, link: link, stopped: make(chan struct{})}
+	n := &Node{ID: id, Address: link.LocalAddr(), FSM: c.newFSM(id), disk: d, link: link, stopped: make(chan struct{})}
 	ctx, cancel := context.WithCancel(context.Background())
 	n.life = ctx
-	if o.FSM != nil {
-		n.FSM = o.FSM(id)
-	}
 
 	conf := raft.DefaultConfig()
 	conf.LocalID, conf.Logger = id, hclog.NewNullLogger()
 	if o.Raft != nil {
 		o.Raft(conf)
 	}
-	n.Monitor = monitor.Wrap(link)
 	store := newStore(n, &c.disks, o.AfterStore)
-	logs := raft.LogStore(store)
-	if !o.UnwatchedDisks {
-		if logs, err = n.Monitor.WatchDisk(store, store); err == nil {
-			err = n.Monitor.SetIdentity("test")
-		}
+	w := &Wiring{Transport: link, Logs: store, Stable: store}
+	if err = c.setUp(id, w); err == nil && d.recovers {
+		d.recovers = false
+		err = c.recoverAlone(n, conf, store, w.Monitor)
 	}
 	if err == nil {
-		n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), logs, store, store, n.Monitor.Transport())
+		n.Monitor = w.Monitor
+		n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), w.Logs, w.Stable, store, w.Transport)
 	}
 	if err != nil {
 		cancel()
@@ -96,6 +102,40 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	defer c.mu.Unlock()
 	c.nodes[id] = n
 	return n
+}
+
+func (c *Cluster) newFSM(id raft.ServerID) raft.FSM {
+	if c.options.FSM != nil {
+		return c.options.FSM(id)
+	}
+	return new(raft.MockFSM)
+}
+
+func (c *Cluster) setUp(id raft.ServerID, w *Wiring) (err error) {
+	if c.options.SetUp != nil {
+		if err = c.options.SetUp(id, w); err == nil && w.Monitor == nil {
+			err = errors.New("SetUp has left the Monitor nil")
+		}
+		return err
+	}
+	w.Monitor = monitor.Wrap(w.Transport)
+	w.Transport = w.Monitor.Transport()
+	if c.options.UnwatchedDisks {
+		return nil
+	}
+	if w.Logs, err = w.Monitor.WatchDisk(w.Logs, w.Stable); err != nil {
+		return err
+	}
+	return w.Monitor.SetIdentity("test")
+}
+
+// recoverAlone keeps the cluster's name, as no server is left that has the old data.
+func (c *Cluster) recoverAlone(n *Node, conf *raft.Config, s *store, mon *monitor.Monitor) error {
+	alone := raft.Configuration{Servers: []raft.Server{{ID: n.ID, Address: n.Address}}}
+	if err := raft.RecoverCluster(conf, c.newFSM(n.ID), s, s, s, n.link, alone); err != nil || c.options.UnwatchedDisks {
+		return err
+	}
+	return mon.Recovered(mon.Standing().Identity)
 }
 
 func (c *Cluster) newAutopilot(n *Node) (*autopilot.Autopilot, error) {

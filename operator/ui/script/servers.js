@@ -67,6 +67,7 @@ function remarks(view, x) {
   return [
     reservation && ["reservation", "", `it may be stopped${reservation.holder ? ` by ${reservation.holder}` : ""}; that ${ends(view)} `, until(view, reservation.until)],
     wayOut(view.state, x) === "drained" && isVoter(x) && ["drain", "", "it keeps its vote, as no server can take it"],
+    x.replaying && ["replay", "warn", "… replaying its log, ", "so it is not stable yet"],
     x.backlogged && ["backlog", "warn", "… backlogged ",
       x.backlogged_since ? since(view, x.backlogged_since) : "in a cluster where no majority is known to keep up, so it does not count"],
     x.warning && ["warning", "warn", `! ${x.warning}`],

@@ -6,8 +6,9 @@ function standing({ status }) {
   if (!status?.notice) return null;
   const own = status.standing, members = byID(status.members ?? []);
   const remark = m => m.id === status.id ? el("b", "", "this server")
-    : own?.unreachable?.includes(m.id) ? el("b", "bad", "✕ unreachable")
-      : own?.empty_voters?.includes(m.id) && el("b", "bad", "✕ started empty");
+    : own?.unmet?.includes(m.id) ? el("b", "bad", "✕ not met since this server moved")
+      : own?.unreachable?.includes(m.id) ? el("b", "bad", "✕ unreachable")
+        : own?.empty_voters?.includes(m.id) && el("b", "bad", "✕ started empty");
   const member = m => row(m.id, tag(m.suffrage), el("b", "", m.id), el("span", "", m.address, remark(m) && [" · ", remark(m)]));
   return [
     own && section("standing", status.id ? `This server, ${status.id}` : "This server",
@@ -26,5 +27,6 @@ function ownFacts(status, members) {
     ["reach", leaderless && mute && "not known: it has no vote, so it calls nobody"],
     ["raft", !own.reason && "it knows of a leader, so the cluster may be working"],
     ["term", `${own.term}`], ["last entry", `${own.last_index}, of term ${own.last_term}`], ["cluster", own.identity],
+    ["unprotected", own.unprotected],
   ].filter(([, value]) => value);
 }

@@ -1,0 +1,193 @@
+package monitor
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/quorum"
+)
+
+// A voterLog follows who votes, by the configurations in raft's log and in the snapshots that it is sent.
+// Raft tells its transport nothing of that, and tells nobody who voted before the last change.
+type voterLog struct {
+	book      *history.Book
+	committed atomic.Uint64 // the last commit index that this server has sent as leader
+
+	mu      sync.Mutex
+	known   history.Voters
+	changed bool // by raft, since it started
+}
+
+// load starts from what was saved at the last compaction, and reads the entries since.
+func (v *voterLog) load(logs raft.LogStore) error {
+	first, err := logs.FirstIndex()
+	if err != nil {
+		return err
+	}
+	last, err := logs.LastIndex()
+	if err != nil {
+		return err
+	}
+	v.known = v.book.Record().Voters
+	if v.known.Through+1 < first { // raft has compacted the log without this Monitor
+		v.known = history.Voters{Through: first - 1}
+	}
+	// A log may have a gap before a snapshot, so it is read from its end.
+	var found []raft.Log
+	for i := last; i > v.known.Through; i-- {
+		var entry raft.Log
+		if logs.GetLog(i, &entry) != nil {
+			v.known.Sets = nil
+			break
+		}
+		if entry.Type == raft.LogConfiguration {
+			found = append(found, entry)
+		}
+	}
+	for _, entry := range slices.Backward(found) {
+		v.add(entry.Index, entry.Data)
+	}
+	v.known.Through, v.changed = max(v.known.Through, last), false
+	return nil
+}
+
+func (v *voterLog) add(index uint64, configuration []byte) {
+	sets, ids := v.known.Sets, votersIn(raft.DecodeConfiguration(configuration).Servers)
+	if n := len(sets); n == 0 || !slices.Equal(sets[n-1].IDs, ids) {
+		v.known.Sets = append(slices.Clone(sets[max(0, n-1):]), history.VoterSet{Index: index, IDs: ids})
+		v.changed = true
+	}
+}
+
+// overwrite is told of the first index that raft is about to write, and forgets what that replaces.
+func (v *voterLog) overwrite(index uint64) error {
+	v.mu.Lock()
+	if index > v.known.Through {
+		v.mu.Unlock()
+		return nil
+	}
+	v.known.Sets = slices.DeleteFunc(slices.Clone(v.known.Sets), func(s history.VoterSet) bool { return s.Index >= index })
+	v.known.Through, v.changed = index-1, true
+	v.mu.Unlock()
+	if index > v.book.Record().Voters.Through {
+		return nil
+	}
+	return v.save()
+}
+
+// stored is told of the entries that raft has written.
+func (v *voterLog) stored(entries []*raft.Log) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, entry := range entries {
+		if entry.Type == raft.LogConfiguration {
+			v.add(entry.Index, entry.Data)
+		}
+		v.known.Through = entry.Index
+	}
+}
+
+// installed is told of a snapshot that raft has taken from a leader.
+func (v *voterLog) installed(req *raft.InstallSnapshotRequest) error {
+	v.mu.Lock()
+	v.known = history.Voters{Through: req.LastLogIndex}
+	if len(req.Configuration) > 0 {
+		v.add(req.ConfigurationIndex, req.Configuration)
+	}
+	v.mu.Unlock()
+	return v.save()
+}
+
+// correct takes raft's word for the voters that it started with. They may be those of a snapshot that this
+// Monitor never saw, as after an upgrade or raft.RecoverCluster.
+func (v *voterLog) correct(members []raft.Server) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	ids, sets := votersIn(members), v.known.Sets
+	if !v.changed && len(ids) > 0 && (len(sets) == 0 || !slices.Equal(sets[len(sets)-1].IDs, ids)) {
+		v.known.Sets = []history.VoterSet{{IDs: ids}}
+	}
+}
+
+// forget is for a log that raft.RecoverCluster has replaced.
+func (v *voterLog) forget() {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.known.Sets, v.changed = nil, false
+}
+
+func (v *voterLog) save() error {
+	return v.book.Update(func(r *history.Record) {
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		r.Voters = v.known
+	})
+}
+
+// lastIndex returns that of the last entry that raft has stored.
+func (v *voterLog) lastIndex() uint64 {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.known.Through
+}
+
+// An electorate is the servers whose votes could elect a leader.
+type electorate struct {
+	voters []raft.ServerID // none if they are not known
+	// before has the voters before the last change, unless that is known to be committed. Servers that lack the
+	// change still go by them.
+	before []raft.ServerID
+}
+
+func (m *Monitor) electorate() (e electorate) {
+	d := m.watchedDisk()
+	if d == nil {
+		return electorate{voters: votersIn(m.members())}
+	}
+	v := &d.voters
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if n := len(v.known.Sets); n > 0 {
+		latest := v.known.Sets[n-1]
+		e.voters = latest.IDs
+		if n > 1 && v.committed.Load() < latest.Index {
+			e.before = v.known.Sets[n-2].IDs
+		}
+	}
+	return e
+}
+
+// hasMajority reports whether a majority of the voters meets a condition.
+func (e electorate) hasMajority(met func(raft.ServerID) bool) bool {
+	return countOf(e.voters, met) >= quorum.Majority(len(e.voters))
+}
+
+// blocksElections reports whether no leader can be elected without one of the servers that meet a condition.
+// Half of the voters are enough for that, but not while the others may go by different voters.
+func (e electorate) blocksElections(met func(raft.ServerID) bool) bool {
+	return e.hasMajority(met) || 2*countOf(e.voters, met) >= len(e.voters) && 2*countOf(e.before, met) >= len(e.before)
+}
+
+func countOf(ids []raft.ServerID, met func(raft.ServerID) bool) (n int) {
+	for _, id := range ids {
+		if met(id) {
+			n++
+		}
+	}
+	return n
+}
+
+// votersIn returns the voters, sorted.
+func votersIn(members []raft.Server) (ids []raft.ServerID) {
+	for _, s := range members {
+		if s.Suffrage == raft.Voter {
+			ids = append(ids, s.ID)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
