@@ -57,8 +57,7 @@ type Config struct {
 	Paused bool
 }
 
-// DefaultStallThreshold is what a StallThreshold of zero stands for. DefaultConfig leaves it at zero,
-// which stays out of the JSON, as a server of an earlier release refuses a key that it does not know.
+// DefaultStallThreshold is what a StallThreshold of zero stands for. DefaultConfig leaves it at zero.
 const DefaultStallThreshold = 5 * time.Second
 
 // DefaultConfig returns settings that suit raft's default timing.
@@ -145,32 +144,66 @@ func (c Config) deadThreshold(srv *ServerState) (time.Duration, string) {
 	return c.DeadServerThreshold, "DeadServerThreshold"
 }
 
-// MarshalJSON writes the keys of a cluster file's config, with durations such as "1m30s".
-func (c Config) MarshalJSON() ([]byte, error) { return json.Marshal(c.wire()) }
+// MarshalJSON writes every key of a cluster file's config, with durations such as "1m30s" and an empty
+// list as []. So the result replaces the whole of a Config that it is decoded into.
+func (c Config) MarshalJSON() ([]byte, error) {
+	c.Drained = append([]raft.ServerID{}, c.Drained...)
+	c.Retired = append([]raft.ServerID{}, c.Retired...)
+	c.Reserved = append([]Reservation{}, c.Reserved...)
+	return json.Marshal(c.wire())
+}
 
 // UnmarshalJSON sets the fields that data names and leaves the others, so decode into DefaultConfig.
-// It skips unknown keys, which a later release may have stored.
-func (c *Config) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, c.wire()) }
+// A list that data names, even as null, is replaced by a new slice, or by nil if it is empty. Unknown
+// keys are skipped, as a later release may have stored them. After an error c is as it was.
+func (c *Config) UnmarshalJSON(data []byte) error {
+	// Package json would decode into the old elements, which copies of c share.
+	next := *c
+	next.Drained, next.Retired, next.Reserved = nil, nil, nil
+	if err := json.Unmarshal(data, next.wire()); err != nil {
+		return err
+	}
+	var named struct{ Drained, Retired, Reserved json.RawMessage }
+	if err := json.Unmarshal(data, &named); err != nil {
+		return err
+	}
+	next.Drained = decodedList(named.Drained, next.Drained, c.Drained)
+	next.Retired = decodedList(named.Retired, next.Retired, c.Retired)
+	next.Reserved = decodedList(named.Reserved, next.Reserved, c.Reserved)
+	*c = next
+	return nil
+}
+
+// decodedList returns the old list if the JSON has no text for it.
+func decodedList[T any](text json.RawMessage, decoded, old []T) []T {
+	switch {
+	case text == nil:
+		return old
+	case len(decoded) == 0:
+		return nil
+	}
+	return decoded
+}
 
 // wireConfig points into a Config.
 type wireConfig struct {
-	CleanupDeadServers      *bool                    `json:"cleanup_dead_servers"`
-	MinQuorum               *int                     `json:"min_quorum"`
-	LastContactThreshold    *duration                `json:"last_contact_threshold"`
-	MaxTrailingLogs         *uint64                  `json:"max_trailing_logs"`
-	ServerStabilizationTime *duration                `json:"server_stabilization_time"`
-	StaleGrace              *duration                `json:"stale_grace"`
-	DeadServerThreshold     *duration                `json:"dead_server_threshold"`
-	DeadReplicaThreshold    *duration                `json:"dead_replica_threshold,omitzero"`
-	StallThreshold          *duration                `json:"stall_threshold,omitzero"`
-	TargetVoters            *int                     `json:"target_voters"`
-	ZoneTag                 *string                  `json:"zone_tag"`
-	UpgradeMigration        *bool                    `json:"upgrade_migration"`
-	VersionTag              *string                  `json:"version_tag"`
-	Drained                 *[]raft.ServerID         `json:"drained"`
-	Retired                 *optional[raft.ServerID] `json:"retired,omitzero"`
-	Reserved                *optional[Reservation]   `json:"reserved,omitzero"`
-	Paused                  *bool                    `json:"paused"`
+	CleanupDeadServers      *bool            `json:"cleanup_dead_servers"`
+	MinQuorum               *int             `json:"min_quorum"`
+	LastContactThreshold    *duration        `json:"last_contact_threshold"`
+	MaxTrailingLogs         *uint64          `json:"max_trailing_logs"`
+	ServerStabilizationTime *duration        `json:"server_stabilization_time"`
+	StaleGrace              *duration        `json:"stale_grace"`
+	DeadServerThreshold     *duration        `json:"dead_server_threshold"`
+	DeadReplicaThreshold    *duration        `json:"dead_replica_threshold"`
+	StallThreshold          *duration        `json:"stall_threshold"`
+	TargetVoters            *int             `json:"target_voters"`
+	ZoneTag                 *string          `json:"zone_tag"`
+	UpgradeMigration        *bool            `json:"upgrade_migration"`
+	VersionTag              *string          `json:"version_tag"`
+	Drained                 *[]raft.ServerID `json:"drained"`
+	Retired                 *[]raft.ServerID `json:"retired"`
+	Reserved                *[]Reservation   `json:"reserved"`
+	Paused                  *bool            `json:"paused"`
 }
 
 func (c *Config) wire() *wireConfig {
@@ -178,19 +211,11 @@ func (c *Config) wire() *wireConfig {
 		&c.CleanupDeadServers, &c.MinQuorum, (*duration)(&c.LastContactThreshold), &c.MaxTrailingLogs,
 		(*duration)(&c.ServerStabilizationTime), (*duration)(&c.StaleGrace), (*duration)(&c.DeadServerThreshold),
 		(*duration)(&c.DeadReplicaThreshold), (*duration)(&c.StallThreshold),
-		&c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained,
-		(*optional[raft.ServerID])(&c.Retired), (*optional[Reservation])(&c.Reserved), &c.Paused,
+		&c.TargetVoters, &c.ZoneTag, &c.UpgradeMigration, &c.VersionTag, &c.Drained, &c.Retired, &c.Reserved, &c.Paused,
 	}
 }
 
-// An optional list stays out of the JSON while it is empty, as an earlier release refuses its key.
-type optional[T raft.ServerID | Reservation] []T
-
-func (l optional[T]) IsZero() bool { return len(l) == 0 }
-
 type duration time.Duration
-
-func (d duration) IsZero() bool { return d == 0 }
 
 func (d duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
 

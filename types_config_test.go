@@ -41,13 +41,64 @@ func TestConfigFromJSONKeepsWhatIsNotNamed(t *testing.T) {
 	assert.ErrorContains(t, json.Unmarshal([]byte(`{"stale_grace": 30}`), &c), "stale_grace")
 }
 
-func TestNewKeysStayOutOfTheJSONUntilTheyAreSet(t *testing.T) {
-	c := DefaultConfig()
-	c.Retired, c.Reserved = []raft.ServerID{}, []Reservation{}
-	data, err := json.Marshal(c)
+func TestConfigJSONHasEveryKey(t *testing.T) {
+	data, err := json.Marshal(DefaultConfig())
 	require.NoError(t, err)
-	assert.NotRegexp(t, "stall|replica|retired|reserved", string(data))
+	var keys map[string]json.RawMessage
+	require.NoError(t, json.Unmarshal(data, &keys))
+	assert.Len(t, keys, reflect.TypeFor[Config]().NumField())
+	for key, want := range map[string]string{
+		"drained": "[]", "retired": "[]", "reserved": "[]", "stall_threshold": `"0s"`, "dead_replica_threshold": `"0s"`,
+	} {
+		assert.Equal(t, want, string(keys[key]), key)
+	}
 	assert.Equal(t, 5*time.Second, DefaultConfig().stallThreshold())
+}
+
+// An FSM may decode each Config over the one before.
+func TestConfigDecodedOverAnotherReplacesIt(t *testing.T) {
+	data, err := json.Marshal(DefaultConfig())
+	require.NoError(t, err)
+	c := unusual.clone()
+	require.NoError(t, json.Unmarshal(data, &c))
+	assert.Equal(t, DefaultConfig(), c)
+}
+
+func TestListThatTheJSONNamesIsReplaced(t *testing.T) {
+	until := unusual.Reserved[0].Until
+	for data, edit := range map[string]func(*Config){
+		`{}`:                 func(*Config) {},
+		`null`:               func(*Config) {},
+		`{"drained": null}`:  func(c *Config) { c.Drained = nil },
+		`{"retired": null}`:  func(c *Config) { c.Retired = nil },
+		`{"Reserved": null}`: func(c *Config) { c.Reserved = nil },
+		`{"drained": [], "retired": [], "reserved": []}`:                         func(c *Config) { c.Drained, c.Retired, c.Reserved = nil, nil, nil },
+		`{"drained": ["x"], "retired": ["y"]}`:                                   func(c *Config) { c.Drained, c.Retired = []raft.ServerID{"x"}, []raft.ServerID{"y"} },
+		`{"reserved": [{"id": "z", "until": "2030-01-02T03:04:05.000000006Z"}]}`: func(c *Config) { c.Reserved = []Reservation{{ID: "z", Until: until}} },
+	} {
+		before, want := unusual.clone(), unusual.clone()
+		edit(&want)
+		c := before
+		require.NoError(t, json.Unmarshal([]byte(data), &c))
+		assert.Equal(t, want, c, data)
+		assert.Equal(t, unusual, before, "%s has changed a copy", data)
+	}
+}
+
+func TestConfigThatCannotBeDecodedChangesNothing(t *testing.T) {
+	c := unusual.clone()
+	require.ErrorContains(t, json.Unmarshal([]byte(`{"min_quorum": 1, "drained": [], "reserved": 7}`), &c), "reserved")
+	assert.Equal(t, unusual, c)
+}
+
+func TestConfigOfAnEarlierReleaseDecodes(t *testing.T) {
+	const stored = `{"cleanup_dead_servers":true,"min_quorum":5,"last_contact_threshold":"500ms","max_trailing_logs":250,
+		"server_stabilization_time":"10s","stale_grace":"30s","dead_server_threshold":"5m0s","target_voters":0,"zone_tag":"",
+		"upgrade_migration":false,"version_tag":"","drained":null,"paused":false}`
+	c, want := DefaultConfig(), DefaultConfig()
+	want.MinQuorum = 5
+	require.NoError(t, json.Unmarshal([]byte(stored), &c))
+	assert.Equal(t, want, c)
 }
 
 func TestConfigsAreEqualInAnyOrderOfDrained(t *testing.T) {

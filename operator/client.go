@@ -66,34 +66,19 @@ func (c Client) Config(ctx context.Context) (StoredConfig, error) {
 // SetConfig stores a Config if the index is still the one it was read with, and else returns ErrConfigChanged.
 // It leaves Reserved as it is.
 func (c Client) SetConfig(ctx context.Context, s StoredConfig) error {
-	settings, err := c.everySetting(ctx, s.Config)
-	if err == nil {
-		_, err = c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, settings)
-	}
+	_, err := c.do(ctx, http.MethodPatch, "config", url.Values{"cas": {fmt.Sprint(s.Index)}}, withoutReserved(s.Config))
 	return err
 }
 
-// everySetting returns JSON that replaces the whole Config, although the server merges.
-func (c Client) everySetting(ctx context.Context, config autopilot.Config) (string, error) {
-	config.Drained = append([]raft.ServerID{}, config.Drained...) // null would leave it as it is
-	config.Reserved = nil
-	settings, err := json.Marshal(config)
-	if err != nil {
-		return "", err
-	}
-	// The JSON has left these zeros out, for a server that would refuse their keys. One that has them set does not.
-	stored, err := c.Config(ctx)
-	zeros := ""
-	if config.StallThreshold == 0 && stored.Config.StallThreshold != 0 {
-		zeros += `"stall_threshold":"0s",`
-	}
-	if config.DeadReplicaThreshold == 0 && stored.Config.DeadReplicaThreshold != 0 {
-		zeros += `"dead_replica_threshold":"0s",`
-	}
-	if len(config.Retired) == 0 && len(stored.Config.Retired) > 0 {
-		zeros += `"retired":[],`
-	}
-	return "{" + zeros + string(settings[1:]), err
+// withoutReserved returns every key of a Config but reserved, so that the server keeps its own reservations.
+func withoutReserved(config autopilot.Config) string {
+	var keys map[string]json.RawMessage
+	config.Reserved = nil // only an expiry can fail to marshal
+	text, _ := json.Marshal(config)
+	_ = json.Unmarshal(text, &keys)
+	delete(keys, "reserved")
+	text, _ = json.Marshal(keys)
+	return string(text)
 }
 
 // Forecast tells what the autopilot will do, or would after a change that is only supposed.
@@ -110,11 +95,7 @@ func (c Client) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Out
 		query.Add("add", string(record))
 	}
 	if w.Config != nil {
-		settings, err := c.everySetting(ctx, *w.Config)
-		if err != nil {
-			return autopilot.Outlook{}, err
-		}
-		query.Set("config", settings)
+		query.Set("config", withoutReserved(*w.Config))
 	}
 	return get[autopilot.Outlook](ctx, c, "forecast", query)
 }

@@ -18,7 +18,8 @@ import (
 )
 
 // settings are a Config by the keys of its JSON, with the values as JSON. Lists are sorted and empty
-// ones left out, as neither changes what a Config says.
+// ones left out, as neither changes what a Config says. So are the thresholds that are not set: stored
+// histories lack them, and a leader would take the difference for a change.
 type settings map[string]string
 
 func settingsOf(c autopilot.Config) settings {
@@ -32,6 +33,12 @@ func settingsOf(c autopilot.Config) settings {
 		} else if len(items) > 0 {
 			s[key] = "[" + strings.Join(items, ",") + "]"
 		}
+	}
+	if c.StallThreshold == 0 {
+		delete(s, "stall_threshold")
+	}
+	if c.DeadReplicaThreshold == 0 {
+		delete(s, "dead_replica_threshold")
 	}
 	return s
 }

@@ -199,7 +199,7 @@ func TestStallThresholdIsKeptUntilItIsReset(t *testing.T) {
 	require.NoError(t, err)
 	assert.Zero(t, outlook.End.Config.StallThreshold)
 	require.NoError(t, client.SetConfig(t.Context(), stored))
-	assert.NotContains(t, ask(t, url, "GET /v1/autopilot/config", ""), "stall_threshold")
+	assert.Contains(t, ask(t, url, "GET /v1/autopilot/config", ""), `"stall_threshold":"0s"`)
 }
 
 func TestWithoutAnAuthorizerEveryChangeIsRefused(t *testing.T) {

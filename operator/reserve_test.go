@@ -32,6 +32,9 @@ func TestReservationsChangeOnlyByTheirOwnRoutes(t *testing.T) {
 	stored, err := client.Config(ctx)
 	require.NoError(t, err)
 	stored.Config.Reserved, stored.Config.StaleGrace = nil, time.Hour
+	outlook, err := client.Forecast(ctx, autopilot.WhatIf{Config: &stored.Config})
+	require.NoError(t, err)
+	assert.Equal(t, []autopilot.Reservation{r}, outlook.End.Config.Reserved)
 	require.NoError(t, client.SetConfig(ctx, stored))
 	assert.Equal(t, "200 true", ask(t, base, "PUT /v1/operator/autopilot/configuration", `{"LastContactThreshold": "2s", "ServerStabilizationTime": "0s"}`))
 	stored, err = client.Config(ctx)

@@ -30,20 +30,17 @@ func (c configGet) Run(e *env, client *source) error {
 	if c.JSON {
 		return writeJSON(e.out, stored)
 	}
-	stored.Config.Reserved = nil // no setting, and no file takes it
 	var settings map[string]json.RawMessage
 	data, err := json.Marshal(stored.Config)
 	if err == nil {
 		err = json.Unmarshal(data, &settings)
 	}
+	delete(settings, "reserved") // no setting
 	for _, key := range slices.Sorted(maps.Keys(settings)) {
-		if string(settings[key]) == "null" {
-			settings[key] = []byte("[]")
-		}
 		err = errors.Join(err, e.say("%s: %s", key, settings[key]))
 	}
-	if stored.Config.StallThreshold == 0 { // as a comment, since a server of an earlier release refuses the key
-		err = errors.Join(err, e.say("# stall_threshold is not set, which means %s", autopilot.DefaultStallThreshold))
+	if stored.Config.StallThreshold == 0 {
+		err = errors.Join(err, e.say("# a stall_threshold of 0s means %s", autopilot.DefaultStallThreshold))
 	}
 	return err
 }

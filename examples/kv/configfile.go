@@ -69,7 +69,8 @@ func settingsOf(c autopilot.Config) map[string]string {
 	var fields map[string]json.RawMessage
 	text, _ := json.Marshal(c) // a Config always marshals, to an object
 	_ = json.Unmarshal(text, &fields)
-	settings := map[string]string{"stall_threshold": "0s", "dead_replica_threshold": "0s"} // the JSON leaves those out
+	delete(fields, "reserved") // no setting
+	settings := map[string]string{}
 	for key, field := range fields {
 		value, list := string(field), []string{}
 		if json.Unmarshal(field, &list) == nil {

@@ -292,6 +292,16 @@ func damagedFolderIsRefused(t *testing.T) {
 	assert.NoDirExists(t, half)
 }
 
+// The JSON of a Config names reserved, which config set would refuse.
+func TestReservationsAreNoDifferenceFromTheConfigFile(t *testing.T) {
+	file, stored := autopilot.DefaultConfig(), autopilot.DefaultConfig()
+	stored.Reserved = []autopilot.Reservation{{ID: "a", Until: time.Now()}}
+	stored.MinQuorum = 5
+	inFile, inCluster := differences(file, stored)
+	assert.Equal(t, "min_quorum=3", inFile)
+	assert.Equal(t, "min_quorum=5", inCluster)
+}
+
 func ignoredConfigIsNamed(t *testing.T) {
 	file := write(t, t.TempDir(), "c.yaml", "{min_quorum: 1, stale_grace: 45s}")
 	first := start(t, t.TempDir(), "--bootstrap", "--config", file).ready()

@@ -16,7 +16,7 @@ import (
 )
 
 // released is the commit of the last release.
-const released = "66a9575545952c0829fc8b8fa3baa745207b91d2"
+const released = "ab7cb9a60e3c569c611f82532b797708c464f270"
 
 // exitWithTest does for the released kv what TestMain does for today's.
 const exitWithTest = `package main

@@ -20,13 +20,15 @@ import (
 
 // None of these is a default. With a MinQuorum of 2, the guard would let a voter go.
 const upgradeSettings = `{"min_quorum": 2, "last_contact_threshold": "750ms", "max_trailing_logs": 300, "server_stabilization_time": "200ms",
-	"stale_grace": "45s", "dead_server_threshold": "1h0m0s", "target_voters": 3, "version_tag": "build", "drained": ["n9"]}`
+	"stale_grace": "45s", "dead_server_threshold": "1h0m0s", "target_voters": 3, "version_tag": "build", "drained": ["n9"],
+	"stall_threshold": "15s"}`
 
 // An upgrade is a cluster under writes, and the Config that the released kv has stored in it.
 type upgrade struct {
 	*fleet
 	history *history
 	stored  rawConfig
+	changes []operator.Event // of the Config, as the servers' histories have them
 }
 
 // A rawConfig has the keys that a server sent, whichever today's Config has.
@@ -45,7 +47,10 @@ func TestRollingUpgrade(t *testing.T) {
 	u := &upgrade{fleet: &fleet{t: t, nodes: old.trio(t)}}
 	u.all = slices.Clone(u.nodes)
 	stranger := start(t, t.TempDir(), "--bootstrap", "--id", u.node(1).id)
+	identity := u.node(0).identity()
+	u.checkIdentity(identity)
 	u.storeConfig(upgradeSettings)
+	u.awaitChange(operator.ConfigChange{Key: "stall_threshold", New: `"15s"`})
 	u.history = record(u.fleet)
 	u.checkLedBy(1)
 
@@ -57,25 +62,25 @@ func TestRollingUpgrade(t *testing.T) {
 		u.awaitWrites()
 		u.set(i, u.node(i).again(u.joining(i)...))
 		u.checkLedBy(i)
-		if i == 0 { // a setting that the other two do not know
+		u.checkIdentity(identity)
+		if i == 0 { // today's kv stores a Config, which the other two must read
 			u.storeConfig(`{"stall_threshold": "20s"}`)
-			delete(u.stored.Config, "stall_threshold")
+			u.awaitChange(operator.ConfigChange{Key: "stall_threshold", Old: `"15s"`, New: `"20s"`})
+			for _, key := range []string{"dead_replica_threshold", "retired", "reserved"} {
+				require.Contains(t, u.stored.Config, key)
+				delete(u.stored.Config, key) // the released kv leaves it out while it is zero or empty
+			}
 		}
 		if i < 2 {
-			u.checkLedBy(i + 1)                   // which is still old
-			waitFor(t, func(c *assert.CollectT) { // its term must last until a newer server has looked
-				u.lead(c, i+1)
-				_, events := u.node(0).do("GET", "/v1/autopilot/history", "")
-				require.Contains(c, events, u.node(i+1).id+" leads, and keeps no history")
-			})
+			u.checkLedBy(i + 1) // which is still old
+		}
+		if i == 1 { // the released kv takes every key that today's Config writes
+			u.storeWholeConfig(func(c *autopilot.Config) { c.MaxTrailingLogs = 400 })
+			u.awaitChange(operator.ConfigChange{Key: "max_trailing_logs", Old: "300", New: "400"})
 		}
 	}
 
-	phase("gain an identity")
-	identity := u.node(0).identity()
-	for i := range 3 {
-		require.Equal(t, identity, u.node(i).identity())
-	}
+	phase("keep a stranger out")
 	stranger.stop(syscall.SIGKILL)
 	stranger = stranger.again("--join", u.node(0).gossip)
 	u.node(0).seesStranger(stranger.identity())
@@ -88,8 +93,8 @@ func TestRollingUpgrade(t *testing.T) {
 		p.stop(syscall.SIGTERM)
 		u.set(0, b.start(t, p.dir, p.args...))
 		u.checkLedBy(0)
+		u.checkIdentity(identity)
 	}
-	require.Equal(t, identity, u.node(0).identity())
 
 	phase("check")
 	u.history.stop()
@@ -98,11 +103,12 @@ func TestRollingUpgrade(t *testing.T) {
 		u.history.check(t, u.node(i))
 	}
 	u.node(0).expect(http.StatusOK, `"stall_threshold":"20s"`, "GET", "/v1/autopilot/config", "")
-	waitFor(t, func(c *assert.CollectT) { // through the terms of released leaders, and a rollback
-		_, events := u.node(2).do("GET", "/v1/autopilot/history", "")
-		require.Contains(c, events, `{"key":"stall_threshold","old":"","new":"\"20s\""}`)
-		require.Contains(c, events, u.node(1).id+" leads, and keeps no history")
-	})
+	for i := range 3 { // through the terms of both versions and a rollback, no change is lost or made up
+		waitFor(t, func(c *assert.CollectT) {
+			require.Equal(c, u.changes, eventsAt(c, u.node(i), operator.EventConfig))
+			require.Empty(c, eventsAt(c, u.node(i), operator.EventGap))
+		})
+	}
 	assert.Zero(t, u.steps("(remove|demote)"))
 	for _, p := range u.all {
 		assert.Empty(t, p.lines("raft: updating configuration"), "raft's members have changed")
@@ -119,6 +125,49 @@ func (u *upgrade) storeConfig(settings string) {
 		u.stored = get[rawConfig](c, u.node(0), "config")
 		require.Subset(c, u.stored.Config, want)
 	}, time.Minute, 50*time.Millisecond)
+}
+
+// storeWholeConfig edits the Config, and sends all of its JSON.
+func (u *upgrade) storeWholeConfig(edit func(*autopilot.Config)) {
+	waitFor(u.t, func(c *assert.CollectT) {
+		want := get[operator.StoredConfig](c, u.node(0), "config").Config
+		edit(&want)
+		settings, err := json.Marshal(want)
+		require.NoError(c, err)
+		status, reply := u.node(0).do("PATCH", "/v1/autopilot/config", string(settings))
+		require.Equal(c, http.StatusNoContent, status, reply)
+		require.Equal(c, want, get[operator.StoredConfig](c, u.node(0), "config").Config)
+		u.stored = get[rawConfig](c, u.node(0), "config")
+	})
+}
+
+// awaitChange waits until every server's history has the changes so far, and ends with this one.
+func (u *upgrade) awaitChange(last operator.ConfigChange) {
+	u.t.Helper()
+	before := u.changes
+	waitFor(u.t, func(c *assert.CollectT) {
+		events := eventsAt(c, u.node(0), operator.EventConfig)
+		require.NotEmpty(c, events)
+		require.Contains(c, events[len(events)-1].Changes, last)
+		if before != nil {
+			require.Equal(c, before, events[:len(events)-1])
+		}
+		for i := 1; i < 3; i++ {
+			require.Equal(c, events, eventsAt(c, u.node(i), operator.EventConfig))
+		}
+		u.changes = events
+	})
+}
+
+func eventsAt(c *assert.CollectT, p *process, kind operator.EventKind) []operator.Event {
+	return slices.DeleteFunc(get[operator.History](c, p, "history").Events, func(e operator.Event) bool { return e.Kind != kind })
+}
+
+func (u *upgrade) checkIdentity(identity string) {
+	u.t.Helper()
+	for i := range 3 {
+		require.Equal(u.t, identity, u.node(i).identity())
+	}
 }
 
 // lead makes server i the leader, by way of another server, and returns its State.

@@ -42,7 +42,10 @@ function inSeconds(duration) {
 
 // withValues puts its value after each threshold that a reason names. It may have had another at a past step.
 function withValues(config, reason, past = false) {
-  const values = config ? { stall_threshold: "5s", ...config } : {};
+  const values = { ...config };
+  // For these two, zero means that they are not set.
+  if (config && (values.stall_threshold ?? "0s") === "0s") values.stall_threshold = "5s";
+  if (values.dead_replica_threshold === "0s") delete values.dead_replica_threshold;
   return reason?.replace(/\b((LastContact|DeadServer|DeadReplica|Stall)Threshold|ServerStabilizationTime|StaleGrace|MaxTrailingLogs)\b/g, name => {
     const value = values[name.replace(/\B[A-Z]/g, "_$&").toLowerCase()];
     return value === undefined ? name : `${name} (${past ? "now " : ""}${value})`;
