@@ -15,6 +15,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -76,6 +77,8 @@ type Gossip struct {
 	door    door
 	// answerWait is how long a new server waits for all the addresses that it asks, as one may be silent.
 	answerWait time.Duration
+	// reconnectInterval is serf's, as it was tuned.
+	reconnectInterval time.Duration
 
 	settling  sync.Mutex // Bootstrap against learning an identity
 	joining   sync.Mutex // a join that ends after Leave would announce this server as back
@@ -196,7 +199,8 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 
 	conf := serf.DefaultConfig()
 	// Serf takes a known name at a new address for a conflict, so a server that moves gets a new name.
-	conf.NodeName = fmt.Sprintf("%s@%s", o.Self.ID, advertise)
+	// It reconnects to "name/address", which memberlist cuts at the first slash.
+	conf.NodeName = fmt.Sprintf("%s@%s", strings.ReplaceAll(string(o.Self.ID), "/", "%2F"), advertise)
 	if bind.Port() == 0 {
 		conf.NodeName += "-" + rand.Text()[:6]
 	}
@@ -225,6 +229,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 		o.Tune(conf)
 	}
 	g.door.self = conf.NodeName
+	g.reconnectInterval = conf.ReconnectInterval
 	g.answerWait = max(500*time.Millisecond, conf.MemberlistConfig.ProbeTimeout)
 	if g.monitor != nil {
 		g.door.next, conf.Merge = conf.Merge, &g.door

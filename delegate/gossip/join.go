@@ -17,7 +17,8 @@ import (
 func (g *Gossip) keepJoining() {
 	const soon, later = time.Second, 30 * time.Second
 	j := &joiner{Gossip: g, offers: map[string][]string{}}
-	for last := (time.Time{}); !g.left.Load(); {
+	var last, reconnected time.Time
+	for !g.left.Load() {
 		changed, peers := g.changed.Next(), g.peers()
 		isNew, _ := g.door.state()
 		if since := time.Since(last); g.rejoin.Swap(false) || since >= later || since >= soon && (isNew || len(peers) == 0) {
@@ -27,6 +28,10 @@ func (g *Gossip) keepJoining() {
 			} else {
 				j.joinAll(g.options.Join)
 			}
+		}
+		if !isNew && time.Since(reconnected) >= g.reconnectInterval {
+			reconnected = time.Now()
+			j.joinAll(g.failedWithSlash(peers))
 		}
 		// Joining may have reached only this server, and news of a peer is not yet all that it knows.
 		if !g.synced.Load() {
@@ -41,6 +46,18 @@ func (g *Gossip) keepJoining() {
 			return
 		}
 	}
+}
+
+// failedWithSlash returns the addresses of the failed members that serf cannot reconnect to, as their names
+// have a slash. An earlier release gives such names, and so may Tune.
+func (g *Gossip) failedWithSlash(peers []string) (addresses []string) {
+	for _, m := range g.serf.Members() {
+		a := addressOf(m)
+		if m.Status == serf.StatusFailed && strings.Contains(m.Name, "/") && !slices.Contains(peers, a) {
+			addresses = append(addresses, a)
+		}
+	}
+	return addresses
 }
 
 // A joiner calls all addresses at once, as serf would wait ten seconds for each that is silent.

@@ -2,8 +2,10 @@ package gossip_test
 
 import (
 	"errors"
+	"io"
 	"log"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -93,4 +95,66 @@ func TestApplicationsDelegateForMemberlistIsStillAsked(t *testing.T) {
 	lists(t, b, "a alive, b alive")
 	start(t, options("c", a))
 	lists(t, a, "a alive, c alive")
+}
+
+// reconnecting has a server call those that have failed at once.
+func reconnecting(c *serf.Config) {
+	quick(c)
+	c.ReconnectInterval = 50 * time.Millisecond
+	c.MemberlistConfig.GossipToTheDeadTime = time.Nanosecond // or gossip would find them too
+}
+
+// unescaped names a server as releases did that kept the slashes of its ID.
+func unescaped(c *serf.Config) {
+	reconnecting(c)
+	c.NodeName = strings.ReplaceAll(c.NodeName, "%2F", "/")
+}
+
+func TestServerWithASlashInItsIDIsFoundAfterARestart(t *testing.T) {
+	t.Parallel()
+	for name, tt := range map[string]struct{ before, after func(*serf.Config) }{
+		"today's":     {reconnecting, reconnecting},
+		"released":    {unescaped, unescaped},
+		"upgraded":    {unescaped, reconnecting},
+		"rolled back": {reconnecting, unescaped},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			o := options("b")
+			o.Tune = reconnecting
+			b := start(t, o)
+			o = options("eu/west/a", b)
+			o.Tune = tt.before
+			a := start(t, o)
+			lists(t, b, "b alive, eu/west/a alive")
+			require.NoError(t, a.Close())
+			lists(t, b, "b alive, eu/west/a failed")
+
+			o.Join, o.Tune, o.Self.Version = nil, tt.after, "2.0.0" // so b must call it
+			lists(t, start(t, o), "b alive, eu/west/a 2.0.0 alive")
+			lists(t, b, "b alive, eu/west/a 2.0.0 alive")
+		})
+	}
+}
+
+// A released server has only serf's own way to reconnect.
+func TestSerfAloneFindsAServerWithASlashInItsID(t *testing.T) {
+	t.Parallel()
+	o := options("eu/a")
+	a := start(t, o)
+	c := serf.DefaultConfig()
+	reconnecting(c)
+	c.NodeName, c.Logger = "b", log.New(io.Discard, "", 0)
+	c.Tags = map[string]string{"ap.id": "b", "ap.raft": "b:8300"}
+	c.MemberlistConfig.BindAddr, c.MemberlistConfig.BindPort, c.MemberlistConfig.Logger = "127.0.0.1", 0, c.Logger
+	b, err := serf.Create(c)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, b.Shutdown()) })
+	_, err = b.Join([]string{a.Addr()}, true)
+	require.NoError(t, err)
+	require.NoError(t, a.Close())
+	eventually(t, "it has failed", func() bool {
+		return slices.ContainsFunc(b.Members(), func(m serf.Member) bool { return m.Status == serf.StatusFailed })
+	})
+	lists(t, start(t, o), "b alive, eu/a alive")
 }
