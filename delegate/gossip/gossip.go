@@ -37,8 +37,8 @@ type Options struct {
 	Self autopilot.Server
 	// Bind is the host and port to listen on, for both TCP and UDP. Port 0 picks a free one.
 	Bind string
-	// Advertise is the host that others reach this server at, if not the one in Bind. A name is
-	// resolved once.
+	// Advertise is the host that others reach this server at, if not the one in Bind. It has no port,
+	// and an IPv6 address may be in brackets. A name is resolved once.
 	Advertise string
 	// Join has the gossip addresses of other servers; this one's own does no harm. Names are resolved
 	// at each try, and tries go on for as long as this server runs.
@@ -189,7 +189,11 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	}
 	advertise := bind
 	if o.Advertise != "" {
-		if advertise, err = resolve(net.JoinHostPort(o.Advertise, fmt.Sprint(bind.Port()))); err != nil {
+		host, err := bareHost(o.Advertise)
+		if err == nil {
+			advertise, err = resolve(net.JoinHostPort(host, fmt.Sprint(bind.Port())))
+		}
+		if err != nil {
 			return nil, fmt.Errorf("the host to advertise: %w", err)
 		}
 	}
@@ -236,6 +240,17 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	}
 	guardRestart(conf)
 	return conf, nil
+}
+
+// bareHost takes an IPv6 address out of its brackets.
+func bareHost(host string) (string, error) {
+	if ip, err := netip.ParseAddrPort(host + ":0"); err == nil {
+		return ip.Addr().String(), nil
+	}
+	if _, err := netip.ParseAddr(host); err != nil && strings.ContainsAny(host, ":[]") {
+		return "", fmt.Errorf("it must be a host name or an IP address without a port, not %q", host)
+	}
+	return host, nil
 }
 
 func resolve(address string) (netip.AddrPort, error) {

@@ -237,6 +237,21 @@ func TestBadOptionsAreNamed(t *testing.T) {
 	}
 }
 
+func TestAdvertiseTakesAnIPv6AddressWithOrWithoutBrackets(t *testing.T) {
+	t.Parallel()
+	for _, host := range []string{"::1", "[::1]"} {
+		o := options("a")
+		o.Advertise = host
+		assert.Equal(t, strings.Replace(o.Bind, "127.0.0.1", "[::1]", 1), start(t, o).Addr())
+	}
+	for _, host := range []string{"[::1]:8301", "127.0.0.1:8301", "localhost:8301", "[::1", "[localhost]", "[127.0.0.1]", "[]"} {
+		o := options("a")
+		o.Advertise = host
+		_, err := gossip.Start(o)
+		assert.ErrorContains(t, err, fmt.Sprintf("a host name or an IP address without a port, not %q", host))
+	}
+}
+
 func Example() {
 	// Pass a to autopilot.New, and to raft's transport as its ServerAddressProvider.
 	a, err := gossip.Start(gossip.Options{Self: autopilot.Server{ID: "a", Address: "127.0.0.1:8300"}, Bind: "127.0.0.1:0"})

@@ -131,13 +131,25 @@ func TestBootstrapExpectWaitsForAgreement(t *testing.T) {
 	a.expect(http.StatusServiceUnavailable, "not part of a cluster", "GET", "/readyz", "")
 }
 
+func TestAdvertiseTakesAnIPv6AddressWithOrWithoutBrackets(t *testing.T) {
+	t.Parallel()
+	for _, host := range []string{"::1", "[::1]"} {
+		p := start(t, t.TempDir(), "--advertise", host)
+		for _, address := range []string{p.raft, p.gossip, p.http} {
+			assert.Regexp(t, `^"?\[::1\]:\d+"?$`, address) // the log may quote it
+		}
+	}
+}
+
 func TestBadFlagsAreNamed(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	refuses(t, "line 1: stale_grace: the duration 30 has no unit", dir, "--config", write(t, dir, "c.yaml", "stale_grace: 30"))
 	refuses(t, "can't be used together", dir, "--bootstrap", "--bootstrap-expect", "3")
 	refuses(t, "cannot --bootstrap", dir, "--bootstrap", "--read-replica")
-	refuses(t, "without a port", dir, "--advertise", "localhost:1")
+	for _, host := range []string{"localhost:1", "[::1]:1", "[localhost]"} {
+		refuses(t, "--advertise takes a host without a port", dir, "--advertise", host)
+	}
 	refuses(t, "the address to join", dir, "--join", "localhost")
 	refuses(t, "not base64", dir, "--gossip-key", "?")
 	refuses(t, "the other keys: key size", dir, "--gossip-key", "MDEyMzQ1Njc4OWFiY2RlZg==, c2hvcnQ=")

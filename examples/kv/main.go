@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/signal"
 	"strings"
@@ -43,12 +44,15 @@ type flags struct {
 }
 
 func (f *flags) Validate() error {
+	if a, err := netip.ParseAddrPort(f.Advertise + ":0"); err == nil {
+		f.Advertise = a.Addr().String() // without the brackets that an IPv6 address may have
+	}
 	switch {
 	case f.BootstrapExpect < 0:
 		return errors.New("--bootstrap-expect must not be negative")
 	case f.ReadReplica && f.Bootstrap:
 		return errors.New("a read replica never votes, so it cannot --bootstrap")
-	case f.Advertise != "" && net.ParseIP(f.Advertise) == nil && strings.Contains(f.Advertise, ":"):
+	case net.ParseIP(f.Advertise) == nil && strings.ContainsAny(f.Advertise, ":[]"):
 		return fmt.Errorf("--advertise takes a host without a port, not %q", f.Advertise)
 	case f.DNSOnlyPassing && f.DNS == "":
 		return errors.New("--dns-only-passing needs --dns")

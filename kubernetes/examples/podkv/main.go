@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -37,9 +38,24 @@ type flags struct {
 	Namespace   string `required:"" help:"The namespace of the StatefulSet."`
 	StatefulSet string `required:"" name:"statefulset" help:"The StatefulSet. The Config is in the ConfigMap of that name with -config."`
 	Pod         string `required:"" help:"This pod's name."`
-	IP          net.IP `required:"" help:"This pod's IP."`
+	IP          podIP  `required:"" help:"This pod's IP."`
 	Data        string `required:"" placeholder:"DIR" help:"Where the volume is mounted."`
 	Kubeconfig  string `placeholder:"FILE" help:"How to reach the API server. The default is the pod's service account."`
+}
+
+// A podIP is an IP address. One of IPv6 may be written in brackets.
+type podIP struct{ net.IP }
+
+func (p *podIP) UnmarshalText(text []byte) error {
+	host := string(text)
+	if a, err := netip.ParseAddrPort(host + ":0"); err == nil {
+		host = a.Addr().String()
+	}
+	p.IP = net.ParseIP(host)
+	if p.IP == nil {
+		return fmt.Errorf("it must be an IP address without a port, not %q", text)
+	}
+	return nil
 }
 
 func (f *flags) api() (*rest.Config, error) {
