@@ -60,11 +60,13 @@ func (g *Gossip) publish(self autopilot.Server) error {
 	if err != nil {
 		return err
 	}
+	s := g.serf.Load()
 	for tries := 1; ; tries++ {
-		if err = g.serf.SetTags(tags); err == nil {
+		err = s.SetTags(tags)
+		if err == nil {
 			return nil
 		}
-		if slices.ContainsFunc(g.serf.Members(), func(m serf.Member) bool { return m.Name == g.door.self && maps.Equal(m.Tags, tags) }) {
+		if slices.ContainsFunc(s.Members(), func(m serf.Member) bool { return m.Name == s.name && maps.Equal(m.Tags, tags) }) {
 			if g.life.Err() == nil {
 				g.options.Logger.Warn("this server's record has changed, but is slow to spread", "error", err)
 			}

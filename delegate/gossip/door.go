@@ -21,8 +21,6 @@ import (
 // the door never waits for the disk.
 type door struct {
 	discovery *monitor.Discovery // nil without an identity
-	next      serf.MergeDelegate // the application's own
-	self      string             // this server's name in serf
 	changed   signal.Signal
 
 	mu sync.Mutex
@@ -105,8 +103,15 @@ func offeredIn(err error) (identities []string, found bool) {
 	return identities, found && json.NewDecoder(strings.NewReader(text)).Decode(&identities) == nil
 }
 
+// A doorway leads one instance of serf to the door.
+type doorway struct {
+	*door
+	next serf.MergeDelegate // the application's own
+	self string             // this server's name in that instance
+}
+
 // NotifyMerge implements serf.MergeDelegate.
-func (d *door) NotifyMerge(members []*serf.Member) error {
+func (d *doorway) NotifyMerge(members []*serf.Member) error {
 	others := slices.DeleteFunc(slices.Clone(members), func(m *serf.Member) bool { return m.Name == d.self })
 	if d.next != nil {
 		if err := d.next.NotifyMerge(members); err != nil {

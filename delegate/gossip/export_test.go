@@ -1,5 +1,18 @@
 package gossip
 
+import (
+	"context"
+	"net/netip"
+)
+
+// SetLookup replaces the resolver of Options.Advertise. Call it before Start.
+func (g *Gossip) SetLookup(lookup func(ctx context.Context, network, host string) ([]netip.Addr, error)) {
+	g.lookup = lookup
+}
+
+// StartWithoutIdentity is the function Start, for a Gossip from New.
+func (g *Gossip) StartWithoutIdentity() error { return g.start() }
+
 // Awaiting reports whether this server takes no call from raft yet.
 func (g *Gossip) Awaiting() bool { return g.door.discovery.Awaiting() }
 

@@ -7,6 +7,7 @@
 package gossip
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -38,7 +39,8 @@ type Options struct {
 	// Bind is the host and port to listen on, for both TCP and UDP. Port 0 picks a free one.
 	Bind string
 	// Advertise is the host that others reach this server at, if not the one in Bind. It has no port,
-	// and an IPv6 address may be in brackets. A name is resolved once.
+	// and an IPv6 address may be in brackets. A name is resolved again every five seconds. Once it has
+	// lost the IP in use, serf is restarted to advertise another.
 	Advertise string
 	// Join has the gossip addresses of other servers; this one's own does no harm. Names are resolved
 	// at each try, and tries go on for as long as this server runs.
@@ -54,7 +56,8 @@ type Options struct {
 	Alone func() bool
 	// Logger gets serf's log too. The default logs nothing.
 	Logger hclog.Logger
-	// Tune changes serf's configuration, whose timing suits a LAN.
+	// Tune changes serf's configuration, whose timing suits a LAN. It is called again whenever serf is
+	// restarted for Advertise, so a transport that it sets must be a new one each time.
 	Tune func(*serf.Config)
 }
 
@@ -65,16 +68,17 @@ type Gossip struct {
 	id      raft.ServerID
 	monitor *monitor.Monitor                // nil without an identity
 	local   atomic.Pointer[autopilot.Local] // nil until Attach
-	serf    *serf.Serf
-	addr    string // serf forgets it some time after Leave
+	serf    atomic.Pointer[instance]
+	events  chan serf.Event
 	running atomic.Bool
 	changed signal.Signal
 	synced  atomic.Bool
 	left    atomic.Bool
-	rejoin  atomic.Bool     // it has found its cluster, which refused it before
+	rejoin  atomic.Bool     // it has moved, or has found its cluster, which refused it before
 	life    context.Context // ends with Close
 	end     context.CancelFunc
 	door    door
+	lookup  func(ctx context.Context, network, host string) ([]netip.Addr, error)
 	// answerWait is how long a new server waits for all the addresses that it asks, as one may be silent.
 	answerWait time.Duration
 	// reconnectInterval is serf's, as it was tuned.
@@ -82,7 +86,8 @@ type Gossip struct {
 
 	settling  sync.Mutex // Bootstrap against learning an identity
 	joining   sync.Mutex // a join that ends after Leave would announce this server as back
-	updating  sync.Mutex // one announcement at a time; it guards options.Self and announced
+	updating  sync.Mutex // one announcement at a time; it guards options.Self, started and announced
+	closing   sync.Mutex // Close against a move
 	started   time.Time
 	announced allegiance
 
@@ -111,6 +116,8 @@ func New(o Options) *Gossip {
 	}
 	o.Self.Tags = maps.Clone(o.Self.Tags)
 	g := &Gossip{options: o, id: o.Self.ID, started: time.Now(), pruned: map[raft.ServerID]bool{}}
+	g.events = make(chan serf.Event, 64)
+	g.lookup = net.DefaultResolver.LookupNetIP
 	g.life, g.end = context.WithCancel(context.Background())
 	return g
 }
@@ -149,25 +156,19 @@ func (g *Gossip) gossiping() error {
 	if !g.running.Load() {
 		return errNotStarted
 	}
-	if state := g.serf.State(); state != serf.SerfAlive {
+	if state := g.serf.Load().State(); state != serf.SerfAlive {
 		return fmt.Errorf("gossip: this server is no longer gossiping (%s)", state)
 	}
 	return nil
 }
 
 func (g *Gossip) start() error {
-	events := make(chan serf.Event, 64)
-	conf, err := g.serfConfig(events)
-	if err == nil {
-		g.serf, err = serf.Create(conf)
-	}
-	if err != nil {
+	if err := g.startSerf(); err != nil {
 		return fmt.Errorf("gossip: %w", err)
 	}
-	g.addr = addressOf(g.serf.LocalMember())
 	g.running.Store(true)
 	g.refresh()
-	go g.watch(events)
+	go g.watch()
 	go g.keepJoining()
 	if g.monitor != nil {
 		go g.keepMeeting()
@@ -176,31 +177,73 @@ func (g *Gossip) start() error {
 	return nil
 }
 
-func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
+func (g *Gossip) startSerf() error {
 	o := &g.options
 	for _, address := range o.Join {
 		if _, _, err := net.SplitHostPort(address); err != nil {
-			return nil, fmt.Errorf("the address to join: %w", err)
+			return fmt.Errorf("the address to join: %w", err)
 		}
 	}
 	bind, err := resolve(o.Bind)
 	if err != nil {
-		return nil, fmt.Errorf("the address to bind: %w", err)
+		return fmt.Errorf("the address to bind: %w", err)
 	}
-	advertise := bind
+	ip, name := bind.Addr(), ""
 	if o.Advertise != "" {
-		host, err := bareHost(o.Advertise)
-		if err == nil {
-			advertise, err = resolve(net.JoinHostPort(host, fmt.Sprint(bind.Port())))
-		}
+		ip, name, err = g.advertisedIP()
 		if err != nil {
-			return nil, fmt.Errorf("the host to advertise: %w", err)
+			return fmt.Errorf("the host to advertise: %w", err)
 		}
 	}
-	if advertise.Addr().IsUnspecified() {
-		return nil, fmt.Errorf("%q is every interface, so a host to advertise is needed", o.Bind)
+	if ip.IsUnspecified() {
+		return fmt.Errorf("%q is every interface, so a host to advertise is needed", o.Bind)
+	}
+	advertise := netip.AddrPortFrom(ip, bind.Port())
+	if g.monitor != nil {
+		told := slices.ContainsFunc(o.Join, func(a string) bool { return a != advertise.String() && a != bind.String() })
+		g.door.open(told)
+		g.announced = g.door.allegiance()
 	}
 
+	conf, err := g.serfConfig(bind, advertise)
+	if err != nil {
+		return err
+	}
+	g.reconnectInterval = conf.ReconnectInterval
+	g.answerWait = max(500*time.Millisecond, conf.MemberlistConfig.ProbeTimeout)
+	first, err := newInstance(conf)
+	if err != nil {
+		return err
+	}
+	g.serf.Store(first)
+	if name != "" {
+		port := cmp.Or(bind.Port(), uint16(conf.MemberlistConfig.BindPort)) // the one that memberlist has picked
+		go g.followName(name, netip.AddrPortFrom(bind.Addr(), port), ip)
+	}
+	return nil
+}
+
+// An instance is one run of serf. A server begins another when the IP of its name changes.
+type instance struct {
+	*serf.Serf
+	name string
+	addr string // serf forgets it some time after Leave
+
+	// Of the instance before, if any:
+	oldName  string
+	oldPeers []string
+}
+
+func newInstance(conf *serf.Config) (*instance, error) {
+	s, err := serf.Create(conf)
+	if err != nil {
+		return nil, err
+	}
+	return &instance{Serf: s, name: conf.NodeName, addr: addressOf(s.LocalMember())}, nil
+}
+
+func (g *Gossip) serfConfig(bind, advertise netip.AddrPort) (_ *serf.Config, err error) {
+	o := &g.options
 	conf := serf.DefaultConfig()
 	// Serf takes a known name at a new address for a conflict, so a server that moves gets a new name.
 	// It reconnects to "name/address", which memberlist cuts at the first slash.
@@ -208,7 +251,7 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 	if bind.Port() == 0 {
 		conf.NodeName += "-" + rand.Text()[:6]
 	}
-	conf.EventCh = events
+	conf.EventCh = g.events
 	conf.EnableNameConflictResolution, conf.DisableCoordinates = false, true
 	conf.ReconnectInterval = 5 * time.Second
 	conf.Logger = serfLogger(o.Logger)
@@ -221,36 +264,17 @@ func (g *Gossip) serfConfig(events chan serf.Event) (*serf.Config, error) {
 			return nil, fmt.Errorf("the other keys: %w", err)
 		}
 	}
-	if g.monitor != nil {
-		told := slices.ContainsFunc(o.Join, func(a string) bool { return a != advertise.String() && a != bind.String() })
-		g.door.open(told)
-		g.announced = g.door.allegiance()
-	}
 	if conf.Tags, err = g.tags(o.Self, g.announced); err != nil {
 		return nil, err
 	}
 	if o.Tune != nil {
 		o.Tune(conf)
 	}
-	g.door.self = conf.NodeName
-	g.reconnectInterval = conf.ReconnectInterval
-	g.answerWait = max(500*time.Millisecond, conf.MemberlistConfig.ProbeTimeout)
 	if g.monitor != nil {
-		g.door.next, conf.Merge = conf.Merge, &g.door
+		conf.Merge = &doorway{door: &g.door, next: conf.Merge, self: conf.NodeName}
 	}
 	guardRestart(conf)
 	return conf, nil
-}
-
-// bareHost takes an IPv6 address out of its brackets.
-func bareHost(host string) (string, error) {
-	if ip, err := netip.ParseAddrPort(host + ":0"); err == nil {
-		return ip.Addr().String(), nil
-	}
-	if _, err := netip.ParseAddr(host); err != nil && strings.ContainsAny(host, ":[]") {
-		return "", fmt.Errorf("it must be a host name or an IP address without a port, not %q", host)
-	}
-	return host, nil
 }
 
 func resolve(address string) (netip.AddrPort, error) {
@@ -269,7 +293,7 @@ func resolve(address string) (netip.AddrPort, error) {
 }
 
 // watch never waits for serf's list, as serf locks that while it sends an event.
-func (g *Gossip) watch(events <-chan serf.Event) {
+func (g *Gossip) watch() {
 	outdated := make(chan struct{}, 1)
 	defer close(outdated)
 	go func() {
@@ -279,7 +303,7 @@ func (g *Gossip) watch(events <-chan serf.Event) {
 	}()
 	for {
 		select {
-		case <-events:
+		case <-g.events:
 			if len(outdated) == 0 {
 				outdated <- struct{}{}
 			}
@@ -291,12 +315,12 @@ func (g *Gossip) watch(events <-chan serf.Event) {
 
 func addressOf(m serf.Member) string { return net.JoinHostPort(m.Addr.String(), fmt.Sprint(m.Port)) }
 
-// Addr returns the address that others can join, once it has been started.
+// Addr returns the address that others can join, once it has been started. It follows a name in Advertise.
 func (g *Gossip) Addr() string {
 	if !g.running.Load() {
 		return ""
 	}
-	return g.addr
+	return g.serf.Load().addr
 }
 
 // Leave tells the others that this server is going for good, so that it is pruned at once. Keep
@@ -308,12 +332,12 @@ func (g *Gossip) Leave() error {
 	g.left.Store(true)
 	g.joining.Lock()
 	defer g.joining.Unlock()
-	if err := g.serf.Leave(); err != nil {
+	if err := g.serf.Load().Leave(); err != nil {
 		return fmt.Errorf("gossip: leaving: %w", err)
 	}
 	// The goodbye went by UDP. Exchanging lists with a few peers delivers it for certain.
 	peers := g.peers()
-	if _, err := g.serf.Memberlist().Join(peers[:min(3, len(peers))]); err != nil {
+	if _, err := g.serf.Load().Memberlist().Join(peers[:min(3, len(peers))]); err != nil {
 		return fmt.Errorf("gossip: no other server has confirmed the leave: %w", err)
 	}
 	return nil
@@ -321,11 +345,13 @@ func (g *Gossip) Leave() error {
 
 // Close stops gossiping without a goodbye. The others find this server failed until it is back.
 func (g *Gossip) Close() error {
+	g.closing.Lock()
+	defer g.closing.Unlock()
 	defer g.end()
 	if !g.running.Load() {
 		return nil
 	}
-	return g.serf.Shutdown()
+	return g.serf.Load().Shutdown()
 }
 
 // Config implements autopilot.Delegate.

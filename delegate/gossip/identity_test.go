@@ -36,6 +36,13 @@ const blank, unnamed, unsure = "", "state from before identities", "a provisiona
 
 func startNode(t *testing.T, disk string, o gossip.Options) *node {
 	t.Helper()
+	n := newNode(t, disk, o)
+	n.start(t)
+	return n
+}
+
+func newNode(t *testing.T, disk string, o gossip.Options) *node {
+	t.Helper()
 	n := &node{Gossip: gossip.New(o), id: o.Self.ID, store: raft.NewInmemStore()}
 	_, n.transport = raft.NewInmemTransport(o.Self.Address)
 	n.mon = monitor.Wrap(n.transport)
@@ -51,9 +58,13 @@ func startNode(t *testing.T, disk string, o gossip.Options) *node {
 	if disk != blank && disk != unnamed && disk != unsure {
 		require.NoError(t, n.mon.SetIdentity(disk))
 	}
+	return n
+}
+
+func (n *node) start(t *testing.T) {
+	t.Helper()
 	require.NoError(t, n.Start(n.mon))
 	t.Cleanup(func() { assert.NoError(t, n.Close()) })
-	return n
 }
 
 // Record returns what the Monitor has stored.

@@ -21,12 +21,16 @@ func (g *Gossip) keepJoining() {
 	for !g.left.Load() {
 		changed, peers := g.changed.Next(), g.peers()
 		isNew, _ := g.door.state()
-		if since := time.Since(last); g.rejoin.Swap(false) || since >= later || since >= soon && (isNew || len(peers) == 0) {
+		rejoin := g.rejoin.Swap(false)
+		if since := time.Since(last); rejoin || since >= later || since >= soon && (isNew || len(peers) == 0) {
 			last = time.Now()
 			if isNew {
 				j.askForIdentity(slices.Concat(g.options.Join, peers))
 			} else {
 				j.joinAll(g.options.Join)
+				if rejoin || len(peers) == 0 { // Join may be empty, and the others know only the old IP
+					j.joinAll(g.serf.Load().oldPeers)
+				}
 			}
 		}
 		if !isNew && time.Since(reconnected) >= g.reconnectInterval {
@@ -51,7 +55,7 @@ func (g *Gossip) keepJoining() {
 // failedWithSlash returns the addresses of the failed members that serf cannot reconnect to, as their names
 // have a slash. An earlier release gives such names, and so may Tune.
 func (g *Gossip) failedWithSlash(peers []string) (addresses []string) {
-	for _, m := range g.serf.Members() {
+	for _, m := range g.serf.Load().Members() {
 		a := addressOf(m)
 		if m.Status == serf.StatusFailed && strings.Contains(m.Name, "/") && !slices.Contains(peers, a) {
 			addresses = append(addresses, a)
@@ -126,7 +130,7 @@ func (j *joiner) join(address string) {
 	if j.left.Load() || j.life.Err() != nil {
 		return
 	}
-	_, err := j.serf.Memberlist().Join([]string{address})
+	_, err := j.serf.Load().Memberlist().Join([]string{address})
 	if identities, found := offeredIn(err); found {
 		j.offersMu.Lock()
 		defer j.offersMu.Unlock()
@@ -159,7 +163,7 @@ func (j *joiner) askForIdentity(names []string) {
 
 // syncWith exchanges whole lists with a peer, and then tells the others that any earlier leave is over.
 func (g *Gossip) syncWith(peer string) {
-	if n, _ := g.serf.Memberlist().Join([]string{peer}); n == 0 { // it is tried again
+	if n, _ := g.serf.Load().Memberlist().Join([]string{peer}); n == 0 { // it is tried again
 		return
 	}
 	g.joining.Lock()
@@ -167,7 +171,7 @@ func (g *Gossip) syncWith(peer string) {
 	if g.synced.Load() || g.left.Load() {
 		return
 	}
-	if n, _ := g.serf.Join([]string{peer}, true); n > 0 {
+	if n, _ := g.serf.Load().Join([]string{peer}, true); n > 0 {
 		g.refresh()
 		g.synced.Store(true)
 		g.changed.Raise()
@@ -176,8 +180,9 @@ func (g *Gossip) syncWith(peer string) {
 
 // peers returns the gossip addresses of the others that are alive, in no order.
 func (g *Gossip) peers() (addresses []string) {
-	for _, m := range g.serf.Members() {
-		if a := addressOf(m); m.Status == serf.StatusAlive && a != g.Addr() && !g.door.foreign(allegianceIn(m.Tags)) {
+	s := g.serf.Load()
+	for _, m := range s.Members() {
+		if a := addressOf(m); m.Status == serf.StatusAlive && a != s.addr && m.Name != s.oldName && !g.door.foreign(allegianceIn(m.Tags)) {
 			addresses = append(addresses, a)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
-// A member is one process that has announced itself. A server that moved has two for a while.
+// A member is one instance of serf that has announced itself. A server that moved has two for a while.
 type member struct {
 	autopilot.Server // no ID if its tags have never been readable
 	started          time.Time
@@ -32,7 +32,8 @@ func (g *Gossip) refresh() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	members, byID := map[string]*member{}, map[raft.ServerID]*member{}
-	for _, sm := range g.serf.Members() {
+	s := g.serf.Load()
+	for _, sm := range s.Members() {
 		members[sm.Name] = g.read(sm)
 	}
 	// Serf forgets a failed member after a day, and DeadServerThreshold may be longer. Tuned to forget
@@ -44,7 +45,7 @@ func (g *Gossip) refresh() {
 			g.pruned[m.ID] = true
 		}
 	}
-	maps.DeleteFunc(members, func(name string, m *member) bool { return name != g.door.self && g.door.foreign(m.allegiance) })
+	maps.DeleteFunc(members, func(name string, m *member) bool { return name != s.name && g.door.foreign(m.allegiance) })
 	for _, m := range members {
 		if other := byID[m.ID]; m.ID != "" && (other == nil || m.outranks(other)) {
 			byID[m.ID] = m
@@ -140,12 +141,13 @@ func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
 	if err := g.gossiping(); err != nil {
 		return nil, err
 	}
-	if !g.synced.Load() && (g.options.Alone == nil || !g.options.Alone()) {
-		return nil, errors.New("gossip: this server has not joined the others yet")
-	}
+	alone := !g.synced.Load() && g.options.Alone != nil && g.options.Alone()
 	members := g.raftMembers()
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if !alone && !g.synced.Load() { // under the lock, as a move empties the list
+		return nil, errors.New("gossip: this server has not joined the others yet")
+	}
 	inRaft := make(map[raft.ServerID]bool, len(members))
 	for _, s := range members {
 		inRaft[s.ID] = true
