@@ -36,3 +36,13 @@ func TestReadsWhatApplicationsHaveStored(t *testing.T) {
 		Gate: fleet.Gate{Term: 4, Revisions: map[string]uint64{"s": 9}},
 	}, got)
 }
+
+// An FSM may decode each Roster over the one before, where another replica stood in the same place.
+func TestRosterDecodedOverAnotherReplacesIt(t *testing.T) {
+	stored := fleet.Roster{Replicas: []fleet.Replica{{ID: "a", Leaving: true, Lost: true}, {ID: "b"}}}
+	next := fleet.Roster{Replicas: []fleet.Replica{{ID: "b"}}}
+	text, err := json.Marshal(next)
+	require.NoError(t, err)
+	require.NoError(t, json.Unmarshal(text, &stored))
+	assert.Equal(t, next, stored)
+}

@@ -33,9 +33,9 @@ type Replica struct {
 	Group string `json:"group"`
 	Phase Phase  `json:"phase"`
 	// Leaving means that it is to go once the shard can do without it.
-	Leaving bool `json:"leaving,omitempty"`
+	Leaving bool `json:"leaving"`
 	// Lost means that its host has been off the list for DownWait. Another may then take its address.
-	Lost bool `json:"lost,omitempty"`
+	Lost bool `json:"lost"`
 }
 
 // Phase is how far a replica has come.
