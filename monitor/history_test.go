@@ -2,6 +2,7 @@ package monitor_test
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"sync"
 	"testing"
@@ -234,4 +235,66 @@ func TestServerTakesNoCallOfItsOwnUnderAnotherName(t *testing.T) {
 	l := &leader{t: t, trans: a.monitor.Transport(), to: raft.ServerAddress("localhost:" + port), term: 5}
 	require.ErrorContains(t, l.install(), `"a" replied`)
 	assert.Zero(t, a.CurrentTerm())
+}
+
+func TestErrorForAnotherNameShowsHowToRename(t *testing.T) {
+	store := raft.NewInmemStore()
+	restart := func() *monitor.Monitor { m, _ := watched(t, inMemory()(t), store); return m }
+	require.NoError(t, restart().SetIdentity("ours"))
+	err := restart().SetIdentity("new")
+	require.ErrorContains(t, err, `Rename("ours", "new")`)
+	assert.NotContains(t, err.Error(), "wipe")
+	require.ErrorContains(t, restart().Rename("theirs", "new"), `belongs to the cluster "ours"`)
+	for range 2 {
+		require.NoError(t, restart().Rename("ours", "new"))
+	}
+	require.NoError(t, restart().SetIdentity("new"))
+	require.Error(t, restart().SetIdentity("ours"))
+}
+
+// These are records as the last release has stored them. Every later version must read them, so never edit one.
+func TestRecordsOfTheLastReleaseAreRead(t *testing.T) {
+	command := &raft.Log{Index: 3, Term: 2, Type: raft.LogCommand}
+	for name, tt := range map[string]struct {
+		stored        string
+		log           []*raft.Log
+		empty, formed bool
+	}{
+		"a member":                     {`{"identity":"ours"}`, append(entries(2, 1, 2), command), false, true},
+		"one with a compacted log":     {`{"identity":"ours"}`, entries(2, 8, 9), false, true},
+		"one with only a snapshot":     {`{"identity":"ours"}`, nil, false, true},
+		"a new server":                 {`{"identity":"ours","empty":true}`, nil, true, false},
+		"one that is being refilled":   {`{"identity":"ours","empty":true,"partial":true}`, append(entries(2, 1, 2), command), true, true},
+		"one that plain raft filled":   {`{"identity":"ours","empty":true}`, append(entries(2, 1, 2), command), false, true},
+		"a leader of a failed attempt": {`{"identity":"ours"}`, entries(2, 1, 3), false, false},
+		"one that it had reached":      {`{"identity":"ours","empty":true,"partial":true}`, entries(2, 1, 2), true, false},
+	} {
+		store := raft.NewInmemStore()
+		require.NoError(t, errors.Join(store.Set([]byte("autopilot-history"), []byte(tt.stored)), store.SetUint64([]byte("CurrentTerm"), 2), store.StoreLogs(tt.log)))
+		m, _ := watched(t, inMemory()(t), store)
+		r := m.Book().Record()
+		assert.Equal(t, []bool{tt.empty, tt.formed}, []bool{r.Empty, r.Formed}, name)
+		require.NoError(t, m.SetIdentity("ours"), name)
+	}
+}
+
+// The leader has seen this server empty, and it is wiped again before the entries arrive.
+func TestEmptyServerRefusesEntriesThatAreMeantForAnotherDisk(t *testing.T) {
+	onBothTransports(t, func(t *testing.T, net network) {
+		first, second := startMember(t, "b", net(t), named("ours")), startMember(t, "b", net(t), named("ours"))
+		inner := &redirected{Transport: net(t)}
+		inner.to.Store(&first.self.Address)
+		m, _ := watched(t, inner, raft.NewInmemStore())
+		l := &leader{t: t, trans: m.Transport(), to: first.self.Address, term: 6}
+		send := func(logs []*raft.Log) error {
+			return l.trans.AppendEntries("b", l.to, l.request(0, logs), new(raft.AppendEntriesResponse))
+		}
+		require.NoError(t, send(nil))
+
+		inner.to.Store(&second.self.Address)
+		require.ErrorContains(t, send(entries(5, 1, 3)), "it has an empty disk")
+		assert.Zero(t, second.LastIndex())
+		require.NoError(t, send(entries(5, 1, 3)))
+		assert.EqualValues(t, 3, second.LastIndex())
+	})
 }

@@ -73,8 +73,10 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 		causes = append(causes, "such a vote counts only to form a new cluster, for which every voter must be up")
 	case sound < quorum.Majority(voters):
 		causes = append(causes, "the other voters are no majority, so the cluster waits for a recovery by hand; run autopilot recover")
-	default:
+	case len(s.Unreachable) > 0:
 		causes = append(causes, "an election needs a majority of the voters without such a vote")
+	default: // the others may differ on who votes
+		causes = append(causes, "an election needs a majority of the voters without such a vote; if none is won, run autopilot recover")
 	}
 	return strings.Join(causes, "; ")
 }

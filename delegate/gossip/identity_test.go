@@ -276,3 +276,22 @@ func TestWipedSeedThatJoinsOnlyItselfIsTakenBack(t *testing.T) {
 	seed.learns(t, "ours")
 	lists(t, b.Gossip, "a alive, b alive")
 }
+
+func TestServersOfEitherNameGossipDuringARename(t *testing.T) {
+	t.Parallel()
+	renamed := func(o gossip.Options) *node {
+		n := newNode(t, "old", o)
+		require.NoError(t, n.mon.Rename("old", "new"))
+		n.start(t)
+		return n
+	}
+	for _, name := range []string{"old", "new"} {
+		a := startNode(t, name, options("a"))
+		b := renamed(options("b", a.Gossip))
+		c := startNode(t, name, options("c", b.Gossip))
+		for _, n := range []*node{a, b, c} {
+			lists(t, n.Gossip, "a alive, b alive, c alive")
+			assert.Empty(t, n.mon.Standing().Strangers)
+		}
+	}
+}

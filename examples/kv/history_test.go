@@ -31,11 +31,13 @@ func TestOneHistory(t *testing.T) {
 	defer all.Wait()
 	for name, test := range map[string]func(*testing.T){
 		"a wiped voter":                 wipedVoterElectsNobody,
+		"a wiped majority":              wipedMajorityIsRecovered,
 		"a reused address":              func(t *testing.T) { addressIsReused(t, "", "") },
 		"a reused address, another key": func(t *testing.T) { addressIsReused(t, "0123456789abcdef", "fedcba9876543210") },
 		"a cold start":                  lateServersKeepTheirPlaces,
 		"a lost quorum":                 runbookRecoversALostQuorum,
 		"a crash in the bootstrap":      clusterFormsAfterACrashInItsBootstrap,
+		"a copy of the cluster":         copyLeavesTheOriginalAlone,
 		"a damaged folder":              damagedFolderIsRefused,
 		"an ignored config":             ignoredConfigIsNamed,
 		"the history of events":         eventsOutlastLeadersRestartsAndTheQuorum,
@@ -204,6 +206,73 @@ func addressIsReused(t *testing.T, oneKey, otherKey string) {
 	assert.Contains(t, cli(t, "autopilot status --addr "+one.http), "of the cluster "+other.identity())
 }
 
+// Two of the three folders are started again elsewhere, as for a rehearsal. They have the IDs and the identity of
+// the originals, and the address of the third.
+func copyLeavesTheOriginalAlone(t *testing.T) {
+	nodes := leaderFirst(named(t, t.TempDir(), 3))
+	nodes[0].put("before", "1")
+	copyOf := func(p *process) string {
+		p.signal(syscall.SIGSTOP) // as a snapshot of the disk would have it
+		defer p.signal(syscall.SIGCONT)
+		dir := t.TempDir()
+		require.NoError(t, os.CopyFS(dir, os.DirFS(p.dir)))
+		return dir
+	}
+	first, second, third := copyOf(nodes[0]), copyOf(nodes[1]), nodes[2]
+	term := third.healthy(3).Term
+
+	x := start(t, first)
+	waitFor(t, func(c *assert.CollectT) {
+		own := get[operator.Status](c, x, "state").Standing
+		require.NotNil(c, own)
+		require.ElementsMatch(c, []raft.ServerID{raft.ServerID(nodes[1].id), raft.ServerID(third.id)}, own.Unmet)
+		require.Contains(c, own.Reason, "its data may be a copy")
+	})
+	y := start(t, second, joining(x)...)
+	x.put("copy", "2")
+	x.reads("before", "1")
+
+	// They go on leaving it alone after a restart at the same addresses.
+	x.stop(syscall.SIGKILL)
+	y.stop(syscall.SIGKILL)
+	x, y = x.again(), y.again()
+	y.put("copy", "3")
+
+	nodes[0].put("after", "4")
+	assert.Equal(t, term, third.healthy(3).Term)
+	waitFor(t, func(c *assert.CollectT) { // a read shows only the leader's copy
+		require.NoError(c, operator.Client{URL: "http://" + third.http, Token: token}.Transfer(t.Context(), raft.ServerID(third.id)))
+	})
+	third.reads("after", "4")
+	third.reads("copy", "")
+	x.reads("after", "")
+}
+
+// Every voter is there, and two of the three have lost their disks.
+func wipedMajorityIsRecovered(t *testing.T) {
+	nodes := leaderFirst(named(t, t.TempDir(), 3, "--config", write(t, t.TempDir(), "c.yaml", "{server_stabilization_time: 500ms}")))
+	a := nodes[0]
+	a.put("k", "v")
+	a.stop(syscall.SIGKILL)
+	nodes[1].wipe()
+	nodes[2].wipe()
+	a = a.again()
+	b, c := nodes[1].again(joining(a)...), nodes[2].again(joining(a)...)
+	a.logs("no leader: reason=.*waits for a recovery by hand|entering leader state")
+	require.Empty(t, a.lines("entering leader state"))
+
+	out := cli(t, fmt.Sprint("autopilot recover ", a.http, " ", b.http, " ", c.http))
+	require.Contains(t, out, "Keep "+a.id)
+	a.stop(syscall.SIGTERM)
+	b.wipe()
+	c.wipe()
+	write(t, a.dir, "peers.json", regexp.MustCompile(`\[\{"id".*\]`).FindString(out))
+	a = a.again()
+	b.again()
+	c.again().healthy(3)
+	a.reads("k", "v")
+}
+
 func lateServersKeepTheirPlaces(t *testing.T) {
 	nodes := named(t, t.TempDir(), 5, "--config", write(t, t.TempDir(), "c.yaml", "{stale_grace: 500ms, server_stabilization_time: 500ms}"))
 	nodes[0].healthy(5)
@@ -240,6 +309,8 @@ func clusterFormsAfterACrashInItsBootstrap(t *testing.T) {
 	n2.stop(syscall.SIGKILL)
 	n3 := start(t, t.TempDir(), slices.Concat(flags, []string{"n3"}, joining(n2))...)
 	n2 = n2.again(joining(n3)...)
+	n2.disk("hung") // or an election might come before the crash
+	n3.disk("hung")
 	n1 := start(t, t.TempDir(), slices.Concat(flags, []string{"n1"}, joining(n2))...)
 	n1.logs("bootstrapped")
 	n1.stop(syscall.SIGKILL)

@@ -42,7 +42,8 @@ type site struct {
 	down     int
 	mostDown int // at once, by restart_server
 	asked    []string
-	broken   bool // a server that is restarted does not come back
+	broken   bool          // a server that is restarted does not come back
+	livesFor time.Duration // if not 0, a server that is restarted is back at once, and dies after so long
 }
 
 func newSite(t *testing.T, size int, config string) *site {
@@ -51,7 +52,10 @@ func newSite(t *testing.T, size int, config string) *site {
 	}
 	require.NoError(t, buildCLI())
 	s := &site{t: t, dir: t.TempDir(), nodes: map[string]*process{}}
-	s.args = []string{"--config", write(t, s.dir, "config.yaml", "{server_stabilization_time: 1s, "+config+"}")}
+	if !strings.Contains(config, "server_stabilization_time") {
+		config += ", server_stabilization_time: 1s"
+	}
+	s.args = []string{"--config", write(t, s.dir, "config.yaml", "{"+config+"}")}
 	for _, p := range named(t, s.dir, size, s.args...) {
 		s.nodes[p.id] = p
 	}
@@ -134,8 +138,13 @@ func (s *site) act(verb, id string) {
 	if p.stop(syscall.SIGKILL); verb == "stop" || broken {
 		return
 	}
-	time.Sleep(time.Second)
+	if s.livesFor == 0 {
+		time.Sleep(time.Second)
+	}
 	p = p.again(joining(s.running()...)...)
+	if s.livesFor > 0 {
+		time.AfterFunc(s.livesFor, func() { p.signal(syscall.SIGKILL) })
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.nodes[id], s.down = p, s.down-1
@@ -171,6 +180,22 @@ func TestRollingRestartStopsAtAServerThatDoesNotComeBack(t *testing.T) {
 	require.EqualError(t, err, "exit status 2", out)
 	assert.Contains(t, out, "not released: n1 is unhealthy")
 	assert.Equal(t, []string{"restart n1"}, s.asked)
+	s.readBack()
+}
+
+// The restart is over before the leader misses the server. The threshold is long so that this holds on a slow machine.
+func TestRollingRestartStopsAtABuildThatDiesAfterSevenSeconds(t *testing.T) {
+	s := newSite(t, 3, "server_stabilization_time: 10s, last_contact_threshold: 2s")
+	s.must("autopilot wait; autopilot transfer n3; autopilot wait")
+	s.livesFor = 7 * time.Second
+	out, err := s.run(strings.Replace(scriptsIn(t, "runbook.md", "Restart every server")[0], "release $id --wait", "release $id --wait --timeout 13s", 1))
+	require.EqualError(t, err, "exit status 2", out)
+	assert.Contains(t, out, "waiting: n1 is healthy, but not yet stable")
+	assert.Contains(t, out, "not released: n1 is unhealthy")
+	require.Equal(t, []string{"restart n1"}, s.asked)
+	s.mu.Lock()
+	delete(s.nodes, "n1")
+	s.mu.Unlock()
 	s.readBack()
 }
 

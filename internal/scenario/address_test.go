@@ -11,6 +11,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -196,5 +197,35 @@ func TestLeaderAtAnotherMembersAddressDoesNotDeposeItself(t *testing.T) {
 		term := c.State().Term
 		pause(c, false)
 		assert.Equal(t, term, c.WaitForVoters(time.Minute, "a", "x").Term)
+	})
+}
+
+// The data is from before the Monitor stored its address, so only raft's configuration shows the move.
+func TestServerThatHasMovedCallsOnlyWhereItHasMetOthers(t *testing.T) {
+	racy.Skip(t)
+	var discovery *monitor.Discovery
+	discovers := false
+	o := cluster.Options{SetUp: func(id raft.ServerID, w *cluster.Wiring) (err error) {
+		if err = wire(w); err == nil && discovers && id == "a" {
+			discovery, err = w.Monitor.Discovery(raft.Server{ID: id, Address: w.Transport.LocalAddr()})
+		}
+		return err
+	}}
+	piped(t, o, nil, func(t *testing.T, c *cluster.Cluster) {
+		c.Kill("b", "c")
+		_ = c.Apply([]byte("x")) // so that only a can win
+		discovers = true
+		a, b := c.Move("a", ""), c.Restart("b")
+		for range 2 {
+			time.Sleep(20 * time.Second)
+			require.Empty(t, leaders(c))
+			assert.Equal(t, []raft.ServerID{"b", "c"}, a.Autopilot.Standing().Unmet)
+			a = c.Restart("a")
+		}
+
+		require.NoError(t, discovery.Meet(map[raft.ServerID]raft.ServerAddress{"b": b.Address}))
+		a = c.Restart("a")
+		assert.Equal(t, a, c.Leader())
+		assert.Equal(t, []raft.ServerID{"c"}, a.Autopilot.Standing().Unmet)
 	})
 }

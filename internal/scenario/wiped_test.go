@@ -174,3 +174,133 @@ func TestHalfRefilledFounderDoesNotLeadTheClusterOfOneThatItReplays(t *testing.T
 		assert.True(t, hasKey(t, c))
 	})
 }
+
+func TestEmptyVoterCountsForNothingUntilItIsRefilled(t *testing.T) {
+	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+		write(t, c, 200) // fewer than MaxTrailingLogs, so that its lag tells nothing
+		c.Kill("b")
+		c.SlowDisk(time.Second, "b")
+		b := c.Wipe("b")
+		s := c.Wait(time.Minute, is("b", func(srv autopilot.ServerState) bool { return srv.Answering && b.Raft.LastIndex() > 100 }))
+		require.True(t, b.Autopilot.Standing().Empty)
+		assert.True(t, server(s, "b").Empty)
+		assert.Equal(t, "it started with an empty disk, and has not been brought up to date yet", server(s, "b").Reason)
+		assert.Zero(t, s.FailureTolerance)
+		safe, _ := s.SafeToStop("c")
+		assert.False(t, safe)
+		_, err := c.Node("a").Autopilot.Reserve(t.Context(), c.List, "c", time.Minute, "")
+		assertHeld(t, err, autopilot.RuleLiveQuorum, "empty disk")
+
+		s = c.Wait(time.Minute, is("b", healthy))
+		assert.False(t, b.Autopilot.Standing().Empty)
+		assert.Equal(t, 1, s.FailureTolerance)
+	})
+}
+
+// c votes in the first election, and is then away while the cluster runs and gives its vote to d. To c that would
+// look like a crash during the bootstrap, had it not been told before it voted that the cluster has formed.
+func TestVoterThatSawOnlyTheFirstElectionFormsNoSecondCluster(t *testing.T) {
+	for _, preVote := range []bool{true, false} {
+		virtual(t, cluster.Options{
+			Pipes: true, Unformed: true, Config: threeVote,
+			Raft: func(c *raft.Config) { c.PreVoteDisabled = !preVote },
+		}, func(t *testing.T, c *cluster.Cluster) {
+			c.FillDisk("c") // it can vote, and stores no entry
+			c.Add(alive("d"))
+			c.WaitForVoters(time.Minute, "a", "b", "d")
+			require.NoError(t, c.Apply([]byte("key")))
+			require.EqualValues(t, 1, c.Node("c").Raft.LastIndex())
+			c.Kill("a", "b", "c", "d")
+			c.MendDisk()
+			c.Wipe("a")
+			c.Wipe("b")
+			c.Restart("c")
+			time.Sleep(time.Minute)
+			assert.Empty(t, leaders(c))
+		})
+	}
+}
+
+func threeVote(c *autopilot.Config) { c.TargetVoters = 3 }
+
+// Each write of the bootstrap takes 20 ms, so the crashes fall between all of them.
+func TestClusterFormsAfterACrashAtAnyMomentOfItsBootstrap(t *testing.T) {
+	for after := time.Duration(0); after < 400*time.Millisecond; after += 15 * time.Millisecond {
+		for _, preVote := range []bool{true, false} {
+			o := cluster.Options{Pipes: true, Unformed: true, Raft: func(c *raft.Config) { c.PreVoteDisabled = !preVote }}
+			virtual(t, o, func(t *testing.T, c *cluster.Cluster) {
+				c.SlowDisk(20 * time.Millisecond)
+				for !slices.ContainsFunc(c.Nodes(), func(n *cluster.Node) bool { return !n.Autopilot.Standing().Empty }) {
+					time.Sleep(5 * time.Millisecond)
+				}
+				time.Sleep(after)
+				c.Kill("a", "b", "c")
+				for _, n := range c.Nodes() {
+					c.Restart(n.ID)
+				}
+				c.WaitForVoters(time.Minute, "a", "b", "c")
+			})
+		}
+	}
+}
+
+// a is cut off just as it demotes c, so that it is half of the voters that it knows, and wrote its own last entry.
+// The others never hear of that change, and go on without it.
+func TestLeaderIsNoHalfOfVotersThatTheOthersNeverHeardOf(t *testing.T) {
+	piped(t, cluster.Options{Config: func(c *autopilot.Config) { c.Paused = true }}, nil, func(t *testing.T, c *cluster.Cluster) {
+		c.Partition("a")
+		c.Node("a").Raft.DemoteVoter("c", 0, 0)
+		time.Sleep(10 * time.Second)
+		require.NoError(t, c.Apply([]byte("key")))
+		time.Sleep(time.Second)
+		c.Kill("b", "c")
+		c.Wipe("b")
+		c.Heal()
+		time.Sleep(30 * time.Second)
+		require.Empty(t, leaders(c))
+
+		// c has the writes, and a does not know that c still votes.
+		c.Restart("c")
+		time.Sleep(30 * time.Second)
+		require.Empty(t, leaders(c))
+		assert.Contains(t, c.Node("c").Autopilot.Standing().Reason, "run autopilot recover")
+		c.Recover("c")
+		assert.True(t, hasKey(t, c))
+	})
+}
+
+// A program may wait for its first leader before it makes an autopilot, and its log may have no configuration.
+func TestVotersAreKnownAfterCompactionWithoutAnAutopilot(t *testing.T) {
+	piped(t, cluster.Options{
+		Servers: cluster.Servers("a", "b"), Raft: func(c *raft.Config) { c.TrailingLogs = 1 },
+		Monitor: func(n *cluster.Node) autopilot.Monitor { return struct{ autopilot.Monitor }{n.Monitor} }, // never attached
+	}, nil, func(t *testing.T, c *cluster.Cluster) {
+		require.NoError(t, c.Apply([]byte("key")))
+		write(t, c, 5)
+		require.NoError(t, c.Node("a").Raft.Snapshot().Error())
+		c.Kill("a", "b")
+		c.Wipe("b")
+		c.Restart("a")
+		c.WaitForVoters(time.Minute, "a", "b")
+		assert.True(t, hasKey(t, c))
+	})
+}
+
+func TestRestartedServerIsNotStableWhileItReplays(t *testing.T) {
+	o := cluster.Options{Config: func(c *autopilot.Config) { c.ServerStabilizationTime, c.StallThreshold = time.Second, time.Minute }}
+	piped(t, o, nil, func(t *testing.T, c *cluster.Cluster) {
+		write(t, c, 1000)
+		c.SlowFSM(10*time.Millisecond, "c")
+		fsm := c.Restart("c").FSM.(*raft.MockFSM)
+		time.Sleep(5 * time.Second)
+		s := c.State()
+		assert.True(t, server(s, "c").Healthy)
+		assert.True(t, server(s, "c").Replaying)
+		safe, reason := s.SafeToStop("b")
+		assert.False(t, safe)
+		assert.Contains(t, reason, "replaying its log")
+
+		c.Wait(time.Minute, is("c", stable))
+		assert.GreaterOrEqual(t, len(fsm.Logs()), 1000-raft.DefaultConfig().MaxAppendEntries, "raft does not show the last batch")
+	})
+}
