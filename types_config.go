@@ -53,7 +53,8 @@ type Config struct {
 	Retired []raft.ServerID
 	// Reserved has the servers that may stop at any moment. Leave it to Autopilot.Reserve and Release.
 	Reserved []Reservation
-	// Paused makes the autopilot observe and plan, and change nothing unless asked by hand.
+	// Paused makes the autopilot observe and plan, and take no step unless asked by hand. The monitor
+	// goes on fencing off empty disks and other clusters.
 	Paused bool
 }
 

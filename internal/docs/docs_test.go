@@ -43,7 +43,7 @@ func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
 		assert.Contains(t, contents(t, "README.md"), "("+filepath.ToSlash(page)+")")
 	}
 	punctuation := regexp.MustCompile(`[^\w -]`)
-	for _, page := range append(pages, "README.md", "CONTRIBUTING.md") {
+	for _, page := range append(pages, "README.md", "CONTRIBUTING.md", "CHANGELOG.md") {
 		for _, link := range matches(`\]\(([^):\s]+)\)`, contents(t, page)) {
 			file, anchor, _ := strings.Cut(link, "#")
 			target := page
