@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
-
-	"github.com/autopilot/autopilot/internal/history"
 )
 
 // WatchDisk guards against a disk that hangs, and one that has been wiped. Call it on every server before
@@ -36,10 +34,6 @@ func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.L
 		return nil, fmt.Errorf("monitor: %w", err)
 	}
 	d := &disk{LogStore: logs, stable: stable, monitor: m, voters: voterLog{book: &m.book}}
-	if err := d.voters.load(logs); err != nil {
-		return nil, fmt.Errorf("monitor: reading raft's log: %w", err)
-	}
-	m.led.Store(m.book.Record().Led)
 	m.disk.Store(d)
 	return d, nil
 }
@@ -67,7 +61,7 @@ type disk struct {
 	monitor *Monitor
 	voters  voterLog
 
-	read, written atomic.Bool // by raft, or by anybody
+	read, written atomic.Bool
 	bypassed      atomic.Bool // raft was given another store
 
 	mu       sync.Mutex
@@ -80,6 +74,14 @@ type disk struct {
 func (d *disk) LastIndex() (uint64, error) {
 	d.read.Store(true)
 	return d.LogStore.LastIndex()
+}
+
+// begin is called as raft.NewRaft takes the transport, just after it has read the last index. Until then the
+// program may have used either store, to bootstrap or to recover.
+func (d *disk) begin() {
+	d.written.Store(false)
+	d.bypassed.Store(!d.read.Load())
+	d.voters.load(d.LogStore)
 }
 
 // unproven reports whether it is still open which store raft writes to.
@@ -98,7 +100,7 @@ func (m *Monitor) noteAppend(req *raft.AppendEntriesRequest) {
 	if d == nil {
 		return
 	}
-	d.voters.committed.Store(req.LeaderCommitIndex)
+	d.voters.committed(req.LeaderCommitIndex)
 	if n := len(req.Entries); n > 0 && req.Entries[n-1].Term == req.Term {
 		d.expectWrite()
 	}
@@ -116,24 +118,17 @@ func (d *disk) StoreLogs(logs []*raft.Log) error {
 }
 
 func (d *disk) store(logs []*raft.Log, write func() error) error {
-	m, term := d.monitor, logs[len(logs)-1].Term
-	if err := m.checkOwnEntry(term); err != nil {
-		return err
-	}
 	d.written.Store(true)
 	d.mu.Lock()
 	d.writing = time.Now()
 	d.mu.Unlock()
 
-	err := d.voters.overwrite(logs[0].Index)
+	err := d.prepare(logs[0])
 	if err == nil {
 		err = write()
 	}
 	if err == nil {
 		d.voters.stored(logs)
-		if r := m.book.Record(); term > 1 && r.Empty && !r.Partial { // nobody has sent it the entry: it leads alone
-			_ = m.book.Update((*history.Record).Fill) // the next write tries again
-		}
 	}
 
 	d.mu.Lock()
@@ -143,6 +138,19 @@ func (d *disk) store(logs []*raft.Log, write func() error) error {
 		d.failed = time.Now()
 	}
 	return err
+}
+
+// prepare stores what must be known before a write that begins with an entry.
+func (d *disk) prepare(first *raft.Log) error {
+	m := d.monitor
+	if m.process.Load() != nil && first.Term > max(1, m.sent.Load()) && first.Term != m.book.Record().Led[0] {
+		var last raft.Log
+		_ = d.GetLog(first.Index-1, &last) // it may be in a snapshot
+		if err := m.admitOwnEntry(first.Term, last.Term); err != nil {
+			return err
+		}
+	}
+	return d.voters.overwrite(first.Index)
 }
 
 func (d *disk) DeleteRange(first, last uint64) error {

@@ -236,8 +236,9 @@ func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*not
 			return m.isSelf([]byte(id))
 		case n.Empty && n.Disk == "": // the last release cannot be told that it is a founder
 			return c.first()
-		default: // and a pre-vote tells nobody
-			return !n.Empty || !c.binding && slices.Contains(record.Founders, n.Disk)
+		default: // nor does a pre-vote tell that, or a transport that drops the pass
+			untold := !c.binding || slices.Contains(n.Faults, faultThinRequests)
+			return !n.Empty || untold && slices.Contains(record.Founders, n.Disk)
 		}
 	}
 	told := func(id raft.ServerID) bool {
@@ -249,7 +250,7 @@ func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*not
 		return false
 	case c.first():
 		return countOf(e.voters, told) == len(e.voters) && e.hasMajority(sound)
-	case c.lastTerm == m.led.Load() && m.watchedDisk() != nil:
+	case slices.Contains(record.Led[:], c.lastTerm) && m.watchedDisk() != nil:
 		return e.blocksElections(sound)
 	default:
 		return e.hasMajority(sound)
@@ -258,32 +259,21 @@ func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*not
 
 var errElectedAlone = errors.New("this server has only a part of its cluster's log, in which it is the one voter; it waits for a leader")
 
-// checkOwnEntry stops the one election that asks nobody. A server that is being refilled replays old
-// configurations, and may be the only voter in one of them. Raft steps down if it cannot store an entry.
-func (m *Monitor) checkOwnEntry(term uint64) error {
-	if term > m.sent.Load() && m.book.Record().Partial {
-		return errElectedAlone
-	}
-	return nil
-}
-
-// noteLeading is told of each call that this server makes as leader, and refuses those after such an election.
-func (m *Monitor) noteLeading(term uint64) error {
-	led := m.led.Load()
-	if term <= led {
-		return nil
-	}
+// admitOwnEntry comes before raft stores an entry that no leader has sent, and so one of this server's own as
+// leader. It is given the term of the entry before, or 0 if that is not known.
+//
+// It stops the one election that asks nobody. A server that is being refilled replays old configurations, and may
+// be the only voter in one of them. Raft steps down if it cannot store an entry.
+func (m *Monitor) admitOwnEntry(term, lastTerm uint64) error {
 	if m.book.Record().Partial {
 		return errElectedAlone
 	}
-	if m.led.CompareAndSwap(led, term) && m.book.Opened() {
-		// A heartbeat must not wait for the disk. If this is lost, the server only needs a sound majority next time.
-		go func() {
-			_ = m.book.Update(func(r *history.Record) {
-				r.Fill()
-				r.Led, r.Founders = max(r.Led, term), nil
-			})
-		}()
-	}
+	_ = m.book.Update(func(r *history.Record) { // the next entry tries again
+		r.Fill()
+		if lastTerm == 0 || r.Led[1] != lastTerm {
+			r.Led[1] = r.Led[0]
+		}
+		r.Led[0] = term
+	})
 	return nil
 }

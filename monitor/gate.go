@@ -44,7 +44,7 @@ func (m *Monitor) start() *process {
 func (t transport) Consumer() <-chan raft.RPC {
 	t.monitor.start()
 	if d := t.monitor.disk.Load(); d != nil {
-		d.bypassed.Store(!d.read.Load()) // raft.NewRaft has just read the last index
+		d.begin()
 	}
 	return t.monitor.admitted
 }
@@ -125,8 +125,17 @@ func turnAway(rpc raft.RPC, err error) {
 	rpc.Respond(nil, err)
 }
 
-// prepare stores what an empty server, or one whose cluster has not formed, must remember before raft acts on a call.
+// prepare notes what a call shows, before raft acts on it. Only an empty server, or one whose cluster has not
+// formed, has anything to store.
 func (m *Monitor) prepare(command any, c call) error {
+	switch req := command.(type) {
+	case *raft.AppendEntriesRequest:
+		if len(req.Entries) > 0 && req.Term > m.sent.Load() {
+			m.sent.Store(req.Term)
+		}
+	case *raft.RequestVoteRequest:
+		m.thin.Store(len(c.field) == 0)
+	}
 	record := m.book.Record()
 	if !m.book.Opened() || record.Formed && !record.Empty {
 		return nil
@@ -155,6 +164,7 @@ func (m *Monitor) finisher(command any, c call) func(raft.RPCResponse) {
 	switch req := command.(type) {
 	case *raft.RequestVoteRequest, *raft.RequestPreVoteRequest:
 		own := m.ownNote()
+		own.Faults = m.ownFaults()
 		return func(reply raft.RPCResponse) {
 			switch resp := reply.Response.(type) {
 			case *raft.RequestVoteResponse:
@@ -293,7 +303,7 @@ func (m *Monitor) Silence(ctx context.Context) {
 // It refuses the call of a leader that has stepped down. Raft stores the later term before it ends the
 // heartbeats of its own, so with a disk that hangs they would keep the others from electing anyone. A raft that
 // has shut down tells nothing, as a Monitor may outlive it.
-func (m *Monitor) mayLead(h *raft.RPCHeader, term uint64) error {
+func (m *Monitor) mayLead(h *raft.RPCHeader) error {
 	m.noteSelf(h)
 	if local := m.local.Load(); local != nil {
 		if state := (*local).RaftState(); state == raft.Follower || state == raft.Candidate {
@@ -308,5 +318,8 @@ func (m *Monitor) mayLead(h *raft.RPCHeader, term uint64) error {
 			return errSilent
 		}
 	}
-	return m.noteLeading(term)
+	if m.book.Record().Partial { // raft begins its calls before it stores its first entry
+		return errElectedAlone
+	}
+	return nil
 }

@@ -298,3 +298,49 @@ func TestEmptyServerRefusesEntriesThatAreMeantForAnotherDisk(t *testing.T) {
 		assert.EqualValues(t, 3, second.LastIndex())
 	})
 }
+
+// Under its old name, the survivor would obey the lost servers if they came back.
+func TestNameMadeUpByARecoveryYieldsToNone(t *testing.T) {
+	store := raft.NewInmemStore()
+	restart := func() *monitor.Monitor { m, _ := watched(t, inMemory()(t), store); return m }
+	require.NoError(t, restart().SetIdentity("ours"))
+	require.NoError(t, restart().Recovered(""))
+	require.Error(t, restart().SetIdentity("ours"))
+}
+
+// An append may reach a wiped server before its leader knows of the wipe, and so without a goal.
+func TestGoalOfARefillIsTheLeadersLastIndex(t *testing.T) {
+	net := inMemory()
+	b, inner, store := startMember(t, "b", net(t), named("ours")), net(t), raft.NewInmemStore()
+	require.NoError(t, store.StoreLogs(entries(5, 1, 100)))
+	m, logs := watched(t, inner, store)
+	require.NoError(t, logs.StoreLogs(entries(5, 101, 101)))
+	l := &leader{t: t, trans: m.Transport(), to: b.self.Address, term: 5}
+	send := func(trans raft.Transport, first, last uint64) {
+		req := l.request(first-1, entries(5, first, last))
+		req.LeaderCommitIndex = 10
+		require.NoError(t, trans.AppendEntries("b", l.to, req, new(raft.AppendEntriesResponse)))
+	}
+	send(inner, 101, 101)
+	send(l.trans, 1, 100)
+	assert.True(t, b.monitor.Standing().Empty)
+	send(l.trans, 101, 101)
+	assert.False(t, b.monitor.Standing().Empty)
+}
+
+// The program bootstraps on its own store, and waits for a leader before it makes an autopilot.
+func TestClusterFormsThatIsBootstrappedAfterWatchDisk(t *testing.T) {
+	inVirtualTime(t, func(t *testing.T, net network) {
+		transports := []raft.Transport{net(t), net(t)}
+		first := raft.Configuration{Servers: []raft.Server{{ID: "a", Address: transports[0].LocalAddr()}, {ID: "b", Address: transports[1].LocalAddr()}}}
+		var r *raft.Raft
+		for i, s := range first.Servers {
+			store, conf := raft.NewInmemStore(), raft.DefaultConfig()
+			m, logs := watched(t, transports[i], store)
+			conf.LocalID = s.ID
+			require.NoError(t, raft.BootstrapCluster(conf, store, store, raft.NewInmemSnapshotStore(), m.Transport(), first))
+			r = startRaftOn(t, s.ID, m.Transport(), logs, store, new(raft.MockFSM))
+		}
+		eventually(t, func() bool { _, leader := r.LeaderWithID(); return leader != "" })
+	})
+}

@@ -51,17 +51,16 @@ func (m *Monitor) setIdentity(id history.Identity) error {
 
 // Recovered gives the server that raft.RecoverCluster has made a cluster of its own a new identity, so
 // that the lost servers return as strangers. An empty name makes one up. Call it where you would call
-// SetIdentity.
+// SetIdentity, which from then on refuses the old name.
 func (m *Monitor) Recovered(name string) error {
 	id := history.Identity{Name: cmp.Or(name, history.NewName())}
 	err := history.CheckName(id.Name)
 	if err == nil {
-		err = m.book.Update(func(r *history.Record) { *r = history.Record{Identity: id, Learned: name == "", Formed: true} })
+		err = m.book.Update(func(r *history.Record) { *r = history.Record{Identity: id, Formed: true} })
 	}
 	if err != nil {
 		return fmt.Errorf("monitor: %w", err)
 	}
-	m.disk.Load().voters.forget()
 	return nil
 }
 

@@ -37,6 +37,7 @@ type Monitor struct {
 	process   atomic.Pointer[process]         // nil until raft.NewRaft
 	local     atomic.Pointer[autopilot.Local] // nil until Attach
 	self      atomic.Pointer[raft.ServerID]   // nil until raft has made a call
+	thin      atomic.Bool                     // a request for a vote has come without its Candidate
 	firstNote atomic.Pointer[time.Time]       // when it first answered a leader
 
 	// For observing.
@@ -50,8 +51,7 @@ type Monitor struct {
 	// For fencing.
 	ballot    ballot
 	admitted  chan raft.RPC
-	led       atomic.Uint64 // the last term in which this server led
-	sent      atomic.Uint64 // the last term in which a leader sent entries to it while it was empty
+	sent      atomic.Uint64 // the last term in which a leader sent it entries
 	clock     atomic.Uint64 // orders heartbeats and their replies
 	confirmed signal.Signal // another server has confirmed this leader's term
 	silence   atomic.Pointer[<-chan struct{}]
@@ -111,7 +111,7 @@ func (m *Monitor) members() []raft.Server {
 // Watch reports every reply to r until ctx ends. The autopilot calls it.
 func (m *Monitor) Watch(ctx context.Context, r autopilot.Reporter) {
 	if m.local.Load() == nil { // another type has hidden Attach, and so Standing too
-		r.Report("", m.address, autopilot.Stats{Unprotected: explain(append(m.diskFaults(), faultUnattached))})
+		r.Report("", m.address, autopilot.Stats{Unprotected: explain(append(m.ownFaults(), faultUnattached))})
 	}
 	w := &watcher{r}
 	m.editWatchers(func(ws []*watcher) []*watcher { return append(ws, w) })

@@ -305,3 +305,12 @@ func TestServersThatHaveLeftAreForgotten(t *testing.T) {
 	}
 	assert.Less(t, m.Peers(), 200)
 }
+
+// Raft uses one request and one reply for all its heartbeats to a server, and a transport decodes into that reply.
+func TestHeartbeatToItsOwnAddressLeavesTheNextOneWhole(t *testing.T) {
+	l := newLeader(t, tcp(t), follower(t, tcp, "b", nil))
+	req, resp := l.request(0, nil), new(raft.AppendEntriesResponse)
+	require.Error(t, l.trans.AppendEntries("b", l.trans.LocalAddr(), req, resp))
+	require.NoError(t, l.trans.AppendEntries("b", l.to, req, resp))
+	assert.Equal(t, l.header(), req.RPCHeader)
+}

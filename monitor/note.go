@@ -111,17 +111,17 @@ func (c call) diskCheck() (limit time.Duration, asked bool) {
 // A note is what a server adds to its reply. The last release sends only the identity, Empty and Strangers.
 type note struct {
 	history.Identity
-	Start  string `json:"start,omitempty"`
-	Empty  bool   `json:"empty,omitempty"`
-	Disk   string `json:"disk,omitempty"`
-	Formed bool   `json:"formed,omitempty"`
+	Start  string  `json:"start,omitempty"`
+	Empty  bool    `json:"empty,omitempty"`
+	Disk   string  `json:"disk,omitempty"`
+	Formed bool    `json:"formed,omitempty"`
+	Faults []fault `json:"faults,omitempty"`
 
 	// Only for a heartbeat.
 	Backlogged   bool       `json:"backlogged,omitempty"`
 	BacklogKnown bool       `json:"backlog_known,omitempty"`
 	Replaying    bool       `json:"replaying,omitempty"`
 	DiskWorks    bool       `json:"disk_works,omitempty"`
-	Faults       []fault    `json:"faults,omitempty"`
 	Strangers    []sighting `json:"strangers,omitempty"`
 
 	// Only where it is read.

@@ -49,7 +49,8 @@ func (m *Monitor) noteDisk(p *peer, n *note) {
 	default:
 		// The commit index would be too low a goal. Raft still counts what the server acknowledged before the
 		// wipe, and may yet commit that.
-		r.disk, r.since, r.goal, r.cleared = n.Disk, m.clock.Add(1), d.voters.lastIndex(), false
+		r.disk, r.since, r.goal = n.Disk, m.clock.Add(1), d.voters.lastIndex()
+		r.cleared = slices.Contains(m.book.Record().Founders, n.Disk) // a founder has forgotten nothing
 		if local := m.local.Load(); local != nil {
 			(*local).TriggerHeartbeats()
 		}
@@ -94,9 +95,9 @@ func (r *refill) noteOutcome(resp *raft.AppendEntriesResponse, err error) {
 	}
 }
 
-// passFor reports whether a server may be sent entries, and returns the pass to send with them. Unless it is
+// issuePass decides whether a server may be sent entries, and returns the pass to send with them. Unless it is
 // known to be empty, it needs one only for what an empty server would accept: the start of the log, or a snapshot.
-func (m *Monitor) passFor(p *peer, fromStart bool) (_ *pass, cleared bool) {
+func (m *Monitor) issuePass(p *peer, fromStart bool) (_ *pass, cleared bool) {
 	if m.watchedDisk() == nil {
 		return nil, true
 	}
@@ -125,16 +126,16 @@ var errUnconfirmed = errors.New("it has an empty disk, and too few voters have c
 // longestHold is a little more than raft's default time between heartbeats, by which the voters confirm.
 const longestHold = 250 * time.Millisecond
 
-// awaitPass is passFor with a short wait, so that raft logs no failure when a server joins a sound cluster.
+// awaitPass is issuePass with a short wait, so that raft logs no failure when a server joins a sound cluster.
 func (m *Monitor) awaitPass(p *peer, fromStart bool) (*pass, error) {
-	if pass, cleared := m.passFor(p, fromStart); cleared {
+	if pass, cleared := m.issuePass(p, fromStart); cleared {
 		return pass, nil
 	}
 	timeout := time.NewTimer(longestHold)
 	defer timeout.Stop()
 	for {
 		confirmed := m.confirmed.Next()
-		if pass, cleared := m.passFor(p, fromStart); cleared {
+		if pass, cleared := m.issuePass(p, fromStart); cleared {
 			return pass, nil
 		}
 		select {
@@ -158,10 +159,11 @@ func (m *Monitor) admitEntries(c call, goal history.Goal) error {
 		}
 		goal.Index = c.pass.index
 	}
-	m.sent.Store(max(m.sent.Load(), goal.Term))
 	return m.book.Update(func(r *history.Record) {
 		r.Partial, r.Formed = r.Empty, true
-		if r.Empty && goal.Index > 0 && goal.Term > r.Goal.Term {
+		// An append without a pass may have come first, from a leader that had yet to learn of the wipe.
+		raised := c.pass != nil && goal.Term == r.Goal.Term && goal.Index > r.Goal.Index
+		if r.Empty && goal.Index > 0 && (goal.Term > r.Goal.Term || raised) {
 			r.Goal = goal
 		}
 	})

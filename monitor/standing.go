@@ -16,7 +16,7 @@ import (
 // Standing implements autopilot.StandingMonitor. Autopilot.Standing has more.
 func (m *Monitor) Standing() autopilot.Standing {
 	record := m.book.Record()
-	s := autopilot.Standing{Identity: record.Name, Empty: record.Empty, Unprotected: explain(m.diskFaults())}
+	s := autopilot.Standing{Identity: record.Name, Empty: record.Empty, Unprotected: explain(m.ownFaults())}
 	for _, stranger := range m.book.Strangers() {
 		s.Strangers = append(s.Strangers, autopilot.Stranger{Address: stranger.Address, Identity: stranger.Identity})
 	}
@@ -64,19 +64,17 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 	}
 
 	causes = append(causes, strings.Join(empty, " and ")+" started with an empty disk, and may have forgotten acknowledged writes")
-	sound := voters - len(s.EmptyVoters)
-	if s.Empty {
-		sound--
-	}
 	switch d := m.disk.Load(); {
+	case m.book.Record().Partial: // its configuration may be an old one
+		causes = append(causes, "it waits for a leader to bring it up to date")
 	case d == nil || d.voters.lastIndex() <= 1:
 		causes = append(causes, "such a vote counts only to form a new cluster, for which every voter must be up")
-	case sound < quorum.Majority(voters):
-		causes = append(causes, "the other voters are no majority, so the cluster waits for a recovery by hand; run autopilot recover")
 	case len(s.Unreachable) > 0:
-		causes = append(causes, "an election needs a majority of the voters without such a vote")
+		causes = append(causes, "such a vote does not count, so bring the other voters back")
+	case voters-len(s.EmptyVoters) < quorum.Majority(voters):
+		causes = append(causes, "the other voters are no majority, so the cluster waits for a recovery by hand; run autopilot recover")
 	default: // the others may differ on who votes
-		causes = append(causes, "an election needs a majority of the voters without such a vote; if none is won, run autopilot recover")
+		causes = append(causes, "such a vote does not count; if the other voters elect nobody, run autopilot recover")
 	}
 	return strings.Join(causes, "; ")
 }
@@ -112,7 +110,7 @@ func (f fault) explain() string {
 		return "no autopilot is attached to the monitor, so the server cannot give way or tell of its FSM: " +
 			"give autopilot.New the *monitor.Monitor, or a type that embeds it"
 	case faultThinRequests:
-		return "requests arrive without their Leader or the ID and Addr of their RPCHeader, so other clusters are not kept out: " +
+		return "requests arrive without their Leader, their Candidate or the ID and Addr of their RPCHeader, so other clusters are not kept out: " +
 			"use a transport that carries them, and raft v1.3.7 or later"
 	case faultThinReplies:
 		return "replies come without the ID and Addr of their RPCHeader, so a wiped disk or a restart is not seen: " +
@@ -132,14 +130,18 @@ func explain(faults []fault) string {
 	return strings.Join(causes, ", and ")
 }
 
-func (m *Monitor) diskFaults() []fault {
+// ownFaults returns those that a server knows of by itself.
+func (m *Monitor) ownFaults() (faults []fault) {
 	switch d := m.disk.Load(); {
 	case d == nil && !m.inMemory.Load():
-		return []fault{faultUnwatched}
+		faults = append(faults, faultUnwatched)
 	case d != nil && d.bypassed.Load():
-		return []fault{faultBypassed}
+		faults = append(faults, faultBypassed)
 	}
-	return nil
+	if m.thin.Load() {
+		faults = append(faults, faultThinRequests)
+	}
+	return faults
 }
 
 // attachGrace is how long a follower may do without an autopilot. A program may wait for its first leader
@@ -148,7 +150,7 @@ const attachGrace = 5 * time.Second
 
 // faultsSeenIn returns a follower's faults, as a heartbeat shows them.
 func (m *Monitor) faultsSeenIn(c call) []fault {
-	faults := m.diskFaults()
+	faults := m.ownFaults()
 	if m.local.Load() == nil {
 		now := time.Now()
 		m.firstNote.CompareAndSwap(nil, &now)

@@ -63,13 +63,12 @@ func (t transport) Close() error {
 
 func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m := t.monitor
-	if err := m.mayLead(&req.RPCHeader, req.Term); err != nil {
+	if err := m.mayLead(&req.RPCHeader); err != nil {
 		return err
 	}
 	p := m.peer(id, target, req.Term)
 	if m.loopsBack(id, target) { // a leader that hears from itself steps down
-		*resp = raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}
-		p.recordAppend(req, resp, nil, mark{}, nil)
+		p.recordAppend(req, &raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}, nil, mark{}, nil)
 		return wrongReplier(id, raft.ServerID(req.ID))
 	}
 	if isHeartbeat(req) {
@@ -183,7 +182,7 @@ func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.Ap
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
 	m := t.monitor
 	p := m.peer(id, target, req.Term)
-	if err := errors.Join(m.mayLead(&req.RPCHeader, req.Term), m.mayReach(id, target)); err != nil {
+	if err := errors.Join(m.mayLead(&req.RPCHeader), m.mayReach(id, target)); err != nil {
 		return err
 	}
 	if err := t.probe(p, req.RPCHeader, req.Term, req.Leader); err != nil {
@@ -240,12 +239,12 @@ type pipeline struct {
 // AppendEntries returns an error to have raft go back to plain appends, and then open a new pipeline.
 func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (raft.AppendFuture, error) {
 	m := p.peer.monitor
-	if err := m.mayLead(&req.RPCHeader, req.Term); err != nil {
+	if err := m.mayLead(&req.RPCHeader); err != nil {
 		return nil, err
 	}
 	// After a change of address raft moves its heartbeats, but keeps the pipeline at the old one for
 	// as long as any process answers there.
-	pass, cleared := m.passFor(p.peer, req.PrevLogEntry <= 1)
+	pass, cleared := m.issuePass(p.peer, req.PrevLogEntry <= 1)
 	if !cleared || p.peer.retired.Load() || p.failed.Load() {
 		return nil, raft.ErrPipelineShutdown
 	}

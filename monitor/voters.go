@@ -3,7 +3,6 @@ package monitor
 import (
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/hashicorp/raft"
 
@@ -14,25 +13,21 @@ import (
 // A voterLog follows who votes, by the configurations in raft's log and in the snapshots that it is sent.
 // Raft tells its transport nothing of that, and tells nobody who voted before the last change.
 type voterLog struct {
-	book      *history.Book
-	committed atomic.Uint64 // the last commit index that this server has sent as leader
+	book *history.Book
 
 	mu      sync.Mutex
 	known   history.Voters
 	changed bool // by raft, since it started
 }
 
-// load starts from what was saved at the last compaction, and reads the entries since.
-func (v *voterLog) load(logs raft.LogStore) error {
-	first, err := logs.FirstIndex()
-	if err != nil {
-		return err
-	}
-	last, err := logs.LastIndex()
-	if err != nil {
-		return err
-	}
-	v.known = v.book.Record().Voters
+// load starts from what was last saved, and reads the entries since. Raft does not start on a store that fails.
+func (v *voterLog) load(logs raft.LogStore) {
+	first, _ := logs.FirstIndex()
+	last, _ := logs.LastIndex()
+	saved := v.book.Record().Voters
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.known = saved
 	if v.known.Through+1 < first { // raft has compacted the log without this Monitor
 		v.known = history.Voters{Through: first - 1}
 	}
@@ -52,7 +47,6 @@ func (v *voterLog) load(logs raft.LogStore) error {
 		v.add(entry.Index, entry.Data)
 	}
 	v.known.Through, v.changed = max(v.known.Through, last), false
-	return nil
 }
 
 func (v *voterLog) add(index uint64, configuration []byte) {
@@ -108,16 +102,19 @@ func (v *voterLog) correct(members []raft.Server) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	ids, sets := votersIn(members), v.known.Sets
-	if !v.changed && len(ids) > 0 && (len(sets) == 0 || !slices.Equal(sets[len(sets)-1].IDs, ids)) {
+	if len(ids) > 0 && (len(sets) == 0 || !v.changed && !slices.Equal(sets[len(sets)-1].IDs, ids)) {
 		v.known.Sets = []history.VoterSet{{IDs: ids}}
 	}
 }
 
-// forget is for a log that raft.RecoverCluster has replaced.
-func (v *voterLog) forget() {
+// committed is told of this server's commit index as leader. The voters before a change matter only until then.
+func (v *voterLog) committed(index uint64) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	v.known.Sets, v.changed = nil, false
+	if sets := v.known.Sets; len(sets) > 1 && index >= sets[1].Index {
+		v.known.Sets = sets[1:]
+		go func() { _ = v.save() }() // an append must not wait for it, and without it an election only needs more votes
+	}
 }
 
 func (v *voterLog) save() error {
@@ -143,22 +140,21 @@ type electorate struct {
 	before []raft.ServerID
 }
 
-func (m *Monitor) electorate() (e electorate) {
-	d := m.watchedDisk()
-	if d == nil {
+func (m *Monitor) electorate() electorate {
+	var sets []history.VoterSet
+	if d := m.watchedDisk(); d != nil {
+		d.voters.mu.Lock()
+		sets = d.voters.known.Sets
+		d.voters.mu.Unlock()
+	}
+	switch len(sets) {
+	case 0:
 		return electorate{voters: votersIn(m.members())}
+	case 1:
+		return electorate{voters: sets[0].IDs}
+	default:
+		return electorate{voters: sets[1].IDs, before: sets[0].IDs}
 	}
-	v := &d.voters
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if n := len(v.known.Sets); n > 0 {
-		latest := v.known.Sets[n-1]
-		e.voters = latest.IDs
-		if n > 1 && v.committed.Load() < latest.Index {
-			e.before = v.known.Sets[n-2].IDs
-		}
-	}
-	return e
 }
 
 // hasMajority reports whether a majority of the voters meets a condition.

@@ -65,7 +65,7 @@ const key = "autopilot-history"
 // A Record is what is stored. Its slices and its map are replaced, and never changed.
 type Record struct {
 	Identity
-	// Learned means that the application did not set the name: it was made up, or came from another server.
+	// Learned means that the application did not set the name: it came from gossip or from a leader.
 	Learned bool `json:"learned,omitempty"`
 
 	// Empty means that the server started with no state, and no leader has brought it up to date since.
@@ -81,8 +81,8 @@ type Record struct {
 	Formed bool `json:"formed,omitempty"`
 	// Founders has the Disks of the other first voters, if this server found them all empty.
 	Founders []string `json:"founders,omitempty"`
-	// Led is the last term in which this server led.
-	Led uint64 `json:"led,omitempty"`
+	// Led has two terms in which this server led: the last, and one before in case it wrote nothing in that.
+	Led [2]uint64 `json:"led,omitzero"`
 	// Voters outlasts the log's compaction.
 	Voters Voters `json:"voters,omitzero"`
 
@@ -105,7 +105,8 @@ type Goal struct {
 	Index uint64 `json:"index"`
 }
 
-// Voters has the last two sets of voters in the log up to the index Through, the older first.
+// Voters has the last set of voters in the log up to the index Through. The set before that comes first,
+// unless the change is known to be committed.
 type Voters struct {
 	Sets    []VoterSet `json:"sets"`
 	Through uint64     `json:"through"`

@@ -247,7 +247,7 @@ func TestClusterFormsAfterACrashAtAnyMomentOfItsBootstrap(t *testing.T) {
 // a is cut off just as it demotes c, so that it is half of the voters that it knows, and wrote its own last entry.
 // The others never hear of that change, and go on without it.
 func TestLeaderIsNoHalfOfVotersThatTheOthersNeverHeardOf(t *testing.T) {
-	piped(t, cluster.Options{Config: func(c *autopilot.Config) { c.Paused = true }}, nil, func(t *testing.T, c *cluster.Cluster) {
+	piped(t, cluster.Options{Config: paused}, nil, func(t *testing.T, c *cluster.Cluster) {
 		c.Partition("a")
 		c.Node("a").Raft.DemoteVoter("c", 0, 0)
 		time.Sleep(10 * time.Second)
@@ -302,5 +302,73 @@ func TestRestartedServerIsNotStableWhileItReplays(t *testing.T) {
 
 		c.Wait(time.Minute, is("c", stable))
 		assert.GreaterOrEqual(t, len(fsm.Logs()), 1000-raft.DefaultConfig().MaxAppendEntries, "raft does not show the last batch")
+	})
+}
+
+func paused(c *autopilot.Config) { c.Paused = true }
+
+func TestLastLeaderKnowsAfterARestartThatItsChangeWasCommitted(t *testing.T) {
+	piped(t, cluster.Options{Config: paused}, nil, func(t *testing.T, c *cluster.Cluster) {
+		require.NoError(t, c.Node("a").Raft.RemoveServer("c", 0, 0).Error())
+		require.NoError(t, c.Apply([]byte("key")))
+		time.Sleep(time.Second)
+		c.Kill("a", "b", "c")
+		c.Wipe("b")
+		c.Restart("a")
+		assert.True(t, hasKey(t, c))
+	})
+}
+
+// Each write takes 20 ms, so the crashes fall between all of them: at AddVoter, and at the election that follows.
+func TestClusterOfOneSurvivesACrashAtAnyMomentOfAddVoter(t *testing.T) {
+	for after := 10 * time.Millisecond; after < 200*time.Millisecond; after += 20 * time.Millisecond {
+		piped(t, cluster.Options{Servers: cluster.Servers("a"), Config: paused}, nil, func(t *testing.T, c *cluster.Cluster) {
+			require.NoError(t, c.Apply([]byte("key")))
+			b := c.Add(alive("b"))
+			c.Kill("b")
+			c.SlowDisk(20 * time.Millisecond)
+			c.Node("a").Raft.AddVoter("b", b.Address, 0, 0)
+			time.Sleep(after)
+			a := c.Restart("a")
+			c.Restart("b")
+			for term, end := a.Raft.CurrentTerm(), time.Now().Add(time.Minute); a.Raft.CurrentTerm() == term; time.Sleep(time.Millisecond) {
+				require.True(t, time.Now().Before(end), "there is no election")
+			}
+			time.Sleep(after)
+			c.Restart("a")
+			assert.True(t, hasKey(t, c))
+		})
+	}
+}
+
+func TestRecoveryIsAdvisedOnlyOnceEveryVoterIsUp(t *testing.T) {
+	piped(t, cluster.Options{Servers: cluster.Servers("a", "b", "c", "d")}, nil, func(t *testing.T, c *cluster.Cluster) {
+		pause(c, true)
+		c.Kill("d")
+		require.NoError(t, c.Apply([]byte("key")))
+		c.Kill("a", "b", "c")
+		c.Wipe("b")
+		c.Wipe("c")
+		d := c.Restart("d")
+		time.Sleep(30 * time.Second)
+		assert.Equal(t, "it cannot reach a; b, c started with an empty disk, and may have forgotten acknowledged writes; "+
+			"such a vote does not count, so bring the other voters back", d.Autopilot.Standing().Reason)
+		c.Restart("a")
+		assert.True(t, hasKey(t, c))
+	})
+}
+
+// The configuration that it has replayed so far is an old one.
+func TestHalfRefilledServerAdvisesNoRecovery(t *testing.T) {
+	virtual(t, cluster.Options{Pipes: true, Servers: cluster.Servers("a")}, func(t *testing.T, c *cluster.Cluster) {
+		write(t, c, 300)
+		c.Add(alive("b"))
+		c.Add(alive("c"))
+		c.WaitForVoters(time.Minute, "a", "b", "c")
+		halfRefilled(t, c)
+		time.Sleep(10 * time.Second)
+		reason := c.Node("b").Autopilot.Standing().Reason
+		assert.Contains(t, reason, "it waits for a leader")
+		assert.NotContains(t, reason, "recover")
 	})
 }

@@ -1,6 +1,7 @@
 package scenario_test
 
 import (
+	"errors"
 	"fmt"
 	"runtime"
 	"sync/atomic"
@@ -77,6 +78,18 @@ func TestMistakeOfOneServerIsARiskWhoeverLeads(t *testing.T) {
 					_, err = raft.HasExistingState(logs, w.Stable, raft.NewInmemSnapshotStore())
 				}
 				return err
+			})},
+			rawLogs,
+		},
+		"the unwrapped store, after a write to the wrapped one": {
+			cluster.Options{SetUp: onlyB(func(w *cluster.Wiring) error {
+				wrap(w)
+				logs, err := w.Monitor.WatchDisk(w.Logs, w.Stable)
+				if err != nil {
+					return err
+				}
+				_, err = logs.LastIndex()
+				return errors.Join(err, logs.StoreLog(&raft.Log{Index: 1, Term: 1, Type: raft.LogNoop}), w.Logs.DeleteRange(1, 1))
 			})},
 			rawLogs,
 		},
@@ -329,5 +342,21 @@ func TestClusterIsRenamedOneServerAtATime(t *testing.T) {
 		for _, node := range c.Nodes() {
 			assert.Equal(t, "new", node.Autopilot.Standing().Identity)
 		}
+	})
+}
+
+type withoutCandidate struct{ *raft.NetworkTransport }
+
+func (t withoutCandidate) RequestVote(id raft.ServerID, to raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
+	own := *req
+	own.Candidate = nil //nolint:staticcheck // deprecated, and so a transport may drop it
+	return t.NetworkTransport.RequestVote(id, to, &own, resp)
+}
+
+// The first voters cannot be told that they are founders.
+func TestTransportThatDropsTheCandidateFormsAClusterWithARisk(t *testing.T) {
+	o := cluster.Options{Transport: func(s raft.StreamLayer) raft.Transport { return withoutCandidate{network(s)} }}
+	piped(t, o, nil, func(t *testing.T, c *cluster.Cluster) {
+		assert.Contains(t, unprotected(c.State()), "requests arrive without")
 	})
 }
