@@ -221,7 +221,7 @@ func (m *Monitor) follow(d *disk, req *raft.AppendEntriesRequest, resp *raft.App
 		if reaches(req, r.Goal) {
 			r.Fill()
 		}
-		if learns(*r, leader) {
+		if learns(r, leader) {
 			r.Identity, r.Learned = history.Identity{Name: leader.Name, Provisional: leader.Provisional}, true
 		}
 	})

@@ -65,7 +65,7 @@ func (m *Monitor) Recovered(name string) error {
 }
 
 // learns reports whether a server is to take the identity of the leader whose entries it accepts.
-func learns(r history.Record, leader history.Identity) bool {
+func learns(r *history.Record, leader history.Identity) bool {
 	return !r.Final() && (r.Name != leader.Name || r.Provisional != leader.Provisional) && leader.Name != "" && history.CheckName(leader.Name) == nil
 }
 

@@ -80,7 +80,8 @@ func readCall(command any) (c call) {
 	case *raft.TimeoutNowRequest:
 		c.header, c.field = req.RPCHeader, req.Addr
 	}
-	if c.identity.Name = c.cut(finalTag); c.identity.Name == "" {
+	c.identity.Name = c.cut(finalTag)
+	if c.identity.Name == "" {
 		c.identity.Name = c.cut(provisionalTag)
 		c.identity.Provisional = c.identity.Name != ""
 	}

@@ -131,7 +131,7 @@ func TestServerThatMovesKeepsItsPeersRecordAndIdentity(t *testing.T) {
 	b.start(t)
 	a := startNode(t, blank, options("a", b.Gossip))
 	a.learns(t, "ours")
-	require.NoError(t, b.Gossip.Update(func(s *autopilot.Server) { s.Version = "2.0.0" }))
+	require.NoError(t, b.Update(func(s *autopilot.Server) { s.Version = "2.0.0" }))
 	lists(t, a.Gossip, "a alive, b 2.0.0 alive")
 	lists(t, b.Gossip, "a alive, b 2.0.0 alive")
 
@@ -139,7 +139,7 @@ func TestServerThatMovesKeepsItsPeersRecordAndIdentity(t *testing.T) {
 		dns.set(ip)
 		movesTo(t, b.Gossip, at(ip, o.Bind))
 		lists(t, b.Gossip, "a alive, b 2.0.0 alive")
-		require.NoError(t, b.Gossip.Update(func(s *autopilot.Server) { s.LeaderPriority = i + 1 }))
+		require.NoError(t, b.Update(func(s *autopilot.Server) { s.LeaderPriority = i + 1 }))
 		eventually(t, "the new record counts", func() bool { s, _ := a.Server("b"); return s.LeaderPriority == i+1 })
 		lists(t, a.Gossip, "a alive, b 2.0.0 alive")
 	}

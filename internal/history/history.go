@@ -208,13 +208,10 @@ func (b *Book) Blank() bool {
 	return err == nil && last == 0
 }
 
-// Record returns what was last stored.
-func (b *Book) Record() (r Record) {
-	if stored := b.record.Load(); stored != nil {
-		r = *stored
-	}
-	return r
-}
+// Record returns what was last stored, which must not be changed. Every call of raft's reads it, so it is no copy.
+func (b *Book) Record() *Record { return cmp.Or(b.record.Load(), &noRecord) }
+
+var noRecord Record
 
 // Update edits the Record. It writes only a change, which counts once it is durable.
 func (b *Book) Update(edit func(*Record)) error {
@@ -224,9 +221,9 @@ func (b *Book) Update(edit func(*Record)) error {
 	}
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
-	r := b.Record()
+	r := *b.Record()
 	edit(&r)
-	if reflect.DeepEqual(r, b.Record()) {
+	if reflect.DeepEqual(&r, b.Record()) {
 		return nil
 	}
 	text, _ := json.Marshal(r) // strings, numbers and booleans

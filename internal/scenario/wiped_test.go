@@ -228,7 +228,7 @@ func TestClusterFormsAfterACrashAtAnyMomentOfItsBootstrap(t *testing.T) {
 	for after := time.Duration(0); after < 400*time.Millisecond; after += 15 * time.Millisecond {
 		for _, preVote := range []bool{true, false} {
 			o := cluster.Options{Pipes: true, Unformed: true, Raft: func(c *raft.Config) { c.PreVoteDisabled = !preVote }}
-			virtual(t, o, func(t *testing.T, c *cluster.Cluster) {
+			virtual(t, o, func(_ *testing.T, c *cluster.Cluster) {
 				c.SlowDisk(20 * time.Millisecond)
 				for !slices.ContainsFunc(c.Nodes(), func(n *cluster.Node) bool { return !n.Autopilot.Standing().Empty }) {
 					time.Sleep(5 * time.Millisecond)

@@ -60,7 +60,8 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	}
 	store := newStore(n, &c.disks, o.AfterStore)
 	w := &Wiring{Transport: link, Logs: store, Stable: store}
-	if err = c.setUp(id, w); err == nil && d.recovers {
+	err = c.setUp(id, w)
+	if err == nil && d.recovers {
 		d.recovers = false
 		err = c.recoverAlone(n, conf, store, w.Monitor)
 	}
@@ -113,7 +114,8 @@ func (c *Cluster) newFSM(id raft.ServerID) raft.FSM {
 
 func (c *Cluster) setUp(id raft.ServerID, w *Wiring) (err error) {
 	if c.options.SetUp != nil {
-		if err = c.options.SetUp(id, w); err == nil && w.Monitor == nil {
+		err = c.options.SetUp(id, w)
+		if err == nil && w.Monitor == nil {
 			err = errors.New("SetUp has left the Monitor nil")
 		}
 		return err
@@ -123,7 +125,8 @@ func (c *Cluster) setUp(id raft.ServerID, w *Wiring) (err error) {
 	if c.options.UnwatchedDisks {
 		return nil
 	}
-	if w.Logs, err = w.Monitor.WatchDisk(w.Logs, w.Stable); err != nil {
+	w.Logs, err = w.Monitor.WatchDisk(w.Logs, w.Stable)
+	if err != nil {
 		return err
 	}
 	return w.Monitor.SetIdentity("test")
