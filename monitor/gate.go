@@ -23,6 +23,23 @@ type process struct {
 	id   string
 	life context.Context
 	end  context.CancelFunc
+	turn chan struct{} // held by a heartbeat or a TimeoutNow
+}
+
+// takeTurn keeps a heartbeat, which bypasses raft's loop, from coming in the middle of a TimeoutNow. Raft would
+// make the new candidate a follower again, and the transfer would block writes until it times out. The wait is
+// short, as either may hang on the disk.
+func (p *process) takeTurn() (done func()) {
+	select {
+	case p.turn <- struct{}{}:
+	default:
+		select {
+		case p.turn <- struct{}{}:
+		case <-time.After(10 * time.Millisecond):
+			return func() {}
+		}
+	}
+	return func() { <-p.turn }
 }
 
 // start is called as raft.NewRaft takes the transport.
@@ -31,7 +48,7 @@ func (m *Monitor) start() *process {
 	if last != nil && last.life.Err() == nil {
 		return last
 	}
-	p := &process{id: history.NewName()}
+	p := &process{id: history.NewName(), turn: make(chan struct{}, 1)}
 	p.life, p.end = context.WithCancel(context.Background())
 	if !m.process.CompareAndSwap(last, p) {
 		return m.process.Load()
@@ -56,7 +73,10 @@ func (t transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 		return
 	}
 	p := t.monitor.start()
-	t.Transport.SetHeartbeatHandler(func(rpc raft.RPC) { t.monitor.admit(p, rpc, handle) })
+	t.Transport.SetHeartbeatHandler(func(rpc raft.RPC) {
+		defer p.takeTurn()()
+		t.monitor.admit(p, rpc, handle)
+	})
 }
 
 func (m *Monitor) relay(p *process, calls <-chan raft.RPC) {
@@ -100,7 +120,7 @@ func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 		return
 	}
 
-	finish := m.finisher(rpc.Command, c)
+	finish := m.finisher(p, rpc.Command, c)
 	if finish == nil {
 		handle(rpc)
 		return
@@ -159,7 +179,7 @@ func (m *Monitor) prepare(command any, c call) error {
 }
 
 // finisher returns what is to be done between raft's reply and its sending, or nil.
-func (m *Monitor) finisher(command any, c call) func(raft.RPCResponse) {
+func (m *Monitor) finisher(p *process, command any, c call) func(raft.RPCResponse) {
 	d := m.disk.Load()
 	switch req := command.(type) {
 	case *raft.RequestVoteRequest, *raft.RequestPreVoteRequest:
@@ -173,6 +193,9 @@ func (m *Monitor) finisher(command any, c call) func(raft.RPCResponse) {
 				own.addTo(&resp.RPCHeader)
 			}
 		}
+	case *raft.TimeoutNowRequest:
+		done := p.takeTurn()
+		return func(raft.RPCResponse) { done() }
 	case *raft.InstallSnapshotRequest:
 		return func(reply raft.RPCResponse) {
 			if resp, ok := reply.Response.(*raft.InstallSnapshotResponse); ok && resp.Success && d != nil {

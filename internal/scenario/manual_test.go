@@ -153,3 +153,18 @@ func TestFailedTransferIsNotRepeatedAtOnce(t *testing.T) {
 		assert.NoError(t, pilot.Transfer(t.Context(), f[1]))
 	})
 }
+
+// Raft makes the next leader a candidate, and only then notes that it was asked to stand.
+func TestHeartbeatDoesNotUndoATransfer(t *testing.T) {
+	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+		a := c.Node("a")
+		c.Node("b").Raft.RegisterObserver(raft.NewObserver(nil, false, func(o *raft.Observation) bool {
+			if o.Data == raft.Candidate {
+				a.Raft.VerifyLeader() // which sends heartbeats
+				time.Sleep(time.Millisecond)
+			}
+			return false
+		}))
+		require.NoError(t, a.Autopilot.Transfer(t.Context(), "b"))
+	})
+}

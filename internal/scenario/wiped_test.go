@@ -290,6 +290,7 @@ func TestRestartedServerIsNotStableWhileItReplays(t *testing.T) {
 	o := cluster.Options{Config: func(c *autopilot.Config) { c.ServerStabilizationTime, c.StallThreshold = time.Second, time.Minute }}
 	piped(t, o, nil, func(t *testing.T, c *cluster.Cluster) {
 		write(t, c, 1000)
+		c.Wait(time.Minute, is("c", func(c autopilot.ServerState) bool { return c.Lag == 0 }))
 		c.SlowFSM(10*time.Millisecond, "c")
 		fsm := c.Restart("c").FSM.(*raft.MockFSM)
 		time.Sleep(5 * time.Second)

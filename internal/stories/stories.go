@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -92,20 +93,15 @@ func (w *world) put(command string) bool {
 
 // load has clients that each write again a pause after they have an answer, until the test ends or stop is called.
 func (w *world) load(clients int, pause time.Duration) (stop func()) {
-	stopped := make(chan struct{})
-	stop = sync.OnceFunc(func() { close(stopped) })
+	var stopped atomic.Bool
+	stop = func() { stopped.Store(true) }
 	w.t.Cleanup(stop)
 	for range clients {
 		go func() {
-			for wait := pause; ; {
-				select {
-				case <-stopped:
-					return
-				case <-time.After(wait):
-				}
-				wait = pause
+			// No select: timers that are due at once in many goroutines crash the race detector in virtual time.
+			for ; !stopped.Load(); time.Sleep(pause) {
 				if w.Apply(nil) != nil {
-					wait = 100 * time.Millisecond
+					time.Sleep(100 * time.Millisecond)
 				}
 			}
 		}()
