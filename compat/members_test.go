@@ -10,7 +10,7 @@ import (
 
 	core "github.com/autopilot/autopilot"
 	autopilot "github.com/autopilot/autopilot/compat"
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 func TestAFailedServerGoesAtOnce(t *testing.T) {

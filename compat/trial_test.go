@@ -14,8 +14,8 @@ import (
 
 	core "github.com/autopilot/autopilot"
 	autopilot "github.com/autopilot/autopilot/compat"
-	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/signal"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/installed"
+	"github.com/autopilot/autopilot/internal/testkit/installed"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/autopilot/autopilot/internal/program"
+	"github.com/autopilot/autopilot/internal/testkit/program"
 	"github.com/autopilot/autopilot/metrics"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

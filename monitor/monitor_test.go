@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/monitor"
 )
 

@@ -16,7 +16,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/internal/testkit/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/cpu"
+	"github.com/autopilot/autopilot/internal/testkit/cpu"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/internal/testkit/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

@@ -12,7 +12,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/internal/testkit/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/installed"
-	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/internal/testkit/installed"
+	"github.com/autopilot/autopilot/internal/testkit/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

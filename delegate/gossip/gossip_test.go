@@ -18,7 +18,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
-	"github.com/autopilot/autopilot/internal/ports"
+	"github.com/autopilot/autopilot/internal/testkit/ports"
 )
 
 var (

@@ -18,8 +18,8 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/program"
-	"github.com/autopilot/autopilot/internal/served"
+	"github.com/autopilot/autopilot/internal/testkit/program"
+	"github.com/autopilot/autopilot/internal/testkit/served"
 	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

@@ -13,7 +13,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/minifleet"
-	"github.com/autopilot/autopilot/internal/program"
+	"github.com/autopilot/autopilot/internal/testkit/program"
 	"github.com/autopilot/autopilot/placement"
 	"github.com/autopilot/autopilot/placement/fleet"
 	"github.com/autopilot/autopilot/testing/cluster"

@@ -23,7 +23,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/internal/ports"
+	"github.com/autopilot/autopilot/internal/testkit/ports"
 )
 
 // TestMain makes the test binary a kv server when a test starts it as one.
@@ -102,7 +102,7 @@ func (b binary) spawn(t *testing.T, dir string, args ...string) *process {
 	t.Cleanup(func() {
 		p.stop(syscall.SIGKILL)
 		for _, report := range strings.Split(p.log.String(), "WARNING: DATA RACE")[1:] {
-			// Raft's own race at a change of address is not kv's; see internal/racy.
+			// Raft's own race at a change of address is not kv's; see internal/testkit/racy.
 			report, _, _ = strings.Cut(report, "Goroutine ")
 			require.Regexp(t, `[Ww]rite at .*\n.*raft.\(\*Raft\).startStopReplication`, report)
 		}

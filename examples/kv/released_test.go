@@ -12,7 +12,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 // released is the commit of the last release.

@@ -14,8 +14,8 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 func TestEveryFieldOfAStateIsInItsJSON(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 var servers = flag.Int("servers", quick(), "enumerate every cluster of up to this many servers")

@@ -16,8 +16,8 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
-	"github.com/autopilot/autopilot/internal/racy"
 	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -18,7 +18,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/roster"
-	"github.com/autopilot/autopilot/internal/cpu"
+	"github.com/autopilot/autopilot/internal/testkit/cpu"
 	"github.com/autopilot/autopilot/monitor"
 )
 

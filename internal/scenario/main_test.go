@@ -18,7 +18,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/stories"
+	"github.com/autopilot/autopilot/internal/testkit/stories"
 	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )

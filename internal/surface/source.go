@@ -19,7 +19,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 // A Package is type-checked source, without its tests. Source shows what no sample of replies

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/cpu"
+	"github.com/autopilot/autopilot/internal/testkit/cpu"
 )
 
 // Each contender runs whole, in real time and in a process of its own. Those for one size of cluster run at

@@ -7,7 +7,7 @@ import (
 
 	peer "github.com/hashicorp/raft-autopilot"
 
-	"github.com/autopilot/autopilot/internal/cpu"
+	"github.com/autopilot/autopilot/internal/testkit/cpu"
 )
 
 // A statsService is what an application adds to each server for the peer's FetchServerStats.

@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/program"
+	"github.com/autopilot/autopilot/internal/testkit/program"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 

@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/autopilot/autopilot/internal/stories"
+	"github.com/autopilot/autopilot/internal/testkit/stories"
 )
 
 func TestStories(t *testing.T) { stories.Run(t, overGRPC) }

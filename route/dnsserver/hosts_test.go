@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/internal/installed"
+	"github.com/autopilot/autopilot/internal/testkit/installed"
 	"github.com/autopilot/autopilot/route"
 )
 

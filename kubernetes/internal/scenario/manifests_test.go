@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/autopilot/autopilot/internal/installed"
+	"github.com/autopilot/autopilot/internal/testkit/installed"
 )
 
 // It is not parallel, as the scheduler would take the other tests' pods too.

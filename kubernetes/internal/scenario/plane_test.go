@@ -26,8 +26,8 @@ import (
 	core "k8s.io/client-go/kubernetes/typed/core/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/autopilot/autopilot/internal/installed"
-	"github.com/autopilot/autopilot/internal/racy"
+	"github.com/autopilot/autopilot/internal/testkit/installed"
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 // patience bounds every wait. It is far above the need, for a busy machine's sake.
