@@ -74,7 +74,8 @@ func editReservations(ctx context.Context, store ConfigStore, edit func([]Reserv
 			return fmt.Errorf("loading the Config: %w", err)
 		}
 		c := stored.clone()
-		if c.Reserved, err = edit(c.Reserved); err != nil || c.Equal(stored) {
+		c.Reserved, err = edit(c.Reserved)
+		if err != nil || c.Equal(stored) {
 			return err
 		}
 		if set, err := store.CompareAndSet(ctx, c, index); err != nil {

@@ -42,7 +42,8 @@ func (a *Autopilot) Subscribe(ctx context.Context) iter.Seq2[State, error] {
 		for ctx.Err() == nil {
 			changed := a.changed.Next()
 			if s, err := a.State(); s.Revision != revision || !errors.Is(err, lastErr) {
-				if revision, lastErr = s.Revision, err; !yield(s, err) {
+				revision, lastErr = s.Revision, err
+				if !yield(s, err) {
 					return
 				}
 			}

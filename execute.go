@@ -105,7 +105,8 @@ func (e *executor) begin(o *observation, d decision, req *request) {
 	e.runner.Go(func(ctx context.Context) {
 		index, err := e.submitter.configurationIndex(ctx)
 		e.runner.Post(func() {
-			if at.index = index; err != nil && at.phase == attemptReading {
+			at.index = index
+			if err != nil && at.phase == attemptReading {
 				e.fail(d.step, w, err)
 			}
 		})

@@ -71,7 +71,8 @@ func ForecastIf(s State, promoter Promoter, w WhatIf, down ...raft.ServerID) (Ou
 	if e := outlook.Election; e != nil && len(e.Candidates) <= maxCandidates {
 		e.Otherwise = map[raft.ServerID]Outlook{}
 		for _, id := range e.Candidates[1:] {
-			if e.Otherwise[id], err = ifElected(id); err != nil {
+			e.Otherwise[id], err = ifElected(id)
+			if err != nil {
 				return Outlook{}, err
 			}
 		}

@@ -63,7 +63,8 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	default:
 		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
 	}
-	if srv.Stalled = srv.Stalled || srv.DiskHung; !srv.Answering && srv.ID != f.state.Leader {
+	srv.Stalled = srv.Stalled || srv.DiskHung
+	if !srv.Answering && srv.ID != f.state.Leader {
 		srv.fallSilent()
 		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
 	}
@@ -88,7 +89,8 @@ func (f *forecast) prepareCallbacks() {
 	s, blocked := &f.state, map[raft.ServerID]bool{}
 	slices.SortStableFunc(s.Blocked, compareHolds)
 	for i, h := range s.Blocked {
-		if blocked[h.ID] = true; h.Rule != RuleRetry && h.Rule != RuleLeader {
+		blocked[h.ID] = true
+		if h.Rule != RuleRetry && h.Rule != RuleLeader {
 			s.Blocked[i].Until = time.Time{}
 		}
 	}

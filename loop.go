@@ -61,7 +61,8 @@ func (l *leadership) pass() time.Time {
 	if again {
 		return state.Time
 	}
-	if l.deadline = decision.deadline; l.idle(o) {
+	l.deadline = decision.deadline
+	if l.idle(o) {
 		if wake := l.endOfRest(state.Time); l.contacts.Rest(state.Time, o.deadline, wake) {
 			return wake
 		}

@@ -91,7 +91,8 @@ func BenchmarkForesee(b *testing.B) {
 			s.Config.TargetVoters = 3
 			for i := range servers {
 				srv := ServerState{Suffrage: NonVoter, Answering: true, Eligible: true, HealthySince: s.Time.Add(-time.Duration(i))}
-				if srv.ID = raft.ServerID(fmt.Sprintf("%04d", i)); i < 3 {
+				srv.ID = raft.ServerID(fmt.Sprintf("%04d", i))
+				if i < 3 {
 					srv.Suffrage = Voter
 				}
 				s.Servers = append(s.Servers, srv)

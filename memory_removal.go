@@ -52,7 +52,8 @@ func (r *removal) handle(event removalEvent) {
 			r.phase = removalUnlisting
 		}
 	case unlistOutdated:
-		if r.unlist.Drop(); r.phase == removalUnlisting {
+		r.unlist.Drop()
+		if r.phase == removalUnlisting {
 			r.phase = removalNone
 		}
 	case demotionBegun:

@@ -123,7 +123,8 @@ func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
 	gap := max(0, now.Sub(later(s.Time, o.contacts.Awake())))
 	// The last pass set its timer by the Config that it had.
-	if s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval; o.stoodStill {
+	s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval
+	if o.stoodStill {
 		o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
 	} else if !o.self.silent.Load() {
 		return

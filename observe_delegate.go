@@ -99,7 +99,8 @@ func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 		r.problem = fmt.Sprintf("cannot use the Delegate's list of servers: %v", err)
 	}
 
-	if r.config, err = d.readConfig(ctx); err != nil {
+	r.config, err = d.readConfig(ctx)
+	if err != nil {
 		r.problem = fmt.Sprintf("cannot use the Delegate's Config: %v", err)
 	}
 	return r

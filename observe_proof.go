@@ -14,7 +14,8 @@ func (o *observer) readProof() {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		if srv.member() && srv.LastIndex >= p.index && !p.storedBy(srv) {
-			if p.stored[srv.ID] = s.Time; p.expires.IsZero() && srv.ID != s.Leader {
+			p.stored[srv.ID] = s.Time
+			if p.expires.IsZero() && srv.ID != s.Leader {
 				p.expires = s.Time.Add(s.Config.proofWindow())
 			}
 		}

@@ -125,7 +125,8 @@ func (m *migration) sort(s *State) {
 			g = generationOf(text, target)
 			known[text] = g
 		}
-		switch m.generations[i] = g; g {
+		m.generations[i] = g
+		switch g {
 		case oldGeneration:
 			m.Old = append(m.Old, srv.ID)
 		case newGeneration:

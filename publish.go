@@ -132,7 +132,8 @@ func logChanges(log hclog.Logger, old, s *State) {
 	for i := range s.Servers {
 		var was *ServerState
 		srv := &s.Servers[i]
-		if at = old.indexAfter(at, srv.ID); at >= 0 {
+		at = old.indexAfter(at, srv.ID)
+		if at >= 0 {
 			was = &old.Servers[at]
 		}
 		if srv.Warning != "" && (was == nil || was.Warning != srv.Warning) {

@@ -75,7 +75,8 @@ func (p *planner) findNextVoter() *ServerState {
 func (p *planner) readProposal(voters []raft.ServerID) {
 	servers, usable, i := p.state.Servers, false, -1
 	for _, id := range voters {
-		if i = p.state.indexAfter(i, id); i < 0 {
+		i = p.state.indexAfter(i, id)
+		if i < 0 {
 			p.note(Hold{Action: ActionPromote, ID: id, Rule: RuleBadProposal,
 				Reason: "the Promoter wants it to vote, but it is neither listed nor a member"})
 			continue

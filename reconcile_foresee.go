@@ -20,7 +20,8 @@ func (p *proposer) foresee(s *State, proposal Proposal, holds []Hold) []Hold {
 	i := -1
 	for n := range holds {
 		h := &holds[n]
-		if i = s.indexAfter(i, h.ID); i < 0 {
+		i = s.indexAfter(i, h.ID)
+		if i < 0 {
 			continue
 		}
 		switch srv := &s.Servers[i]; {
@@ -81,10 +82,12 @@ func (s *State) grant(proposal Proposal, wanted []bool) {
 	}
 	i := -1
 	for _, id := range proposal.Voters {
-		if i = s.indexAfter(i, id); i < 0 {
+		i = s.indexAfter(i, id)
+		if i < 0 {
 			continue
 		}
-		if wanted[i] = true; s.Servers[i].member() {
+		wanted[i] = true
+		if s.Servers[i].member() {
 			s.Servers[i].Suffrage = Voter
 		}
 	}

@@ -13,9 +13,12 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 	if named != "" && named != p.state.Leader {
 		if h, unfit := p.unfitToLead(named, (*ServerState).fitToLead); unfit {
 			p.note(h)
-		} else if target = p.state.find(named); reason == "" {
-			reason = p.whyPreferred(target)
+		} else {
+			target = p.state.find(named)
 		}
+	}
+	if target != nil && reason == "" {
+		reason = p.whyPreferred(target)
 	}
 	if reason == "" {
 		return

@@ -18,7 +18,8 @@ func planByHand(s *State, proposal Proposal, w wish) (decision, error) {
 		may := func(srv *ServerState) bool {
 			return p.stays(srv) && (p.noWorseThanLeader(srv) || w.parting && srv.Responsive && srv.wanted())
 		}
-		if m.server = p.nextLeader(may); m.server == nil {
+		m.server = p.nextLeader(may)
+		if m.server == nil {
 			return decision{}, Hold{Action: action, ID: s.Leader, Rule: RuleLeader, Reason: "no healthy voter that stays can take over"}
 		}
 	case m.server == nil || !m.server.member():

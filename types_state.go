@@ -282,7 +282,8 @@ func (s State) index(id raft.ServerID) int {
 
 // indexAfter is index, and quicker if the server is the next after position i. Proposals tend to be in that order.
 func (s *State) indexAfter(i int, id raft.ServerID) int {
-	if i++; i < len(s.Servers) && s.Servers[i].ID == id {
+	i++
+	if i < len(s.Servers) && s.Servers[i].ID == id {
 		return i
 	}
 	return s.index(id)

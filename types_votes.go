@@ -39,7 +39,8 @@ func majorityOf(s *State, holds func(*ServerState) bool) bool {
 	voters, n := 0, 0
 	for i := range s.Servers {
 		if srv := &s.Servers[i]; srv.voter() {
-			if voters++; holds(srv) {
+			voters++
+			if holds(srv) {
 				n++
 			}
 		}

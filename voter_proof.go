@@ -66,7 +66,8 @@ func (m move) majorityAfter(s *State, holds func(*ServerState) bool) bool {
 	var v votes
 	for i := range s.Servers {
 		if srv := &s.Servers[i]; m.votesAfter(srv) {
-			if v.voters++; holds(srv) {
+			v.voters++
+			if holds(srv) {
 				v.responsive++
 			}
 		}

@@ -100,7 +100,8 @@ func (r *voterRegistry) after(m move) votes {
 
 // forget counts as if the removal m were done.
 func (r *voterRegistry) forget(m move) {
-	if r.votes = r.after(m); m.server.potentialVoter() {
+	r.votes = r.after(m)
+	if m.server.potentialVoter() {
 		r.potential--
 	}
 }

@@ -112,7 +112,8 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	if err != nil {
 		return s, err
 	}
-	if s.Stale = e.status == "stale"; !s.Stale {
+	s.Stale = e.status == "stale"
+	if !s.Stale {
 		_ = s.Status.UnmarshalText([]byte(e.status)) // OneOf has checked it
 	}
 	member, leads := s.Suffrage != autopilot.NonMember, s.ID == c.State.Leader
@@ -144,7 +145,8 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	}
 
 	s.OwnAddress = orElse(e.ownAddress, defaultOwnAddress(&c.State, &s))
-	if e.reservation.ID = s.ID; !e.reservation.Until.IsZero() {
+	e.reservation.ID = s.ID
+	if !e.reservation.Until.IsZero() {
 		c.State.Config.Reserved = append(c.State.Config.Reserved, e.reservation)
 	}
 	if !answers {

@@ -76,7 +76,8 @@ type trouble struct {
 // exportTrouble leaves out a clock that began at since, which is what "for" says.
 func exportTrouble(s *autopilot.State, srv *autopilot.ServerState, since time.Time) (t trouble) {
 	clock := func(began time.Time) string {
-		if began = cmp.Or(began, s.Time); began.Equal(since) {
+		began = cmp.Or(began, s.Time)
+		if began.Equal(since) {
 			return ""
 		}
 		return age(s, began)
@@ -90,7 +91,8 @@ func exportTrouble(s *autopilot.State, srv *autopilot.ServerState, since time.Ti
 	}
 	t.Empty, t.Replaying = srv.Empty, srv.Replaying
 	t.Stalled, t.DiskHung, t.Unproven = srv.Stalled || srv.DiskHung, srv.DiskHung, srv.Unproven
-	if t.Backlogged = srv.Backlogged; t.Backlogged {
+	t.Backlogged = srv.Backlogged
+	if t.Backlogged {
 		t.BackloggedFor = clock(srv.BackloggedSince)
 	}
 	if srv.ID != s.Leader && leaderDiskHangs(s) {

@@ -166,7 +166,8 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 		adapter = witnessAdapter{a.delegate()}
 	}
 	var err error
-	if a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, adapter, monitor, coreOptions...); err != nil {
+	a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, adapter, monitor, coreOptions...)
+	if err != nil {
 		panic(err) // only the monitor can be at fault, and there is no error to return
 	}
 	return a
@@ -206,7 +207,8 @@ func (a *Autopilot) EnableReconciliation() { a.setDisabled(false) }
 func (a *Autopilot) ReconciliationEnabled() bool { return !a.disabled.Load() }
 
 func (a *Autopilot) setDisabled(disabled bool) {
-	if a.disabled.Store(disabled); a.core != nil { // it is nil while New applies the options
+	a.disabled.Store(disabled)
+	if a.core != nil { // it is nil while New applies the options
 		a.core.Refresh()
 	}
 }

@@ -37,7 +37,8 @@ func (a *Autopilot) takeCensus() *census {
 			record, supplied = added.Server, true
 		}
 		record.ID, record.Address, record.NodeStatus, record.IsLeader = m.ID, m.Address, NodeLeft, false
-		if c.records[m.ID] = record; supplied {
+		c.records[m.ID] = record
+		if supplied {
 			c.supplied[m.ID] = true
 		}
 	}

@@ -41,7 +41,8 @@ func newApp(t cluster.TB, o cluster.Options) *app {
 	o.Unmanaged = []raft.ServerID{"a", "b", "c", "d", "e"}
 	tune := o.Raft
 	o.Raft = func(c *raft.Config) {
-		if c.CommitTimeout = time.Second; tune != nil { // fewer idle appends to simulate
+		c.CommitTimeout = time.Second
+		if tune != nil { // fewer idle appends to simulate
 			tune(c)
 		}
 	}
@@ -109,7 +110,8 @@ func (a *app) count(method string) (n int) {
 
 func (a *app) enter(method string) {
 	var called func(string)
-	if a.set(func() { a.calls[method]++; called = a.called }); called != nil {
+	a.set(func() { a.calls[method]++; called = a.called })
+	if called != nil {
 		called(method)
 	}
 }
@@ -144,7 +146,8 @@ func (a *app) FetchServerStats(ctx context.Context, asked servers) stats {
 	a.enter("FetchServerStats")
 	all := stats{}
 	for _, n := range a.Nodes() {
-		if all[n.ID] = nil; asked[n.ID] != nil && n.Up() {
+		all[n.ID] = nil
+		if asked[n.ID] != nil && n.Up() {
 			all[n.ID] = &autopilot.ServerStats{LastTerm: n.Raft.CurrentTerm(), LastIndex: n.Raft.LastIndex()}
 			if n.Raft.State() != raft.Leader {
 				all[n.ID].LastContact = time.Since(n.Raft.LastContact())
@@ -152,7 +155,8 @@ func (a *app) FetchServerStats(ctx context.Context, asked servers) stats {
 		}
 	}
 	var fetched func(context.Context, stats) stats
-	if a.set(func() { fetched = a.fetched }); fetched != nil {
+	a.set(func() { fetched = a.fetched })
+	if fetched != nil {
 		return fetched(ctx, all)
 	}
 	return all

@@ -128,13 +128,16 @@ func (a *Autopilot) attempt(ctx context.Context, next func([]raft.Server) *edit)
 		return false, raft.ErrNotLeader
 	}
 	t := &trial{a: a, leader: leader}
-	if t.configIndex, err = raftops.ConfigurationIndex(ctx, a.raft); err != nil {
+	t.configIndex, err = raftops.ConfigurationIndex(ctx, a.raft)
+	if err != nil {
 		return false, err
 	}
-	if t.members, err = a.members(); err != nil {
+	t.members, err = a.members()
+	if err != nil {
 		return false, err
 	}
-	if t.edit = next(t.members); t.edit == nil {
+	t.edit = next(t.members)
+	if t.edit == nil {
 		return true, nil
 	}
 	if err := t.run(ctx); err != nil {

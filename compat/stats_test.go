@@ -41,7 +41,8 @@ func (a *app) cache(t *testing.T, frozen bool) {
 		all := stats{}
 		a.set(func() {
 			for id, r := range reports {
-				if all[id] = &r.ServerStats; !frozen {
+				all[id] = &r.ServerStats
+				if !frozen {
 					r.LastContact = time.Since(r.at)
 				}
 			}
@@ -231,7 +232,8 @@ func TestACommitProvesNoStepThatNeedsMore(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			piped(t, c.voters, func(t *testing.T, a *app) {
-				if a.config.MinQuorum = 1; c.cached {
+				a.config.MinQuorum = 1
+				if c.cached {
 					a.cache(t, false)
 				}
 				pilot, f := a.start(t, autopilot.WithReconciliationDisabled()), a.Followers()

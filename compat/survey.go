@@ -119,7 +119,8 @@ func (a *Autopilot) survey(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		if publish(); s.due.Swap(false) {
+		publish()
+		if s.due.Swap(false) {
 			signal.Poke(s.finished)
 		}
 		select {
@@ -155,7 +156,8 @@ func (a *Autopilot) ask(ctx context.Context) (publish func()) {
 	w, c := a.surveyor.watcher.Load(), a.takeCensus()
 	latest := a.takeSample(ctx, config, c, a.fetchLimit())
 	return func() {
-		if a.surveyor.sample.Store(latest); w != nil {
+		a.surveyor.sample.Store(latest)
+		if w != nil {
 			w.report(c.members, latest, a.silenceLimit(config))
 		}
 	}

@@ -63,7 +63,8 @@ func (t *trial) run(ctx context.Context) error {
 	for {
 		select {
 		case err := <-written:
-			if written = nil; err != nil {
+			written = nil
+			if err != nil {
 				return err
 			}
 		case r := <-t.inquiry.answers:

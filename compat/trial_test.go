@@ -71,7 +71,8 @@ func TestRemoveServerLeavesAWorkingMajority(t *testing.T) {
 					piped(t, voters, func(t *testing.T, a *app) {
 						pilot, f := a.startWith(t, kind), a.Followers()
 						c.inject(a, f[:len(voters)/2]...)
-						if time.Sleep(c.since); kind == "locked" {
+						time.Sleep(c.since)
+						if kind == "locked" {
 							a.lock(t)
 						}
 						for _, id := range []raft.ServerID{f[len(f)-1], a.Leader().ID} {

@@ -73,7 +73,8 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	out <- prometheus.MustNewConstSummary(c.passes, counters.Passes, counters.PassTime.Seconds(), nil)
 
 	s, err := c.pilot.State()
-	if gauge(c.leader, bit(err == nil)); err != nil {
+	gauge(c.leader, bit(err == nil))
+	if err != nil {
 		return
 	}
 	gauge(c.healthy, bit(s.Healthy))

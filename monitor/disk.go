@@ -220,7 +220,8 @@ func (d *disk) write(began time.Time) {
 	err := d.stable.Set([]byte(checkKey), []byte(began.Format(time.RFC3339Nano)))
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.checking = false; err == nil {
+	d.checking = false
+	if err == nil {
 		d.passed = began
 	}
 }

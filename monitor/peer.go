@@ -64,7 +64,8 @@ func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64
 		m.term = term
 		m.retire(func(raft.ServerID) bool { return true })
 	}
-	if p = m.peers[id]; p != nil && p.address == address {
+	p = m.peers[id]
+	if p != nil && p.address == address {
 		return p
 	} else if p != nil {
 		p.retired.Store(true)
@@ -144,10 +145,14 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 	heartbeat := isHeartbeat(req)
 	p.answered = false
 	if err != nil {
-		if p.monitor.noteRefusal(p.address, err); heartbeat {
+		p.monitor.noteRefusal(p.address, err)
+		if heartbeat {
 			p.stall.heartbeatFailed()
 			p.stats.BacklogKnown = false // it may come back as another release
-		} else if p.failures++; p.failures >= backsOffAfter {
+			return
+		}
+		p.failures++
+		if p.failures >= backsOffAfter {
 			p.stats.LastIndex = 0
 		}
 		return

@@ -37,7 +37,8 @@ func (in *install) Read(b []byte) (int, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// Data that flows is progress. Once it has all gone, the FSM may take any time to load it.
-	switch in.unread -= int64(n); {
+	in.unread -= int64(n)
+	switch {
 	case in.over:
 	case in.unread > 0:
 		p.stall.progress(time.Now())

@@ -123,7 +123,8 @@ func (h *Handler) config(x exchange, local bool) (c StoredConfig, err error) {
 		}
 	}
 	x.turn.end()
-	if c.Config, c.Index, err = h.options.Store.Load(x.Context()); err != nil {
+	c.Config, c.Index, err = h.options.Store.Load(x.Context())
+	if err != nil {
 		return c, fmt.Errorf("loading the Config: %w", err)
 	}
 	return c, nil

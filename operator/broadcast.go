@@ -61,7 +61,8 @@ func (b *broadcast) await(ctx context.Context, cursor string, wait time.Duration
 func (b *broadcast) join() *sighted {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.watchers++; b.watchers == 1 {
+	b.watchers++
+	if b.watchers == 1 {
 		var ctx context.Context
 		ctx, b.stop = context.WithCancel(context.Background())
 		b.latest = new(sighted)
@@ -73,7 +74,8 @@ func (b *broadcast) join() *sighted {
 func (b *broadcast) leave() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.watchers--; b.watchers == 0 {
+	b.watchers--
+	if b.watchers == 0 {
 		b.stop()
 	}
 }
@@ -81,7 +83,8 @@ func (b *broadcast) leave() {
 func (b *broadcast) subscribe(ctx context.Context, latest *sighted) {
 	for s, err := range b.pilot.Subscribe(ctx) {
 		b.mu.Lock()
-		if *latest = (sighted{yet: true}); err == nil {
+		*latest = (sighted{yet: true})
+		if err == nil {
 			latest.cursor = current(s).Cursor
 		}
 		b.mu.Unlock()

@@ -72,7 +72,8 @@ func useChromium(t *testing.T, program string) {
 	t.Cleanup(func() {
 		chromium.Lock()
 		defer chromium.Unlock()
-		if chromium.windows--; chromium.windows == 0 {
+		chromium.windows--
+		if chromium.windows == 0 {
 			chromium.stop()
 		}
 	})
@@ -130,7 +131,8 @@ func (b *browser) call(method, params string, args ...any) browserResult {
 			ID     int
 			Result browserResult
 		}
-		if require.NoError(b.t, json.Unmarshal(message[:len(message)-1], &answer)); answer.ID == chromium.calls {
+		require.NoError(b.t, json.Unmarshal(message[:len(message)-1], &answer))
+		if answer.ID == chromium.calls {
 			return answer.Result
 		}
 	}

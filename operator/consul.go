@@ -140,7 +140,8 @@ func (h *Handler) consulState(x exchange) error {
 		map[string]consulZone{}, upgrade{s.Upgrade.Status, s.Upgrade.TargetVersion, versionsOf(s, ""), map[string]consulVersions{}}, nil,
 	}
 	for _, srv := range membersOf(s) {
-		if state.Servers[srv.ID] = describe(s, srv); srv.ReadReplica {
+		state.Servers[srv.ID] = describe(s, srv)
+		if srv.ReadReplica {
 			state.ReadReplicas = append(state.ReadReplicas, srv.ID)
 		}
 	}

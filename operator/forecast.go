@@ -43,8 +43,10 @@ func (h *Handler) getForecast(x exchange) error {
 // whatIf reads what a request supposes of the servers.
 func whatIf(x exchange) (w autopilot.WhatIf, err error) {
 	query := x.URL.Query()
-	if w.Stop = stopping(x); query.Has("stay_listed") {
-		if w.StayListed, err = strconv.ParseBool(query.Get("stay_listed")); err != nil {
+	w.Stop = stopping(x)
+	if query.Has("stay_listed") {
+		w.StayListed, err = strconv.ParseBool(query.Get("stay_listed"))
+		if err != nil {
 			return w, badRequest("stay_listed must be true or false")
 		}
 	}

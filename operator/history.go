@@ -174,13 +174,16 @@ func historyFilterOf(x exchange) (f HistoryFilter, err error) {
 		return f, err
 	}
 	query := x.URL.Query()
-	if f.Since, err = time.Parse(time.RFC3339, query.Get("since")); err != nil && query.Has("since") {
+	f.Since, err = time.Parse(time.RFC3339, query.Get("since"))
+	if err != nil && query.Has("since") {
 		return f, badRequest("since must be a time such as 2026-01-31T22:00:00Z, not %q", query.Get("since"))
 	}
-	if f.Last, err = strconv.Atoi(query.Get("last")); (err != nil || f.Last < 1) && query.Has("last") {
+	f.Last, err = strconv.Atoi(query.Get("last"))
+	if (err != nil || f.Last < 1) && query.Has("last") {
 		return f, badRequest("last must be a number of 1 or more, not %q", query.Get("last"))
 	}
-	if f.ID, err = idOf(x); err != nil && query.Has("id") {
+	f.ID, err = idOf(x)
+	if err != nil && query.Has("id") {
 		return f, err
 	}
 	return f, nil

@@ -75,7 +75,8 @@ func (cs conditions) see(now time.Time, sightings []sighting) {
 			cs[key] = new(condition)
 		}
 		c := cs[key]
-		if s.Since = c.Since; !c.present && c.open {
+		s.Since = c.Since
+		if !c.present && c.open {
 			c.returns++
 		}
 		if !c.present {
@@ -130,7 +131,8 @@ func (cs conditions) due(now time.Time, ending func(Event) string) (events []Eve
 func (c *condition) begin(now time.Time) Event {
 	c.open, c.Since, c.begins, c.returns = true, c.changed, append(c.begins, now), 0
 	e := c.Event
-	if e.Time = now; c.flaps() {
+	e.Time = now
+	if c.flaps() {
 		e.Reason = strings.TrimPrefix(fmt.Sprintf("%s; this flaps, so its end is recorded only once it has been over for %s", e.Reason, calmTime), "; ")
 	}
 	return e

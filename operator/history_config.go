@@ -136,7 +136,8 @@ func (r *configRecorder) CompareAndSet(ctx context.Context, c autopilot.Config, 
 			e.event.Time = time.Now()
 			r.stored = append(r.stored, e)
 		}
-		if r.ended++; r.ended == r.begun {
+		r.ended++
+		if r.ended == r.begun {
 			r.recordEdits()
 			signal.Poke(r.check)
 		}
@@ -194,7 +195,8 @@ func (r *configRecorder) record(e edit) {
 func (r *configRecorder) see(s autopilot.State, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.term = 0; err == nil && s.Problem == "" {
+	r.term = 0
+	if err == nil && s.Problem == "" {
 		r.term, r.inForce = s.Term, settingsOf(s.Config)
 		signal.Poke(r.check)
 	}

@@ -166,7 +166,8 @@ func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (ne
 	}
 	records := make([]*record, len(answer.Records))
 	for i, line := range answer.Records {
-		if records[i], err = parseRecord([]byte(line)); err != nil {
+		records[i], err = parseRecord([]byte(line))
+		if err != nil {
 			return "", fmt.Errorf("an event cannot be read: %w", err)
 		}
 	}
@@ -178,7 +179,8 @@ func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (ne
 func (c *copier) note(id raft.ServerID, from *source, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if from.err, from.tried = err, time.Now(); id != c.leader || !lacksRoute(err) {
+	from.err, from.tried = err, time.Now()
+	if id != c.leader || !lacksRoute(err) {
 		return
 	}
 	term, self := c.pilot.Standing().Term, c.options.ID

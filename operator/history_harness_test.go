@@ -155,7 +155,8 @@ func (n *night) restart(ids ...raft.ServerID) {
 func (n *night) answer(h http.HandlerFunc, ids ...raft.ServerID) {
 	n.mu.Lock()
 	for _, id := range ids {
-		if n.instead[id] = h; h == nil {
+		n.instead[id] = h
+		if h == nil {
 			delete(n.instead, id)
 		}
 	}

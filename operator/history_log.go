@@ -144,7 +144,8 @@ func (l *eventLog) add(batch []*record, merged bool) {
 	}
 	const remembered = 1000
 	l.records, l.cursors = records, append(l.cursors[max(0, len(l.cursors)-remembered):], cursor)
-	if l.batches++; merged {
+	l.batches++
+	if merged {
 		l.merges++
 	}
 	l.changed.Raise()

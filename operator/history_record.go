@@ -69,7 +69,8 @@ func (r *recorder) catchUp() {
 func (r *recorder) see(s autopilot.State, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.leaderless = errors.Is(err, autopilot.NotLeaderError{}); !r.leaderless || r.term == 0 {
+	r.leaderless = errors.Is(err, autopilot.NotLeaderError{})
+	if !r.leaderless || r.term == 0 {
 		r.term = r.pilot.Standing().Term
 	}
 	if err != nil {

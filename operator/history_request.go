@@ -84,7 +84,8 @@ func (c *change) event(kind EventKind) Event {
 	if c.token != "" {
 		e.Caller = strings.ReplaceAll(e.Caller, c.token, "(token)")
 	}
-	if e.Reason = cmp.Or(c.reason, "asked with "+c.route); e.Caller != "" {
+	e.Reason = cmp.Or(c.reason, "asked with "+c.route)
+	if e.Caller != "" {
 		e.Reason = fmt.Sprintf("asked by %s with %s", e.Caller, c.route)
 	}
 	if c.id != "" {

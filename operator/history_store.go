@@ -100,7 +100,8 @@ func (k *keeper) run(ctx context.Context, tried chan struct{}) {
 	for {
 		changed, last := k.log.changed.Next(), ctx.Err() != nil
 		size, err := k.update()
-		if signal.Poke(tried); last {
+		signal.Poke(tried)
+		if last {
 			return
 		}
 		if err != nil {
@@ -147,7 +148,8 @@ func (k *keeper) load() error {
 	var records []*record
 	damaged := 0
 	for line := range bytes.Lines(bytes.TrimPrefix(data, []byte("\ufeff"))) {
-		if line = bytes.TrimSpace(line); len(line) == 0 {
+		line = bytes.TrimSpace(line)
+		if len(line) == 0 {
 			continue
 		}
 		if r, err := parseRecord(line); err == nil {
@@ -169,7 +171,8 @@ func (k *keeper) load() error {
 func (k *keeper) setStatus(calling time.Time, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.calling = calling; calling.IsZero() {
+	k.calling = calling
+	if calling.IsZero() {
 		k.err = err
 	}
 }

@@ -47,7 +47,8 @@ func TestWhatCannotBeLoadedIsNotReplaced(t *testing.T) {
 		n.kill("a")
 		failures := 3
 		d.fail(func() error {
-			if failures--; failures >= 0 {
+			failures--
+			if failures >= 0 {
 				return errors.New("input/output error")
 			}
 			return nil

@@ -76,7 +76,8 @@ func (h *Handler) Run(ctx context.Context) {
 		var err error
 		status, err = h.fetch(ctx, status.Cursor)
 		h.mirror.mu.Lock()
-		if h.mirror.err = err; err == nil {
+		h.mirror.err = err
+		if err == nil {
 			h.mirror.status, h.mirror.at = status, time.Now()
 		}
 		h.mirror.mu.Unlock()
@@ -194,7 +195,8 @@ func (h *Handler) getState(x exchange) error {
 	after, wait := query.Get("after"), maxWait
 	if query.Has("wait") {
 		var err error
-		if wait, err = time.ParseDuration(query.Get("wait")); err != nil || wait < 0 || wait > maxWait {
+		wait, err = time.ParseDuration(query.Get("wait"))
+		if err != nil || wait < 0 || wait > maxWait {
 			return badRequest("wait must be a duration from 0s to %s, not %q", maxWait, query.Get("wait"))
 		}
 	}

@@ -35,7 +35,8 @@ func (h *Handler) serverOf(x exchange, verb string, named func(autopilot.Config,
 		return autopilot.ServerState{}, err
 	}
 	srv, known := s.Server(id)
-	if srv.ID = id; !known && !named(s.Config, id) {
+	srv.ID = id
+	if !known && !named(s.Config, id) {
 		return srv, fmt.Errorf("%s %q: %w", verb, id, autopilot.ErrUnknownServer)
 	}
 	return srv, nil

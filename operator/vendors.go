@@ -130,7 +130,8 @@ func unquoted(raw json.RawMessage) string { return strings.TrimSpace(string(byte
 func whole[T int | uint64](to *T) func(json.RawMessage) error {
 	return func(raw json.RawMessage) error {
 		n, err := strconv.ParseUint(strings.TrimSuffix(unquoted(raw), ".0"), 10, 64)
-		if *to = T(n); err != nil || *to < 0 || uint64(*to) != n {
+		*to = T(n)
+		if err != nil || *to < 0 || uint64(*to) != n {
 			return errors.New("it must be a whole number of 0 or more")
 		}
 		return nil
@@ -139,7 +140,8 @@ func whole[T int | uint64](to *T) func(json.RawMessage) error {
 
 func truth(to *bool) func(json.RawMessage) error {
 	return func(raw json.RawMessage) (err error) {
-		if *to, err = strconv.ParseBool(unquoted(raw)); err != nil {
+		*to, err = strconv.ParseBool(unquoted(raw))
+		if err != nil {
 			return errors.New("it must be true or false")
 		}
 		return nil

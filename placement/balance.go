@@ -63,7 +63,8 @@ func (b *balancer) level(shed func(from int) bool) {
 	queue := slices.SortedFunc(slices.Values(b.scale.order), heaviestLast)
 	for len(queue) > 0 {
 		from := queue[len(queue)-1]
-		if queue = queue[:len(queue)-1]; shed(from) {
+		queue = queue[:len(queue)-1]
+		if shed(from) {
 			i, _ := slices.BinarySearchFunc(queue, from, heaviestLast)
 			queue = slices.Insert(queue, i, from)
 		}

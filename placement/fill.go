@@ -25,7 +25,8 @@ func (l *layout) placeMembers() {
 		l.searchMembers(kept)
 	}
 	for _, r := range kept {
-		if l.weigh(r.host, -1); l.at(r.host) < 0 {
+		l.weigh(r.host, -1)
+		if l.at(r.host) < 0 {
 			l.spare(r)
 		}
 	}
@@ -58,7 +59,8 @@ func (l *layout) keepStandIns(missing int) {
 	var all, usable []replica
 	for _, r := range l.before {
 		if i := l.at(r.host); r.group == GroupMember && i < 0 {
-			if all = append(all, r); l.hosts[r.host].usable() {
+			all = append(all, r)
+			if l.hosts[r.host].usable() {
 				usable = append(usable, r)
 			}
 		}
@@ -112,7 +114,8 @@ func (l *layout) bestFree(group, except int, barred []int) (best int, crowding u
 			l.tried.add(l.kind[h])
 		}
 		if cost < least {
-			if best, least = h, cost; cost == 0 {
+			best, least = h, cost
+			if cost == 0 {
 				break
 			}
 		}

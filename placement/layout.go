@@ -50,7 +50,8 @@ func (p *pool) newLayout(s *Shard) *layout {
 	}
 
 	marked, badMark := s.marked()
-	if l.problem = cmp.Or(l.err, badMark, l.checkReplicas()); l.problem != nil || marked {
+	l.problem = cmp.Or(l.err, badMark, l.checkReplicas())
+	if l.problem != nil || marked {
 		l.rules, l.marked = p.rulesFor(nil), l.problem == nil
 	} else if l.groups[members].count == 0 {
 		l.problem = errNoMemberTag

@@ -128,7 +128,8 @@ func (p *pool) matching(filters []filter) match {
 	for i := range p.listed {
 		h := &p.hosts[i]
 		matches := !slices.ContainsFunc(filters, func(f filter) bool { return !f.matches(h) })
-		if m.fits[i], m.none = matches && h.usable(), m.none && !matches; m.fits[i] {
+		m.fits[i], m.none = matches && h.usable(), m.none && !matches
+		if m.fits[i] {
 			side[i] = 1
 		}
 	}

@@ -454,7 +454,8 @@ func TestBalancesAsWellAsBruteForce(t *testing.T) {
 				}
 				created := 0
 				for _, h := range chosen[0] {
-					if load[h.ID]++; !slices.Contains(shards[0].Replicas, placement.Replica{Host: h.ID, Group: "member"}) {
+					load[h.ID]++
+					if !slices.Contains(shards[0].Replicas, placement.Replica{Host: h.ID, Group: "member"}) {
 						created++
 					}
 				}

@@ -34,7 +34,8 @@ func (s *scale) sort() {
 
 func (s *scale) add(h, replicas int) {
 	from, sorted := slices.BinarySearchFunc(s.order, h, s.compare)
-	if s.load[h] += replicas; sorted {
+	s.load[h] += replicas
+	if sorted {
 		s.order = slices.Delete(s.order, from, from+1)
 		to, _ := slices.BinarySearchFunc(s.order, h, s.compare)
 		s.order = slices.Insert(s.order, to, h)

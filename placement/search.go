@@ -56,7 +56,8 @@ func (l *layout) searchMembers(kept []replica) {
 			existing = append(existing, r.host)
 		}
 	}
-	if s.ceiling.kept = min(len(existing), s.ceiling.members); !s.score.below(s.ceiling) {
+	s.ceiling.kept = min(len(existing), s.ceiling.members)
+	if !s.score.below(s.ceiling) {
 		return
 	}
 	order := slices.Clone(l.scale().order)
@@ -105,7 +106,8 @@ func (l *layout) findWitness() *witness {
 	open := l.candidates(nil, slices.Sorted(slices.Values(l.total.order)))
 	room, _ := s.survey(open)
 	s.ceiling.members = min(s.ceiling.members, room)
-	if s.explore(open); s.budget > 0 {
+	s.explore(open)
+	if s.budget > 0 {
 		s.ceiling = s.score
 	}
 	l.witness = &witness{s.best, s.score, s.ceiling}
@@ -159,7 +161,8 @@ func (s *search) explore(open []int) {
 			hope.nonVoters = s.ceiling.nonVoters
 		}
 		existing := s.existing(open)
-		if hope.kept = min(hope.members, s.existing(s.chosen)+existing); !s.score.below(hope) {
+		hope.kept = min(hope.members, s.existing(s.chosen)+existing)
+		if !s.score.below(hope) {
 			return
 		}
 		if existing > 0 {
@@ -186,7 +189,8 @@ func (s *search) survey(open []int) (room, next int) {
 		s.budget -= len(open)
 		distinct, rarest := 0, 0
 		for _, h := range open {
-			if s.counts[values[h]]++; s.counts[values[h]] == 1 {
+			s.counts[values[h]]++
+			if s.counts[values[h]] == 1 {
 				distinct++
 			}
 		}

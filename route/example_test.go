@@ -47,7 +47,8 @@ func ExampleFeed() {
 	feed, err := route.NewFeed(handler, route.FeedOptions{
 		Service: "db",
 		Describe: func(srv autopilot.ServerState, in *route.Instance) (err error) {
-			if in.Port, err = strconv.Atoi(srv.Tags["port"]); err == nil && srv.Tags["weights"] != "" {
+			in.Port, err = strconv.Atoi(srv.Tags["port"])
+			if err == nil && srv.Tags["weights"] != "" {
 				in.Weights, err = route.ParseWeights(srv.Tags["weights"])
 			}
 			return err

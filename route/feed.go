@@ -167,7 +167,8 @@ func (f *Feed) tabulate(r *reading) {
 	logged := r.leftOut
 	r.table, r.leftOut = t, map[string]bool{}
 	for _, err := range append(failed, refused...) {
-		if r.leftOut[err.Error()] = true; !logged[err.Error()] {
+		r.leftOut[err.Error()] = true
+		if !logged[err.Error()] {
 			f.options.Logger.Warn("leaving a server out", "reason", err)
 		}
 	}

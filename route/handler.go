@@ -75,7 +75,8 @@ func filterOf(u *url.URL) (func(Instance) bool, error) {
 	flags := map[string]*bool{"passing": &q.OnlyPassing, "all": &all}
 	for _, key := range slices.Sorted(maps.Keys(values)) {
 		if flag := flags[key]; flag != nil {
-			if *flag, err = strconv.ParseBool(cmp.Or(values.Get(key), "true")); err != nil {
+			*flag, err = strconv.ParseBool(cmp.Or(values.Get(key), "true"))
+			if err != nil {
 				return nil, fmt.Errorf("%s must be true or false, not %q", key, values.Get(key))
 			}
 		} else if key != "tag" { // or a mistyped filter would send clients to the wrong servers

@@ -37,7 +37,8 @@ func shared(s *autopilot.State, srv *autopilot.ServerState) bool {
 	voters, storing, serving := 0, 0, false
 	for i := range s.Servers {
 		if other := &s.Servers[i]; other.Suffrage == autopilot.Voter {
-			if voters++; !other.Stalled {
+			voters++
+			if !other.Stalled {
 				storing++
 			}
 			serving = serving || other.Healthy && !other.Draining
@@ -68,7 +69,8 @@ func resigning(s *autopilot.State) bool {
 // either, and would meanwhile send clients back to the very server that has given way to it.
 func recallTrouble(s *autopilot.State, srv, was *autopilot.ServerState) {
 	if was.Stalled && !srv.Stalled && !srv.Responsive && srv.Suffrage != autopilot.NonMember {
-		if srv.Stalled = true; srv.Answering {
+		srv.Stalled = true
+		if srv.Answering {
 			srv.Reason = "it was stalled, and has yet to catch up"
 		}
 	}

@@ -83,14 +83,16 @@ func locate(root *kong.Node, words []string) cursor {
 		}
 		switch child := slices.IndexFunc(at.command.Children, func(n *kong.Node) bool { return n.Name == word }); {
 		case flag != nil:
-			if at.value = flag.Value; slices.Contains(root.Flags, flag) {
+			at.value = flag.Value
+			if slices.Contains(root.Flags, flag) {
 				at.remote = append(at.remote, "--"+flag.Name+"="+at.word)
 			}
 		case isName:
 		case child >= 0 && i < len(words)-1:
 			at.command = at.command.Children[child]
 		case arguments < len(at.command.Positional):
-			if at.value = at.command.Positional[arguments]; !at.value.IsSlice() {
+			at.value = at.command.Positional[arguments]
+			if !at.value.IsSlice() {
 				arguments++
 			}
 		}

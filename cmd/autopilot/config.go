@@ -112,7 +112,8 @@ func splitIDs(list string) []string {
 	}
 	ids := []string{}
 	for id := range strings.SplitSeq(list, ",") {
-		if id = strings.Trim(id, ` "'`); id != "" {
+		id = strings.Trim(id, ` "'`)
+		if id != "" {
 			ids = append(ids, id)
 		}
 	}

@@ -136,7 +136,8 @@ type reply struct {
 func (f *failover) send(req *http.Request, server int) reply {
 	a := reply{server: server}
 	out, err := http.NewRequestWithContext(req.Context(), req.Method, strings.TrimSuffix(f.urls[server], "/")+req.URL.RequestURI(), req.Body)
-	if a.err = err; err != nil {
+	a.err = err
+	if err != nil {
 		return a
 	}
 	out.Header, out.ContentLength = req.Header.Clone(), req.ContentLength

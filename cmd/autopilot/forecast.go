@@ -84,19 +84,23 @@ func setField(s *autopilot.Server, c autopilot.Config, key, value string) (err e
 	case "address":
 		s.Address = raft.ServerAddress(value)
 	case "zone":
-		if s.Tags[c.ZoneTag] = value; c.ZoneTag == "" {
+		s.Tags[c.ZoneTag] = value
+		if c.ZoneTag == "" {
 			return errors.New("the cluster has no zones, as zone_tag is not set")
 		}
 	case "version":
-		if s.Version = value; c.VersionTag != "" {
+		s.Version = value
+		if c.VersionTag != "" {
 			s.Tags[c.VersionTag] = value
 		}
 	case "read_replica":
-		if s.ReadReplica, err = strconv.ParseBool(value); err != nil {
+		s.ReadReplica, err = strconv.ParseBool(value)
+		if err != nil {
 			return errors.New("it must be true or false")
 		}
 	case "leader_priority":
-		if s.LeaderPriority, err = strconv.Atoi(value); err != nil {
+		s.LeaderPriority, err = strconv.Atoi(value)
+		if err != nil {
 			return errors.New("it must be a whole number")
 		}
 	default:

@@ -22,12 +22,14 @@ type historyCommand struct {
 func (c historyCommand) Run(e *env, client operator.Client) (err error) {
 	var filter operator.HistoryFilter
 	if c.Since != nil {
-		if filter.Since, err = parseSince(*c.Since, time.Now()); err != nil {
+		filter.Since, err = parseSince(*c.Since, time.Now())
+		if err != nil {
 			return err
 		}
 	}
 	if c.ID != nil {
-		if filter.ID = raft.ServerID(*c.ID); filter.ID == "" { // as from a script's empty variable
+		filter.ID = raft.ServerID(*c.ID)
+		if filter.ID == "" { // as from a script's empty variable
 			return errors.New("--id is empty; leave it out for every server")
 		}
 	}
@@ -78,7 +80,8 @@ func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location
 		}
 		rows = append(rows, eventRow(t, event))
 	}
-	if writeSection(w, day, rows); len(history.Events) == 0 {
+	writeSection(w, day, rows)
+	if len(history.Events) == 0 {
 		w.WriteString("No events.\n\n")
 	}
 	for _, notice := range history.Notices {

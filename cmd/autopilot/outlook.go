@@ -71,7 +71,8 @@ func writePlanJSON(w io.Writer, o autopilot.Outlook, notes caveats) error {
 		NodeTypes: map[raft.ServerID]autopilot.NodeType{}, Warnings: map[raft.ServerID]string{}, caveats: notes,
 	}
 	for _, s := range end.Servers {
-		if p.NodeTypes[s.ID] = s.NodeType; s.Warning != "" {
+		p.NodeTypes[s.ID] = s.NodeType
+		if s.Warning != "" {
 			p.Warnings[s.ID] = s.Warning
 		}
 	}

@@ -68,7 +68,8 @@ func loadRows(file placementFile, placed []placement.Shard) [][]string {
 	}
 	before, after := count(file.shards), count(placed)
 	for _, h := range file.hosts {
-		switch notes[h.ID] = ""; {
+		notes[h.ID] = ""
+		switch {
 		case h.Down:
 			notes[h.ID] = " (down)"
 		case h.Drain:

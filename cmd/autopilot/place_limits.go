@@ -52,7 +52,8 @@ func (f placementFile) checkSize() error {
 				asked += int(count)
 			}
 		}
-		if total += min(asked, len(f.hosts)); total > maxReplicas {
+		total += min(asked, len(f.hosts))
+		if total > maxReplicas {
 			return fmt.Errorf("the shards ask for more than %d replicas", maxReplicas)
 		}
 	}

@@ -25,7 +25,8 @@ func (e *env) load(path string) (text []byte, name string, err error) {
 		return nil, name, err
 	}
 	defer in.Close()
-	if text, err = document.Load(in); err != nil {
+	text, err = document.Load(in)
+	if err != nil {
 		err = fmt.Errorf("%s: %w", name, err)
 	}
 	return text, name, err
@@ -40,7 +41,8 @@ func (c planCommand) configured(e *env, config autopilot.Config) (autopilot.Conf
 	if err != nil {
 		return config, err
 	}
-	if config, err = foreign.ReadConfig(text, config); err != nil {
+	config, err = foreign.ReadConfig(text, config)
+	if err != nil {
 		err = fmt.Errorf("%s: %w", name, err)
 	}
 	return config, err
@@ -48,7 +50,8 @@ func (c planCommand) configured(e *env, config autopilot.Config) (autopilot.Conf
 
 // read takes a text for a report of Consul's or Vault's only if it is no cluster file.
 func (c planCommand) read(e *env, text []byte, name string) (cluster clusterfile.Cluster, notes caveats, err error) {
-	if cluster, err = clusterfile.Read(bytes.NewBuffer(text)); err == nil {
+	cluster, err = clusterfile.Read(bytes.NewBuffer(text))
+	if err == nil {
 		cluster.State.Config, err = c.configured(e, cluster.State.Config)
 		return cluster, notes, err
 	}
@@ -89,7 +92,8 @@ func (c planCommand) Run(e *env) error {
 	writeTimeline(&text, outlook)
 	if cluster.State.Config.Paused {
 		cluster.State.Config.Paused = false
-		if outlook, err = cluster.Forecast(nil); err != nil {
+		outlook, err = cluster.Forecast(nil)
+		if err != nil {
 			return fmt.Errorf("%s: %w", name, err)
 		}
 		text.WriteString("If it were resumed now:\n\n")

@@ -51,7 +51,8 @@ type peer struct {
 
 func (c recoverCommand) Run(e *env, all *cli) error {
 	// Each must answer for itself, so a list is not one client's choice.
-	if c.Addresses = splitAddresses(strings.Join(c.Addresses, ",")); len(c.Addresses) == 0 {
+	c.Addresses = splitAddresses(strings.Join(c.Addresses, ","))
+	if len(c.Addresses) == 0 {
 		return errors.New("no address is given")
 	}
 	survivors, errs := make([]survivor, len(c.Addresses)), make([]error, len(c.Addresses))

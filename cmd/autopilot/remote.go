@@ -33,7 +33,8 @@ func (r *remote) client() (operator.Client, error) {
 		if err != nil {
 			return operator.Client{}, err
 		}
-		if config.RootCAs, scheme = x509.NewCertPool(), "https://"; !config.RootCAs.AppendCertsFromPEM(pem) {
+		config.RootCAs, scheme = x509.NewCertPool(), "https://"
+		if !config.RootCAs.AppendCertsFromPEM(pem) {
 			return operator.Client{}, fmt.Errorf("%s has no certificate in PEM", r.CACert)
 		}
 	}

@@ -43,7 +43,8 @@ func ask[T any](ctx context.Context, s *source, ours, theirs func() (T, error)) 
 		if !errors.As(err, new(*operator.Error)) || errors.Unwrap(err) != nil {
 			return answer, err
 		}
-		if s.theirs = foreign.Detect(ctx, s.ours.HTTP, s.ours.URL); s.theirs == nil {
+		s.theirs = foreign.Detect(ctx, s.ours.HTTP, s.ours.URL)
+		if s.theirs == nil {
 			return answer, err
 		}
 		if s.theirs.IsVault() {
@@ -52,7 +53,8 @@ func ask[T any](ctx context.Context, s *source, ours, theirs func() (T, error)) 
 			s.theirs.Token = cmp.Or(strings.TrimSpace(os.Getenv("CONSUL_HTTP_TOKEN")), s.ours.Token)
 		}
 	}
-	if s.report, s.config, err = s.theirs.Fetch(ctx); err != nil {
+	s.report, s.config, err = s.theirs.Fetch(ctx)
+	if err != nil {
 		return answer, err
 	}
 	return theirs()
@@ -84,7 +86,8 @@ func (s *source) Config(ctx context.Context) (operator.StoredConfig, error) {
 
 func (s *source) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Outlook, error) {
 	return ask(ctx, s, func() (autopilot.Outlook, error) { return s.ours.Forecast(ctx, w) }, func() (_ autopilot.Outlook, err error) {
-		if w.Stop, err = s.members(w.Stop); err != nil {
+		w.Stop, err = s.members(w.Stop)
+		if err != nil {
 			return autopilot.Outlook{}, err
 		}
 		return s.report.Forecast(s.config, w)
@@ -93,7 +96,8 @@ func (s *source) Forecast(ctx context.Context, w autopilot.WhatIf) (autopilot.Ou
 
 func (s *source) SafeToStop(ctx context.Context, ids ...raft.ServerID) (operator.Verdict, error) {
 	return ask(ctx, s, func() (operator.Verdict, error) { return s.ours.SafeToStop(ctx, ids...) }, func() (v operator.Verdict, err error) {
-		if ids, err = s.members(ids); err != nil {
+		ids, err = s.members(ids)
+		if err != nil {
 			return v, err
 		}
 		state, err := s.report.State(s.config)

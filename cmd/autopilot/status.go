@@ -37,11 +37,13 @@ func (c statusCommand) Run(e *env, client *source) error {
 				return err
 			}
 		}
-		if shown = status.Cursor; !c.Watch {
+		shown = status.Cursor
+		if !c.Watch {
 			return nil
 		}
 		// A watch outlasts the restart of the server that it asks.
-		if status, err = client.NextStatus(e.ctx, status, time.Second); err != nil && signal.Sleep(e.ctx, time.Second) {
+		status, err = client.NextStatus(e.ctx, status, time.Second)
+		if err != nil && signal.Sleep(e.ctx, time.Second) {
 			status = operator.Status{Notice: err.Error(), Cursor: "lost"}
 		}
 	}
@@ -57,7 +59,8 @@ func (c statusCommand) show(e *env, status operator.Status, notes caveats) error
 	var w bytes.Buffer
 	if status.Notice != "" {
 		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", plain(status.Notice))
-		if writeStanding(&w, status); status.State != nil {
+		writeStanding(&w, status)
+		if status.State != nil {
 			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", brief(time.Duration(status.Age*float64(time.Second))))
 		}
 	}
@@ -219,7 +222,8 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 func writeHolds(w *bytes.Buffer, s autopilot.State, holds []autopilot.Hold) {
 	var rows [][]string
 	for _, h := range holds {
-		if h.Reason = withValues(s.Config, h.Reason); h.Until.After(s.Time) {
+		h.Reason = withValues(s.Config, h.Reason)
+		if h.Until.After(s.Time) {
 			h.Reason += fmt.Sprintf(" (ends in %s)", brief(h.Until.Sub(s.Time)))
 		}
 		rows = append(rows, []string{fmt.Sprintf("%s %s", h.Action, h.ID), string(h.Rule), h.Reason})

@@ -53,7 +53,8 @@ func (c whyCommand) Run(e *env, client *source) error {
 	}
 	x := explanation{srv, vote(s, outlook, srv), s.Holds, steps, slices.DeleteFunc(slices.Clone(outlook.Steps), other), client.caveats()}
 	if x.Source != "" { // it tells of no holds, so these are the ones that our rules would be left with
-		if x.Holds = outlook.End.Holds; srv.Suffrage == autopilot.NonVoter && srv.Stable && srv.Eligible {
+		x.Holds = outlook.End.Holds
+		if srv.Suffrage == autopilot.NonVoter && srv.Stable && srv.Eligible {
 			x.Vote = fmt.Sprintf("none, and %s does not tell why", x.Source)
 		}
 	}

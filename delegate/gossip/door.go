@@ -206,7 +206,8 @@ func (d *door) learn(identity string) {
 	if !d.picky || d.leaning != "" {
 		return
 	}
-	if d.leaning = identity; identity == "" {
+	d.leaning = identity
+	if identity == "" {
 		d.isNew, d.picky = false, false
 	}
 	d.changed.Raise()

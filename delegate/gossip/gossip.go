@@ -260,11 +260,13 @@ func (g *Gossip) serfConfig(bind, advertise netip.AddrPort) (_ *serf.Config, err
 	m.AdvertiseAddr, m.AdvertisePort = advertise.Addr().String(), int(advertise.Port())
 	m.SecretKey, m.Logger = o.Key, conf.Logger
 	if len(o.OtherKeys) > 0 {
-		if m.Keyring, err = memberlist.NewKeyring(o.OtherKeys, o.Key); err != nil {
+		m.Keyring, err = memberlist.NewKeyring(o.OtherKeys, o.Key)
+		if err != nil {
 			return nil, fmt.Errorf("the other keys: %w", err)
 		}
 	}
-	if conf.Tags, err = g.tags(o.Self, g.announced); err != nil {
+	conf.Tags, err = g.tags(o.Self, g.announced)
+	if err != nil {
 		return nil, err
 	}
 	if o.Tune != nil {

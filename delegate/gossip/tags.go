@@ -76,7 +76,8 @@ func (g *Gossip) tags(s autopilot.Server, a allegiance) (map[string]string, erro
 		return nil, fmt.Errorf("with the cluster's identity this server's record has %d bytes, and the limit is %d", size, memberlist.MetaMaxSize)
 	}
 	for key, value := range map[string]string{tagCluster: a.cluster, tagStage: a.stage} {
-		if tags[key] = value; value == "" {
+		tags[key] = value
+		if value == "" {
 			delete(tags, key)
 		}
 	}

@@ -66,7 +66,8 @@ func (r *Roster) Set(servers ...autopilot.Server) error {
 	defer r.mu.Unlock()
 	for id, s := range next {
 		if old, known := r.servers[id]; s.Status == autopilot.StatusUnknown {
-			if s.Status = old.Status; !known {
+			s.Status = old.Status
+			if !known {
 				s.Status = autopilot.StatusAlive
 			}
 			next[id] = s

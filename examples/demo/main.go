@@ -122,7 +122,8 @@ func (n *narrator) until(met func(autopilot.State) bool) {
 			continue
 		}
 		n.tell(s)
-		if n.last = s; met(s) {
+		n.last = s
+		if met(s) {
 			n.event("=", fmt.Sprintf("voters %s, failure tolerance %d", strings.Trim(fmt.Sprint(s.With(autopilot.Voter)), "[]"), s.FailureTolerance))
 			return
 		}

@@ -18,7 +18,8 @@ import (
 
 // readFile reads the Config to store if the cluster has none yet.
 func (c *configStore) readFile(path string) error {
-	if c.first = autopilot.DefaultConfig(); path == "" {
+	c.first = autopilot.DefaultConfig()
+	if path == "" {
 		return nil
 	}
 	file, err := os.Open(path)
@@ -27,7 +28,8 @@ func (c *configStore) readFile(path string) error {
 	}
 	defer file.Close()
 	var text bytes.Buffer
-	if c.first, err = clusterfile.ReadConfig(io.TeeReader(file, &text), c.first); err != nil {
+	c.first, err = clusterfile.ReadConfig(io.TeeReader(file, &text), c.first)
+	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
 	c.file = text.Bytes()

@@ -41,7 +41,8 @@ func openLog(dir string) (bolt boltStore, err error) {
 			return nil, err
 		}
 	}
-	if bolt, err = openBolt(raftboltdb.Options{Path: path, BoltOptions: &bbolt.Options{Timeout: time.Second}}); err != nil {
+	bolt, err = openBolt(raftboltdb.Options{Path: path, BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	if err != nil {
 		return nil, fmt.Errorf("opening %s: %w", dir, err)
 	}
 	return bolt, nil

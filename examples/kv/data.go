@@ -62,7 +62,8 @@ func openData(dir string, id raft.ServerID, log hclog.Logger) (*data, error) {
 		return nil, err
 	}
 	d := &data{dir: dir, bolt: bolt}
-	if d.cache, err = raft.NewLogCache(512, bolt); err == nil {
+	d.cache, err = raft.NewLogCache(512, bolt)
+	if err == nil {
 		d.snapshots, err = raft.NewFileSnapshotStoreWithLogger(dir, 2, log.Named("snapshots"))
 	}
 	if err == nil {

@@ -30,7 +30,8 @@ import (
 func TestMain(m *testing.M) {
 	if os.Getenv("KV_TEST_PROCESS") == "" {
 		var err error
-		if programs, err = os.MkdirTemp("", "kv-test"); err != nil {
+		programs, err = os.MkdirTemp("", "kv-test")
+		if err != nil {
 			panic(err)
 		}
 		defer os.RemoveAll(programs)

@@ -135,7 +135,8 @@ func (s *site) act(verb, id string) {
 	s.mu.Unlock()
 	require.NotNil(s.t, p, "%s is down already", id)
 
-	if p.stop(syscall.SIGKILL); verb == "stop" || broken {
+	p.stop(syscall.SIGKILL)
+	if verb == "stop" || broken {
 		return
 	}
 	if s.livesFor == 0 {

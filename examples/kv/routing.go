@@ -24,7 +24,8 @@ func (s *server) startRouting(f *flags) (err error) {
 	if err != nil || f.DNS == "" {
 		return err
 	}
-	if s.dns, err = dnsserver.Listen(f.DNS, s.feed, dnsserver.Options{OnlyPassing: f.DNSOnlyPassing}); err != nil {
+	s.dns, err = dnsserver.Listen(f.DNS, s.feed, dnsserver.Options{OnlyPassing: f.DNSOnlyPassing})
+	if err != nil {
 		return fmt.Errorf("--dns: %w", err)
 	}
 	s.log.Info("answering DNS", "address", s.dns.Addr())

@@ -60,7 +60,8 @@ func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
 	if err = s.store.readFile(f.Config); err != nil {
 		return err
 	}
-	if s.data, err = openData(f.Data, raft.ServerID(f.ID), log); err != nil {
+	s.data, err = openData(f.Data, raft.ServerID(f.ID), log)
+	if err != nil {
 		return err
 	}
 	defer s.data.close()
@@ -135,7 +136,8 @@ func (s *server) startRaft(peers *listener) (err error) {
 	if err := s.gossip.Start(mon); err != nil {
 		return err
 	}
-	if s.raft, err = raft.NewRaft(conf, s.fsm, logs, s.data.bolt, s.data.snapshots, mon.Transport()); err != nil {
+	s.raft, err = raft.NewRaft(conf, s.fsm, logs, s.data.bolt, s.data.snapshots, mon.Transport())
+	if err != nil {
 		return fmt.Errorf("starting raft: %w", err)
 	}
 	s.pilot, err = autopilot.New(s.raft, s.gossip, mon, autopilot.WithLogger(s.log.Named("autopilot")))

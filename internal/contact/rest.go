@@ -76,14 +76,16 @@ func (t *Table) countReply(e *entry, reply Reply, now time.Time) {
 		return
 	}
 	if e.round != t.rest.round {
-		if e.round, t.rest.left = t.rest.round, t.rest.left-1; t.rest.left == 0 {
+		e.round, t.rest.left = t.rest.round, t.rest.left-1
+		if t.rest.left == 0 {
 			t.beginRound(now)
 		}
 	}
 }
 
 func (t *Table) endRest() {
-	if t.rest.on = false; t.rest.alarm != nil {
+	t.rest.on = false
+	if t.rest.alarm != nil {
 		t.rest.alarm.Stop()
 	}
 }

@@ -142,7 +142,8 @@ func (v Value) EachOf(most int, read func(Value) error) error {
 	}
 	n := 0
 	for range v.children {
-		if n++; n > most {
+		n++
+		if n > most {
 			return v.Errorf("more than %d items", most)
 		}
 	}

@@ -46,10 +46,12 @@ func (c *jsonCursor) next() Value {
 		size = stringSize(c.rest)
 		v.text = unquote(c.rest[:size])
 	default:
-		if size = bytes.IndexAny(c.rest, ",]} \t\r\n"); size < 0 {
+		size = bytes.IndexAny(c.rest, ",]} \t\r\n")
+		if size < 0 {
 			size = len(c.rest)
 		}
-		if v.text = string(c.rest[:min(size, maxText+1)]); v.text == "null" {
+		v.text = string(c.rest[:min(size, maxText+1)])
+		if v.text == "null" {
 			v.shape = null
 		}
 	}
@@ -80,7 +82,8 @@ func containerSize(text []byte) int {
 		case '{', '[':
 			depth++
 		case '}', ']':
-			if depth--; depth == 0 {
+			depth--
+			if depth == 0 {
 				return i + 1
 			}
 		}

@@ -54,7 +54,8 @@ func (v Value) appendEntries(all []entry) (_ []entry, err error) {
 	case list:
 		for one := range merged.children {
 			one.Path = v.Path
-			if all, err = one.appendEntries(all); err != nil {
+			all, err = one.appendEntries(all)
+			if err != nil {
 				return nil, err
 			}
 		}

@@ -103,7 +103,8 @@ func Negated(to *bool) func(Value) error {
 // Integer reads a whole number.
 func Integer(to *int) func(Value) error {
 	return scalar(func(v Value, s string) (err error) {
-		if *to, err = strconv.Atoi(strings.TrimSuffix(s, ".0")); err != nil {
+		*to, err = strconv.Atoi(strings.TrimSuffix(s, ".0"))
+		if err != nil {
 			return v.Errorf("%q is no whole number", s)
 		}
 		return nil
@@ -113,7 +114,8 @@ func Integer(to *int) func(Value) error {
 // Natural reads a whole number of 0 or more.
 func Natural(to *uint64) func(Value) error {
 	return scalar(func(v Value, s string) (err error) {
-		if *to, err = strconv.ParseUint(strings.TrimSuffix(s, ".0"), 10, 64); err != nil {
+		*to, err = strconv.ParseUint(strings.TrimSuffix(s, ".0"), 10, 64)
+		if err != nil {
 			return v.Errorf("%q is no whole number of 0 or more", s)
 		}
 		return nil
@@ -123,7 +125,8 @@ func Natural(to *uint64) func(Value) error {
 // Positive reads a number above 0.
 func Positive(to *float64) func(Value) error {
 	return scalar(func(v Value, s string) (err error) {
-		if *to, err = strconv.ParseFloat(s, 64); err != nil || !(*to > 0) || math.IsInf(*to, 0) {
+		*to, err = strconv.ParseFloat(s, 64)
+		if err != nil || !(*to > 0) || math.IsInf(*to, 0) {
 			return v.Errorf("%q is no number above 0, such as 2 or 1.5", s)
 		}
 		return nil
@@ -133,7 +136,8 @@ func Positive(to *float64) func(Value) error {
 // Duration reads a time of 0 or more, with its unit.
 func Duration(to *time.Duration) func(Value) error {
 	return scalar(func(v Value, s string) (err error) {
-		if *to, err = ParseDuration(s); err == nil && *to >= 0 {
+		*to, err = ParseDuration(s)
+		if err == nil && *to >= 0 {
 			return nil
 		}
 		if _, notNumber := strconv.ParseFloat(s, 64); notNumber == nil {
@@ -164,7 +168,8 @@ func Tags(to *map[string]string) func(Value) error {
 		*to = map[string]string{}
 		return v.Pairs(func(key string, v Value) error {
 			return scalarOf(maxText, func(v Value, tag string) error {
-				if (*to)[key] = tag; v.shape == null {
+				(*to)[key] = tag
+				if v.shape == null {
 					(*to)[key] = ""
 				}
 				return nil

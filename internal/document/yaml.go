@@ -48,7 +48,8 @@ func (k Kind) checkYAMLText(text []byte) error {
 	// The parser copies the prefix of a %TAG into every value that names it.
 	for rest, found := text, true; found; {
 		var before []byte
-		if before, rest, found = bytes.Cut(rest, []byte("%TAG")); found && (len(before) == 0 || endsLine(before[len(before)-1])) {
+		before, rest, found = bytes.Cut(rest, []byte("%TAG"))
+		if found && (len(before) == 0 || endsLine(before[len(before)-1])) {
 			return errors.New("YAML's %TAG is not supported; leave it out")
 		}
 	}
@@ -101,7 +102,8 @@ func (a *aliases) measure(n *yaml.Node) (extent, error) {
 	}
 	if n.Kind == yaml.AliasNode {
 		e, measured := a.anchors[n.Alias] // it is not yet if it holds this alias
-		if a.added = a.added.plus(e); !measured || a.added.values > 1_000_000 || a.added.bytes > 16<<20 {
+		a.added = a.added.plus(e)
+		if !measured || a.added.values > 1_000_000 || a.added.bytes > 16<<20 {
 			return extent{}, errors.New("the file's aliases stand for more than a million values or 16 MiB")
 		}
 		return e, nil

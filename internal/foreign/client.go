@@ -87,10 +87,12 @@ func (c *Client) get(ctx context.Context, route string) (body []byte, at time.Ti
 		return nil, at, err
 	}
 	defer resp.Body.Close()
-	if body, err = io.ReadAll(io.LimitReader(resp.Body, maxSize+1)); err != nil {
+	body, err = io.ReadAll(io.LimitReader(resp.Body, maxSize+1))
+	if err != nil {
 		return nil, at, err
 	}
-	if at, err = http.ParseTime(resp.Header.Get("Date")); err != nil {
+	at, err = http.ParseTime(resp.Header.Get("Date"))
+	if err != nil {
 		at = time.Now()
 	}
 	unhealthy := resp.StatusCode == http.StatusTooManyRequests && !c.IsVault() && json.Valid(body)

@@ -104,7 +104,8 @@ func Read(text []byte) (*Report, error) {
 	case !servers.Given():
 		return nil, root.Errorf(`"servers" is missing`)
 	}
-	if r.brief = servers.IsList(); r.brief {
+	r.brief = servers.IsList()
+	if r.brief {
 		err = servers.Each(func(v doc.Value) error { return r.readServer("", v) })
 	} else {
 		err = servers.Pairs(r.readServer)
@@ -197,7 +198,8 @@ func (r *Report) check(root, voters doc.Value) error {
 			return root.Errorf("the server %q appears twice", s.id)
 		}
 		if s.role == "leader" {
-			if r.leader = cmp.Or(r.leader, s.id); r.leader != s.id {
+			r.leader = cmp.Or(r.leader, s.id)
+			if r.leader != s.id {
 				return root.Errorf("both %q and %q are said to lead", r.leader, s.id)
 			}
 		}
@@ -236,7 +238,8 @@ func (r *Report) find(id raft.ServerID) server {
 // Resolve finds a server by its ID or, as Consul's are hard to type, by a name that only it has.
 func (r *Report) Resolve(name raft.ServerID) (id raft.ServerID, found bool) {
 	named := slices.DeleteFunc(slices.Clone(r.servers), func(s server) bool { return s.name != string(name) })
-	if found = r.find(name).id != ""; !found && len(named) == 1 {
+	found = r.find(name).id != ""
+	if !found && len(named) == 1 {
 		return named[0].id, true
 	}
 	return name, found

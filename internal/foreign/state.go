@@ -102,7 +102,8 @@ func (r *Report) setClocks(srv *autopilot.ServerState, from server, now time.Tim
 		srv.HealthySince, srv.UnresponsiveSince = since, since
 		return
 	}
-	if srv.SilentSince = since; srv.LastContact.After(since) {
+	srv.SilentSince = since
+	if srv.LastContact.After(since) {
 		srv.LastContact = since
 	} else if !srv.LastContact.IsZero() {
 		srv.SilentSince = srv.LastContact

@@ -81,7 +81,8 @@ var (
 func tableAsJSON(text []byte) []byte {
 	out, comma := bytes.NewBufferString("{"), ""
 	for line := range strings.Lines(string(text)) {
-		if line = strings.TrimSpace(line); !settingsHead.MatchString(line) {
+		line = strings.TrimSpace(line)
+		if !settingsHead.MatchString(line) {
 			key, value := line, ""
 			if m := settingsRow.FindStringSubmatch(line); m != nil {
 				key, value = m[1]+m[3], unquote(m[2]+m[4])

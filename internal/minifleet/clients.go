@@ -88,7 +88,8 @@ func (s *System) Loads() (loads []Load) {
 	for _, id := range slices.Sorted(maps.Keys(s.hosts)) {
 		load := Load{Host: id, Replicas: map[string]raft.ServerID{}}
 		for shard, r := range s.hosts[id].replicas {
-			if load.Replicas[shard] = r.id; r.server != nil && r.server.raft.State() == raft.Leader {
+			load.Replicas[shard] = r.id
+			if r.server != nil && r.server.raft.State() == raft.Leader {
 				load.Leaders++
 			}
 		}

@@ -64,11 +64,13 @@ func (s *System) start(h *host, r *replica) (err error) {
 	_, srv.transport = raft.NewInmemTransport(addressOf(h.id))
 	mon := monitor.Wrap(srv.transport)
 	mon.InMemory()
-	if srv.raft, err = raft.NewRaft(r.config(), srv.fsm, r.logs, r.logs, r.snapshots, mon.Transport()); err != nil {
+	srv.raft, err = raft.NewRaft(r.config(), srv.fsm, r.logs, r.logs, r.snapshots, mon.Transport())
+	if err != nil {
 		return err
 	}
 	delegate := fleet.NewDelegate(s.config, func(context.Context) (fleet.Roster, error) { return s.Roster(r.shard), nil })
-	if srv.pilot, err = autopilot.New(srv.raft, delegate, mon, autopilot.WithPollInterval(250*time.Millisecond)); err != nil {
+	srv.pilot, err = autopilot.New(srv.raft, delegate, mon, autopilot.WithPollInterval(250*time.Millisecond))
+	if err != nil {
 		return errors.Join(err, srv.raft.Shutdown().Error())
 	}
 	for _, peer := range s.servers(r.shard) {

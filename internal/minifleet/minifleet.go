@@ -78,7 +78,8 @@ func (s *System) Power(id string, on bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	h := cmp.Or(s.hosts[id], &host{id: id, replicas: map[string]*replica{}})
-	if s.hosts[id] = h; on {
+	s.hosts[id] = h
+	if on {
 		s.check(s.powerOn(h))
 	} else {
 		s.powerOff(h)

@@ -224,7 +224,8 @@ func (k *knowledge) untrue(s autopilot.State, members []raft.Server, ch cluster.
 // listsAt returns the lists that may have been the latest at an instant.
 func (k *knowledge) listsAt(now time.Time) (lists [][]autopilot.Server) {
 	for _, l := range slices.Backward(k.lists) {
-		if lists = append(lists, l.servers); l.at.Before(now) {
+		lists = append(lists, l.servers)
+		if l.at.Before(now) {
 			break
 		}
 	}

@@ -93,7 +93,8 @@ func (o *Oracle) Replay(steps []autopilot.Step) error {
 		}
 		o.apply(step)
 
-		if swap = successor != nil; !swap {
+		swap = successor != nil
+		if !swap {
 			o.countBacklogs() // nobody looks between the halves
 		}
 		if needsSecondHalf && !swap {

@@ -82,7 +82,8 @@ func (s *simulation) outage(end time.Time) (o outage) {
 	}
 	for second := range c.second(end) {
 		if !served[second] {
-			if o.seconds++; !s.hopeless[second] {
+			o.seconds++
+			if !s.hopeless[second] {
 				o.withMajority++
 			}
 		}

@@ -47,7 +47,8 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 		} else {
 			s.Address = raft.ServerAddress(name((i + k.ListedAt) % len(kinds)))
 		}
-		if s.Answering = i == leader || !k.Dead && s.Address == s.RaftAddress; i == leader {
+		s.Answering = i == leader || !k.Dead && s.Address == s.RaftAddress
+		if i == leader {
 			s.OwnAddress = s.Address
 		}
 		s.Stalled, s.Backlogged = s.Answering && s.RaftAddress != "" && k.Stalled, s.Answering && s.RaftAddress != "" && k.Backlogged
@@ -72,7 +73,8 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 			since = now.Add(-time.Hour)
 		}
 		s.UnresponsiveSince, s.BackloggedSince = since, since
-		if s.HealthySince, s.SilentSince, s.StaleSince = since, since, since; k.Dead {
+		s.HealthySince, s.SilentSince, s.StaleSince = since, since, since
+		if k.Dead {
 			c.Down = append(c.Down, s.ID)
 		}
 	}
@@ -115,7 +117,8 @@ func (f Family) Cases(offset, every int) iter.Seq[Case] {
 		var extend func(leader Kind, followers []Kind, from int) bool
 		extend = func(leader Kind, followers []Kind, from int) bool {
 			for _, config := range f.configs {
-				if turn++; turn%every != offset || len(followers)+1 < f.smallest {
+				turn++
+				if turn%every != offset || len(followers)+1 < f.smallest {
 					continue
 				}
 				mix := uint32(turn) * 2654435761 >> 8

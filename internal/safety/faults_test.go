@@ -115,7 +115,8 @@ func (s *simulation) end(f *fault) {
 	s.truth.mu.Lock()
 	f.ended = time.Now()
 	s.truth.mu.Unlock()
-	if s.log("end of: %s", f.name); f.harm != down {
+	s.log("end of: %s", f.name)
+	if f.harm != down {
 		f.undo()
 	}
 }
@@ -133,7 +134,8 @@ func (in injection) kill(ids ...raft.ServerID) {
 	for _, id := range ids {
 		in.begin(fault{name: "kill " + string(id), harm: down, on: id, undo: func() { in.c.Restart(id); in.relist(id) }}, down)
 	}
-	if in.c.Kill(ids...); in.oneIn(2) {
+	in.c.Kill(ids...)
+	if in.oneIn(2) {
 		in.c.List.SetStatus(autopilot.StatusFailed, ids...)
 	}
 }

@@ -35,7 +35,8 @@ func crowd(d dice, others int, spread time.Duration) autopilot.State {
 		if i < voters {
 			srv.Suffrage = autopilot.Voter
 		}
-		if srv.Answering = (i < voters) != (i > voters/2 && d.IntN(odd) == 0); srv.Answering {
+		srv.Answering = (i < voters) != (i > voters/2 && d.IntN(odd) == 0)
+		if srv.Answering {
 			srv.HealthySince = ago()
 		} else {
 			srv.Status, srv.SilentSince = autopilot.StatusFailed, ago()

@@ -64,7 +64,8 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 			unresponsive: srv.UnresponsiveSince, counted: srv.BackloggedSince, watched: srv.WatchedSince,
 		}
 		n := &nodes[i]
-		if n.answers = n.member && srv.Answering && !n.dead; srv.Stale {
+		n.answers = n.member && srv.Answering && !n.dead
+		if srv.Stale {
 			n.status = "stale"
 		}
 		if slices.Contains(s.Config.Retired, n.id) {

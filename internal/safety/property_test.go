@@ -63,7 +63,8 @@ func drawCase(t *rapid.T) safety.Case {
 	leader := rapid.IntRange(0, len(kinds)-1).Draw(t, "leader")
 	kinds[leader].Suffrage, kinds[leader].Dead, kinds[leader].Lagging = autopilot.Voter, false, false
 	built := safety.Build(c, leader, kinds)
-	if built.State.Busy = rarely(t, "busy"); rapid.Bool().Draw(t, "identified") {
+	built.State.Busy = rarely(t, "busy")
+	if rapid.Bool().Draw(t, "identified") {
 		built.Identify()
 	}
 	return built
@@ -114,7 +115,8 @@ type tiring struct {
 }
 
 func (p tiring) Propose(s autopilot.State) autopilot.Proposal {
-	if *p.passes++; *p.passes > 40 {
+	*p.passes++
+	if *p.passes > 40 {
 		return autopilot.Proposal{Voters: s.With(autopilot.Voter)}
 	}
 	return p.whimsical.Propose(s)

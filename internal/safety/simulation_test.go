@@ -136,7 +136,8 @@ func (s *simulation) runUntil(end time.Duration) {
 			synctest.Wait()
 			due.do()
 		}
-		if s.watchMajority(); !s.twin {
+		s.watchMajority()
+		if !s.twin {
 			s.truth.noteQueues(s.c.Nodes())
 			s.truth.noteConfigurations(s.c.Nodes())
 			s.noteElection()
@@ -160,7 +161,8 @@ func (s *simulation) boot() {
 		Servers: s.servers, Pipes: true, AfterStore: s.truth.noteWrite, BeforeBarrier: s.truth.noteProof, BeforeChange: s.beforeChange,
 		Config: func(c *autopilot.Config) { c.Paused = true }, // until there is a cluster to audit
 		Raft: func(c *raft.Config) {
-			if c.CommitTimeout = 250 * time.Millisecond; s.compacts {
+			c.CommitTimeout = 250 * time.Millisecond
+			if s.compacts {
 				c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 2*time.Second, 8, 8
 			}
 		},
@@ -177,7 +179,8 @@ func (s *simulation) boot() {
 	s.c.State()
 	require.NoError(s.t, s.askByHandOf(s.c.Leader(), "a"))
 	s.c.List.Configure(func(c *autopilot.Config) {
-		if c.Paused, c.ServerStabilizationTime = false, time.Second; s.zoned {
+		c.Paused, c.ServerStabilizationTime = false, time.Second
+		if s.zoned {
 			c.ZoneTag = "zone"
 		} else if s.standbys > 0 {
 			c.TargetVoters = s.voters
@@ -191,7 +194,8 @@ func (s *simulation) boot() {
 		time.Sleep(autopilot.DefaultConfig().ServerStabilizationTime - time.Second)
 	}
 	s.c.List.Configure(func(c *autopilot.Config) {
-		if c.Paused, c.ServerStabilizationTime = s.twin, autopilot.DefaultConfig().ServerStabilizationTime; s.hasty {
+		c.Paused, c.ServerStabilizationTime = s.twin, autopilot.DefaultConfig().ServerStabilizationTime
+		if s.hasty {
 			hasten(c)
 		}
 	})
@@ -217,7 +221,8 @@ func (s *simulation) converge() bool {
 	voters := len(s.servers)
 	s.c.List.Configure(func(c *autopilot.Config) {
 		hasten(c)
-		if c.CleanupDeadServers = true; c.TargetVoters > 0 {
+		c.CleanupDeadServers = true
+		if c.TargetVoters > 0 {
 			voters = min(voters, c.TargetVoters)
 		} else if c.ZoneTag != "" {
 			voters = 3

@@ -213,7 +213,8 @@ func (t *truth) configurationsSince(id raft.ServerID, then time.Time) (all [][]r
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, c := range slices.Backward(t.configurations[id]) {
-		if all = append(all, c.members); c.from.Before(then) {
+		all = append(all, c.members)
+		if c.from.Before(then) {
 			break
 		}
 	}

@@ -70,7 +70,8 @@ func (st *stage) comesTrue(w autopilot.WhatIf) autopilot.Outlook {
 	if e := given.Election; e != nil {
 		winner, elected := st.awaitElection()
 		require.Contains(t, e.Candidates, winner)
-		if delay = elected.Sub(e.Time); strings.Contains(fmt.Sprint(given.Assumptions), "A reservation expires by the clock") {
+		delay = elected.Sub(e.Time)
+		if strings.Contains(fmt.Sprint(given.Assumptions), "A reservation expires by the clock") {
 			outlook = st.forecastAfterDelay(before, w, delay)
 		}
 		if winner != e.Candidates[0] {

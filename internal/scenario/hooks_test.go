@@ -150,7 +150,8 @@ func TestReplicasAreReplacedByName(t *testing.T) {
 					return ctx.Err()
 				})
 				restart := func() {
-					if time.Sleep(5 * time.Second); killed.Load() != nil && !c.Node(killed.Load().ID).Up() {
+					time.Sleep(5 * time.Second)
+					if killed.Load() != nil && !c.Node(killed.Load().ID).Up() {
 						c.Restart(killed.Load().ID)
 					}
 				}
@@ -199,7 +200,8 @@ func TestServerListedAgainAfterItsLeaveHookGetsTheJoinHook(t *testing.T) {
 			})
 			changes := since(c)
 			r.list(all[:3]...)
-			if c.Wait(time.Minute, is("d", func(s autopilot.ServerState) bool { return !voting(s) })); newLeader {
+			c.Wait(time.Minute, is("d", func(s autopilot.ServerState) bool { return !voting(s) }))
+			if newLeader {
 				r.setInside(func(context.Context, string) error { return errors.New("not now") })
 				time.Sleep(20 * time.Second)
 				require.NoError(t, c.Leader().Autopilot.Transfer(t.Context(), "b"))

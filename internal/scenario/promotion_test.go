@@ -173,7 +173,8 @@ type pickyFSM struct {
 }
 
 func (f *pickyFSM) Restore(snapshot io.ReadCloser) error {
-	if time.Sleep(100 * time.Millisecond); f.refuses.Load() {
+	time.Sleep(100 * time.Millisecond)
+	if f.refuses.Load() {
 		return errors.New("out of memory")
 	}
 	return f.MockFSM.Restore(snapshot)

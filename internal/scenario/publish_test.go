@@ -77,7 +77,8 @@ func TestSlowSubscriberSkipsToTheLatest(t *testing.T) {
 		var voters []int
 		for s, err := range c.Leader().Autopilot.Subscribe(t.Context()) {
 			require.NoError(t, err)
-			if voters = append(voters, len(s.With(autopilot.Voter))); len(voters) == 2 {
+			voters = append(voters, len(s.With(autopilot.Voter)))
+			if len(voters) == 2 {
 				assert.Len(t, s.Steps, 2)
 				break
 			}
@@ -101,7 +102,8 @@ func TestSubscriptionFollowsLeadershipAndNeverShowsAFalseZero(t *testing.T) {
 				seen = append(seen, fmt.Sprint("healthy ", s.Healthy, ", tolerance ", s.FailureTolerance))
 				go func() { assert.NoError(t, next.Autopilot.Transfer(t.Context(), first.ID)) }()
 			case errors.As(err, &follower) && follower.Leader != "":
-				if seen = append(seen, "follows "+string(follower.Leader)); len(seen) == 1 {
+				seen = append(seen, "follows "+string(follower.Leader))
+				if len(seen) == 1 {
 					go func() { assert.NoError(t, first.Autopilot.Transfer(t.Context(), next.ID)) }()
 				}
 			}

@@ -155,7 +155,8 @@ func TestCallbacksMayReadState(t *testing.T) {
 		c.List.SetStatus(autopilot.StatusLeft, id)
 		for s, err := range c.Leader().Autopilot.Subscribe(t.Context()) {
 			require.NoError(t, err)
-			if read("subscriber"); gone(id)(s) {
+			read("subscriber")
+			if gone(id)(s) {
 				break
 			}
 		}

@@ -86,7 +86,8 @@ func (d *Delegate) readZones(ctx context.Context, s set.Set) error {
 	zones := map[placement]string{}
 	for _, pod := range s.Pods {
 		p := placementOf(pod)
-		if zones[p] = d.zones[p]; zones[p] != "" || p.node == "" {
+		zones[p] = d.zones[p]
+		if zones[p] != "" || p.node == "" {
 			continue
 		}
 		switch node, err := d.api.Core.Nodes().Get(ctx, p.node, metav1.GetOptions{}); {

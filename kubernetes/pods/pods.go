@@ -77,9 +77,12 @@ func (d *Delegate) Run(ctx context.Context) {
 		}
 		if err == nil {
 			warned = time.Time{}
-		} else if wait = time.Second; ctx.Err() == nil && time.Since(warned) > time.Minute {
-			warned = time.Now()
-			d.options.Logger.Warn("cannot follow the pods", "error", err)
+		} else {
+			wait = time.Second
+			if ctx.Err() == nil && time.Since(warned) > time.Minute {
+				warned = time.Now()
+				d.options.Logger.Warn("cannot follow the pods", "error", err)
+			}
 		}
 		select {
 		case <-time.After(wait):

@@ -41,7 +41,8 @@ func (h *Handler) decide(ctx context.Context, name string, dryRun bool) (reason 
 	if own.status.ID != "" { // a server without a leader says who it is
 		srv, known = c.state.Server(own.status.ID)
 	}
-	switch reason, err = c.harmless(srv, own); {
+	reason, err = c.harmless(srv, own)
+	switch {
 	case err != nil:
 		return "", err
 	case reason != "":

@@ -46,7 +46,8 @@ func (h *Handler) reserve(ctx context.Context, c *cluster, pod *corev1.Pod, srv 
 	id := srv.ID
 	var earlier holder
 	if i := slices.IndexFunc(c.state.Config.Reserved, func(r autopilot.Reservation) bool { return r.ID == id && c.state.Time.Before(r.Until) }); i >= 0 {
-		if earlier, _ = holderOf(c.state.Config.Reserved[i]); earlier.pod != pod.Name {
+		earlier, _ = holderOf(c.state.Config.Reserved[i])
+		if earlier.pod != pod.Name {
 			return "", fmt.Errorf("its server %q is reserved by %q, and must be released first", id, c.state.Config.Reserved[i].Holder)
 		}
 	}

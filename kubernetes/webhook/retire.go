@@ -113,7 +113,8 @@ func (h *Handler) unretireWanted(ctx context.Context, c *cluster) (pending bool,
 		return false, fmt.Errorf("reading the ConfigMap %s: %w", h.notesName(), err)
 	}
 	for pod, id := range notes.Data {
-		if pending = pending || c.Pod(pod) != nil; c.Wants(pod) {
+		pending = pending || c.Pod(pod) != nil
+		if c.Wants(pod) {
 			err = errors.Join(err, h.unretire(ctx, c, pod, raft.ServerID(id)))
 		}
 	}

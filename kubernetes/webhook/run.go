@@ -44,7 +44,8 @@ type sightings map[holder]time.Time
 func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
-	if s, err = h.api.Read(ctx); err != nil {
+	s, err = h.api.Read(ctx)
+	if err != nil {
 		return s, false, err
 	}
 	r := h.askAll(ctx, s.Pods)
@@ -59,7 +60,8 @@ func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending 
 			continue
 		}
 		if pod := c.Pod(who.pod); pod != nil && pod.UID != who.uid && set.Running(pod) {
-			if seen[who] = before[who]; seen[who].IsZero() || c.state.Time.Before(seen[who]) { // another leader's clock may be behind
+			seen[who] = before[who]
+			if seen[who].IsZero() || c.state.Time.Before(seen[who]) { // another leader's clock may be behind
 				seen[who] = c.state.Time
 			}
 		}

@@ -82,7 +82,8 @@ func TestOnlyOurPodsAreGuarded(t *testing.T) {
 		var review admissionv1.AdmissionReview
 		require.NoError(t, json.Unmarshal(w.Body.Bytes(), &review), request)
 		assert.EqualValues(t, "7", review.Response.UID)
-		if require.Equal(t, refusal == "", review.Response.Allowed, request); refusal != "" {
+		require.Equal(t, refusal == "", review.Response.Allowed, request)
+		if refusal != "" {
 			assert.EqualValues(t, http.StatusTooManyRequests, review.Response.Result.Code)
 			assert.Contains(t, review.Response.Result.Message, refusal)
 		}

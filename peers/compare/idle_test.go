@@ -100,7 +100,8 @@ func startRafts(ctx context.Context, t *testing.T, members []raft.Server, calls 
 		conf, store := raft.DefaultConfig(), raft.NewInmemStore()
 		conf.LocalID, conf.Logger = m.ID, hclog.NewNullLogger()
 		var transport raft.Transport = counting(ctx, inner[i], calls)
-		if monitors = append(monitors, monitor.Wrap(transport)); wrapped {
+		monitors = append(monitors, monitor.Wrap(transport))
+		if wrapped {
 			transport = monitors[i].Transport()
 		}
 		r, err := raft.NewRaft(conf, new(raft.MockFSM), store, store, raft.NewInmemSnapshotStore(), transport)

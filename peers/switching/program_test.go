@@ -198,7 +198,8 @@ func (p *program) after(d time.Duration) string {
 		}
 	}
 	slices.Sort(voters)
-	if slices.Sort(others); len(others) > 0 {
+	slices.Sort(others)
+	if len(others) > 0 {
 		return fmt.Sprintf("%s+%s", voters, others)
 	}
 	return string(voters)
@@ -230,7 +231,8 @@ func (d *delegate) AutopilotConfig() *autopilot.Config {
 
 func (d *delegate) NotifyState(*autopilot.State) {
 	var notified func(*autopilot.Autopilot)
-	if d.change(func() { d.updates++; notified = d.notified }); notified != nil {
+	d.change(func() { d.updates++; notified = d.notified })
+	if notified != nil {
 		notified(d.pilot)
 	}
 }
@@ -241,7 +243,8 @@ func (d *delegate) KnownServers() map[raft.ServerID]*autopilot.Server {
 	defer d.mu.Unlock()
 	known := map[raft.ServerID]*autopilot.Server{}
 	for id, s := range d.known {
-		if s.IsLeader = d.nodes.Node(id).Raft.State() == raft.Leader; id != d.self || id != d.unaware {
+		s.IsLeader = d.nodes.Node(id).Raft.State() == raft.Leader
+		if id != d.self || id != d.unaware {
 			known[id] = &s
 		}
 	}

@@ -13,7 +13,8 @@ func (g *group) deleting() bool { return g.marked() || g.Roster.dissolved() }
 // deleteShard gives up all of a shard's replicas in one write. It needs no leader, and cannot be
 // undone: a group that has lost some replicas outside raft may have lost writes with them.
 func (p *pass) deleteShard(ctx context.Context, g *group) {
-	if g.state, g.previousState = nil, nil; !g.marked() {
+	g.state, g.previousState = nil, nil
+	if !g.marked() {
 		p.hold(g, RuleDeleted, "it was marked for deletion, which cannot be undone; take it off the list once its roster is empty")
 	}
 	next := Roster{Revision: g.Roster.Revision, Bootstrapped: true, Replicas: []Replica{}}

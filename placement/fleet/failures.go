@@ -67,7 +67,8 @@ func (l *leadership) timeUnhealthy(g *group) {
 		if since == nil {
 			since = map[raft.ServerID]time.Time{}
 		}
-		if since[r.ID] = g.unhealthySince[r.ID]; since[r.ID].IsZero() {
+		since[r.ID] = g.unhealthySince[r.ID]
+		if since[r.ID].IsZero() {
 			since[r.ID] = l.now
 		}
 	}

@@ -83,7 +83,8 @@ func New(control autopilot.Raft, b Backend, o Options) (*Controller, error) {
 }
 
 func orDefault[T int | time.Duration](name string, option *T, otherwise T) error {
-	if *option = cmp.Or(*option, otherwise); *option < 0 {
+	*option = cmp.Or(*option, otherwise)
+	if *option < 0 {
 		return fmt.Errorf("fleet: %s must not be negative, as %v is", name, *option)
 	}
 	return nil

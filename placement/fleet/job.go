@@ -49,7 +49,8 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 		if name == "" || !p.up(r.Host) {
 			continue
 		}
-		if due[name], due[setRoster] = true, true; g.backsOff(name, p.now) {
+		due[name], due[setRoster] = true, true
+		if g.backsOff(name, p.now) {
 			continue
 		}
 		if r.copying() && g.stalled(r) {
@@ -98,7 +99,8 @@ func (p *pass) reasons(g *group) map[string]string {
 // start reports whether it has started the job. One that follows from an old State is dropped, and
 // the next pass decides again on a new one.
 func (l *leadership) start(ctx context.Context, g *group, j *job) bool {
-	if g.wake(); g.Roster.Revision > 0 && !g.fresh && !g.deleting() {
+	g.wake()
+	if g.Roster.Revision > 0 && !g.fresh && !g.deleting() {
 		return false
 	}
 	shard, stored := g.ID, g.Roster

@@ -46,7 +46,8 @@ func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
 			p.budget.take(successor.Host)
 			leaders[g.leader]--
 			leaders[successor.Host]++
-			if p.markMoving(g); p.start(ctx, g, &job{roster: g.Roster, leader: successor}) {
+			p.markMoving(g)
+			if p.start(ctx, g, &job{roster: g.Roster, leader: successor}) {
 				g.leader = successor.Host
 			}
 		}

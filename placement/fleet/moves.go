@@ -10,7 +10,8 @@ import (
 // members, so that no write is ever kept on fewer hosts than was asked for.
 func (p *pass) firstRoster(g *group) Roster {
 	next := p.withMoves(g.Roster, p.plan.moves[g.ID])
-	if next.Voters = g.voters; g.tagErr != nil {
+	next.Voters = g.voters
+	if g.tagErr != nil {
 		return g.Roster // it is among the unplaced
 	}
 	if founders := len(next.founders()); founders < next.Voters {

@@ -136,7 +136,8 @@ func (l *leadership) readShards(ctx context.Context) error {
 			g = &group{retries: map[string]call.Backoff{}, failures: map[string]failure{}}
 		}
 		g.voters, g.tagErr = placement.Shard{ID: s.ID, Tags: s.Tags}.Voters()
-		if g.Shard, l.groups[i] = s, g; g.job != nil {
+		g.Shard, l.groups[i] = s, g
+		if g.job != nil {
 			g.Roster = g.job.roster
 		}
 	}
@@ -158,7 +159,8 @@ func (l *leadership) watchHosts() {
 	}
 	for _, g := range l.groups {
 		for _, r := range g.Roster.Replicas {
-			if watch(r.Host); !since[r.Host].Equal(l.downSince[r.Host]) {
+			watch(r.Host)
+			if !since[r.Host].Equal(l.downSince[r.Host]) {
 				g.wake()
 			}
 		}

@@ -25,7 +25,8 @@ type pass struct {
 func (l *leadership) pass(ctx context.Context) Progress {
 	p := pass{leadership: l, progress: Progress{Term: l.term, Moving: []string{}, Waiting: []string{}, Holds: []Hold{}, Unplaced: []placement.Unplaced{}}}
 	err := l.observe(ctx)
-	if p.progress.Avoided = l.avoided; err == nil {
+	p.progress.Avoided = l.avoided
+	if err == nil {
 		p.plan, err = l.plan()
 	}
 	if err != nil {
@@ -118,7 +119,8 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 		next = p.move(g, p.advance(g))
 	}
 	if p.write(ctx, g, next) || next.moving() || g.state != nil && g.votesPending() {
-		if p.markMoving(g); p.underWay(g) {
+		p.markMoving(g)
+		if p.underWay(g) {
 			g.wake()
 		}
 		return false

@@ -94,7 +94,8 @@ func (l *leadership) readStates(ctx context.Context) {
 func (l *leadership) queueStates(now time.Time) {
 	var due []*group
 	for _, g := range l.groups {
-		if g.fresh = false; g.Roster.Revision > 0 && !g.deleting() && g.job == nil && !g.asking && !now.Before(g.due) {
+		g.fresh = false
+		if g.Roster.Revision > 0 && !g.deleting() && g.job == nil && !g.asking && !now.Before(g.due) {
 			due = append(due, g)
 		}
 	}
@@ -139,7 +140,8 @@ func (l *leadership) askStates(ctx context.Context) bool {
 func (l *leadership) accept(a answer) {
 	g, first, now := a.group, a.group.heard.IsZero(), gist{}
 	a.lane.inFlight--
-	switch g.asking = false; {
+	g.asking = false
+	switch {
 	case a.err != nil:
 		g.hear(nil, a.err)
 	case !majorityIs(&a.state, func(s autopilot.ServerState) bool { return s.Responsive }):
@@ -163,10 +165,12 @@ func (l *leadership) accept(a answer) {
 }
 
 func (g *group) hear(state *autopilot.State, err error) {
-	if g.previousState = cmp.Or(g.state, g.previousState); !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
+	g.previousState = cmp.Or(g.state, g.previousState)
+	if !slices.ContainsFunc(g.Roster.Replicas, Replica.retired) {
 		g.previousState = nil
 	}
-	if g.state, g.stateErr, g.heard, g.fresh = state, err, time.Now(), true; err != nil {
+	g.state, g.stateErr, g.heard, g.fresh = state, err, time.Now(), true
+	if err != nil {
 		g.leaderlessSince = cmp.Or(g.leaderlessSince, g.heard)
 		return
 	}
@@ -185,7 +189,8 @@ func majorityIs(s *autopilot.State, met func(autopilot.ServerState) bool) bool {
 		if srv.Suffrage != autopilot.Voter {
 			continue
 		}
-		if voters++; met(srv) {
+		voters++
+		if met(srv) {
 			meeting++
 		}
 	}

@@ -57,7 +57,8 @@ func TestAddressesOutlastAResolverThatFailsForAMinute(t *testing.T) {
 	resolver := outside(t).resolver()
 	dial := resolver.Dial
 	resolver.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
-		if dials.Add(1); seconds.Load() > 0 {
+		dials.Add(1)
+		if seconds.Load() > 0 {
 			return nil, errors.New("unreachable")
 		}
 		return dial(ctx, network, address)

@@ -56,7 +56,8 @@ func (r *responder) reply(query *dns.Msg, overTCP bool) *dns.Msg {
 	if overTCP {
 		size = dns.MaxMsgSize
 	}
-	if m.Rcode = objection(query); m.Rcode == dns.RcodeSuccess {
+	m.Rcode = objection(query)
+	if m.Rcode == dns.RcodeSuccess {
 		r.answer(m, size)
 	}
 	m.Compress = true
@@ -133,7 +134,8 @@ func (r *responder) resolve(z *zone, rrtype uint16, set *urn.Urn[endpoint]) (res
 		if !r.owns(e.target) { // a resolver would only bring the query back here
 			lookup = r.hosts.start(e.target)
 		}
-		if lookups = append(lookups, lookup); len(lookups) == maxHosts {
+		lookups = append(lookups, lookup)
+		if len(lookups) == maxHosts {
 			break
 		}
 	}
@@ -193,11 +195,13 @@ func (r *responder) draw(m *dns.Msg, rrtype uint16, order iter.Seq[endpoint], n,
 	}
 	drawn := make([]endpoint, 0, min(limit, n, room/(preamble+net.IPv4len)))
 	for e := range order {
-		if room -= preamble + e.size(rrtype); room < 0 {
+		room -= preamble + e.size(rrtype)
+		if room < 0 {
 			m.Truncated = true
 			break
 		}
-		if drawn = append(drawn, e); len(drawn) == limit {
+		drawn = append(drawn, e)
+		if len(drawn) == limit {
 			break
 		}
 	}

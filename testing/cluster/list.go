@@ -104,7 +104,8 @@ func (l *List) Load(context.Context) (autopilot.Config, uint64, error) {
 // CompareAndSet implements autopilot.ConfigStore.
 func (l *List) CompareAndSet(_ context.Context, c autopilot.Config, index uint64) (set bool, _ error) {
 	l.change(func() {
-		if set = index == l.index; set {
+		set = index == l.index
+		if set {
 			l.config, l.index = c, index+1
 		}
 	})

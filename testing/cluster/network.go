@@ -66,7 +66,8 @@ func (n *network) attach(id raft.ServerID, address raft.ServerAddress) (l *link,
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if address == "" {
-		if address, err = n.newAddress(id); err != nil {
+		address, err = n.newAddress(id)
+		if err != nil {
 			return nil, err
 		}
 	}

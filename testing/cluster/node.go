@@ -91,7 +91,8 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 		}()
 	})
 
-	if n.Autopilot, err = c.newAutopilot(n); err != nil {
+	n.Autopilot, err = c.newAutopilot(n)
+	if err != nil {
 		n.kill()
 		<-n.stopped
 		c.check(err)

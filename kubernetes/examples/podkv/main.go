@@ -134,7 +134,8 @@ func (s *server) startRaft(ctx context.Context, f *flags) error {
 	if err != nil {
 		return err
 	}
-	if s.id, err = s.members.ID(ctx, f.Pod, bolt); err != nil {
+	s.id, err = s.members.ID(ctx, f.Pod, bolt)
+	if err != nil {
 		return err
 	}
 	transport, err := raft.NewTCPTransportWithConfig(net.JoinHostPort(f.IP.String(), fmt.Sprint(raftPort)), nil,

@@ -37,7 +37,8 @@ func (k *kubelet) startContainer(ctx context.Context, s *sandbox) (*process, err
 		if err != nil {
 			return nil, err
 		}
-		if rewrite = append(rewrite, "="+mount.MountPath, "="+path); volume.Projected != nil {
+		rewrite = append(rewrite, "="+mount.MountPath, "="+path)
+		if volume.Projected != nil {
 			extra = append(extra, "--kubeconfig="+path)
 		}
 	}

@@ -136,7 +136,8 @@ func (k *kubelet) runPod(ctx context.Context, s *sandbox) {
 			k.locked(func() { s.id, s.process = "", nil })
 		case p == nil && !down && reported != "":
 			var err error
-			if p, err = k.startContainer(ctx, s); err == nil {
+			p, err = k.startContainer(ctx, s)
+			if err == nil {
 				phase = corev1.PodRunning
 			} else if !apierrors.IsNotFound(err) && ctx.Err() == nil { // a Secret may come later
 				k.t.Logf("starting %s: %v", s.pod.Name, err)
@@ -144,7 +145,8 @@ func (k *kubelet) runPod(ctx context.Context, s *sandbox) {
 		}
 		ready := phase == corev1.PodRunning && probe(ctx, s)
 		k.locked(func() {
-			if s.ready, s.process = ready, p; p != nil && s.id == "" {
+			s.ready, s.process = ready, p
+			if p != nil && s.id == "" {
 				s.id = idIn(p.output())
 			}
 		})

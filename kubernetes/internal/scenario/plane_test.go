@@ -68,7 +68,8 @@ func needPlane(t *testing.T) {
 func (c *controlPlane) path(name string) string { return filepath.Join(c.dir, name) }
 
 func (c *controlPlane) start() (err error) {
-	if c.dir, err = os.MkdirTemp("", "control-plane"); err != nil {
+	c.dir, err = os.MkdirTemp("", "control-plane")
+	if err != nil {
 		return err
 	}
 	if err := c.buildImage(); err != nil {
@@ -102,7 +103,8 @@ func (c *controlPlane) start() (err error) {
 	}
 	c.api = &rest.Config{Host: "https://" + address, BearerToken: token, QPS: -1, TLSClientConfig: rest.TLSClientConfig{CAFile: c.path("apiserver.crt")}}
 	err = c.await(func(ctx context.Context) error {
-		if c.core, err = core.NewForConfig(c.api); err != nil {
+		c.core, err = core.NewForConfig(c.api)
+		if err != nil {
 			return err
 		}
 		return c.core.RESTClient().Get().AbsPath("/readyz").Do(ctx).Error()

@@ -67,7 +67,8 @@ func (w *world) key(ctx context.Context, method, key, value string) (status int,
 		if s.id == "" {
 			continue
 		}
-		if status, answer = request(ctx, method, "http://"+s.ip+":8500/kv/"+key, value); status/100 == 2 || status == http.StatusNotFound {
+		status, answer = request(ctx, method, "http://"+s.ip+":8500/kv/"+key, value)
+		if status/100 == 2 || status == http.StatusNotFound {
 			break
 		}
 	}
@@ -83,7 +84,8 @@ func (w *world) leader(ctx context.Context) (autopilot.State, operator.Client, e
 		}
 		client := operator.Client{URL: "http://" + s.ip + ":8500", Token: w.token, HTTP: web}
 		var status operator.Status
-		if status, err = client.Status(ctx); err == nil && status.Notice == "" {
+		status, err = client.Status(ctx)
+		if err == nil && status.Notice == "" {
 			return *status.State, client, nil
 		} else if err == nil {
 			err = fmt.Errorf("%s: %s", s.pod.Name, status.Notice)

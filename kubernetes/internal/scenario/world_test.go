@@ -168,7 +168,8 @@ func (w *world) logs(prefix string) (text string) {
 func (w *world) end() {
 	assert.NotContains(w.t, w.logs("webhook-"), "DATA RACE")
 	for _, p := range w.processes.all {
-		if p.kill(); w.t.Failed() && (!strings.Contains(p.log, "kubectl.") || !p.cmd.ProcessState.Success()) {
+		p.kill()
+		if w.t.Failed() && (!strings.Contains(p.log, "kubectl.") || !p.cmd.ProcessState.Success()) {
 			w.t.Logf("%s %s ends with:\n%s", filepath.Base(p.log), p.cmd.Args[1:], p.tail())
 		}
 	}

@@ -31,12 +31,14 @@ func NewClient(api *rest.Config, namespace, name string) (*Client, error) {
 	if api == nil || namespace == "" || name == "" {
 		return nil, errors.New("the API server's config, a namespace and a name are required")
 	}
-	if api = rest.CopyConfig(api); api.QPS == 0 {
+	api = rest.CopyConfig(api)
+	if api.QPS == 0 {
 		api.QPS, api.Burst = 50, 100 // at client-go's 5 a second, an answer would wait for its own client
 	}
 	c := &Client{Namespace: namespace, Name: name}
 	var err error
-	if c.Core, err = core.NewForConfig(api); err != nil {
+	c.Core, err = core.NewForConfig(api)
+	if err != nil {
 		return nil, err
 	}
 	c.apps, err = apps.NewForConfig(api)

@@ -68,7 +68,8 @@ func (u *Urn[T]) Order(random Random) iter.Seq[T] {
 			i := sums.draw(random, total, len(u.items)-len(taken))
 			sums.add(i, -u.weights[i])
 			total -= min(total, u.weights[i])
-			if taken = append(taken, i); !yield(u.items[i]) {
+			taken = append(taken, i)
+			if !yield(u.items[i]) {
 				break
 			}
 		}
