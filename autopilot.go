@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -226,4 +228,135 @@ func (a *Autopilot) Refresh() {
 	if l := a.current.Load(); l != nil {
 		l.reader.ask()
 	}
+}
+
+// State returns the cluster as this server sees it, with current figures. It never waits, so
+// callbacks may call it. Only a leader knows: the error is a NotLeaderError, ErrNotReady or
+// ErrNotRunning.
+func (a *Autopilot) State() (State, error) {
+	l, err := a.leadership()
+	if err != nil {
+		return State{}, err
+	}
+	s, published := l.publisher.load()
+	if !published {
+		return State{}, ErrNotReady
+	}
+	refreshFigures(&s, l.contacts, a.raft.LastIndex())
+	return s, nil
+}
+
+// Subscribe yields what State returns, now and whenever that changes by more than a clock or a log
+// index, until ctx ends. On a follower it yields a NotLeaderError for each new leader, and goes on.
+//
+// A slow subscriber delays nobody and skips to the latest State. Step.Number tells which steps it
+// has not seen.
+func (a *Autopilot) Subscribe(ctx context.Context) iter.Seq2[State, error] {
+	return func(yield func(State, error) bool) {
+		var (
+			revision uint64
+			lastErr  error
+		)
+		for ctx.Err() == nil {
+			changed := a.changed.Next()
+			if s, err := a.State(); s.Revision != revision || !errors.Is(err, lastErr) {
+				revision, lastErr = s.Revision, err
+				if !yield(s, err) {
+					return
+				}
+			}
+			select {
+			case <-changed:
+			case <-ctx.Done():
+			}
+		}
+	}
+}
+
+// Members returns raft's configuration as this server has it, sorted by ID. It works without a
+// leader, and may then be out of date.
+func (a *Autopilot) Members() []raft.Server {
+	return sortedByID(raftops.Members(a.raft))
+}
+
+// Counters works on any server, leader or not.
+func (a *Autopilot) Counters() Counters { return a.memory.counts() }
+
+// Forecast tells what the autopilot will do if nothing else changes or, while it is paused, what
+// it would do once resumed. It returns the errors that State does.
+func (a *Autopilot) Forecast() (Outlook, error) { return a.ForecastIf(WhatIf{}) }
+
+// ForecastIf is Forecast after a change that is only supposed.
+func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
+	s, err := a.State()
+	if err != nil {
+		return Outlook{}, err
+	}
+	config := *cmp.Or(w.Config, &s.Config)
+	paused := s.Config.Paused || config.Paused
+	config.Paused, w.Config = false, &config
+	if d, ok := a.delegate.(Declarer); ok && d.Declared() {
+		w.StayListed = true
+	}
+	outlook, err := ForecastIf(s, a.promoter, w)
+	if paused && err == nil {
+		outlook.Assumptions = slices.Insert(outlook.Assumptions, 0, "The autopilot is taken to be resumed now. While it is paused, it takes no step.")
+	}
+	return outlook, err
+}
+
+// Standing returns what this server knows by itself. It works on any server, and without Run.
+func (a *Autopilot) Standing() Standing { return observeStanding(a.raft, a.standing) }
+
+// Steps returns the last 64 changes that this process made, oldest first, as State does. It works on
+// any server, so it also has the transfer that ended this one's leadership.
+func (a *Autopilot) Steps() []Step { return slices.Clone(a.memory.recentSteps()) }
+
+// settle is how long a cause must last to be logged. Every new cluster's servers are empty at first.
+const settle = 5 * time.Second
+
+// logStanding tells of strangers, and of an election that an empty disk or a move holds up, until ctx ends.
+func (a *Autopilot) logStanding(ctx context.Context) {
+	var told Standing
+	for {
+		changed := a.standing.StandingChanged()
+		s := a.Standing()
+		for _, stranger := range s.Strangers {
+			if !slices.Contains(told.Strangers, stranger) {
+				a.log.Warn("a server of another cluster is there, and is ignored", "address", stranger.Address, "identity", stranger.Identity)
+			}
+		}
+		told.Strangers = s.Strangers
+		if s.Reason != "" && s.Reason != told.Reason && (s.Empty || len(s.EmptyVoters) > 0 || len(s.Unmet) > 0) {
+			if signal.Sleep(ctx, settle) && a.Standing().Reason == s.Reason {
+				a.log.Warn("no leader", "reason", s.Reason)
+				told.Reason = s.Reason
+			}
+		} else if s.Reason == "" {
+			told.Reason = ""
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// observeStanding is no part of a pass: it works on any server.
+func observeStanding(r Raft, monitor StandingMonitor) Standing {
+	s := monitor.Standing()
+	s.Term = r.CurrentTerm()
+	s.LastIndex, s.LastTerm = raftops.LastEntry(r)
+	switch _, leader := r.LeaderWithID(); {
+	case leader != "":
+		s.Unreachable, s.EmptyVoters, s.Reason = nil, nil, ""
+	case s.Reason != "":
+	case len(raftops.Members(r)) > 0:
+		// Raft tries once to send a server its removal, and later refuses it a vote as it would any other.
+		s.Reason = "no leader has reached it, and it has won no election; if the others have a leader, it is cut off or was removed while it was away"
+	default:
+		s.Reason = "it is no member of a cluster yet"
+	}
+	return s
 }

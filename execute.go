@@ -1,16 +1,90 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
+
+// An attempt is a step on its way to raft. It goes on only for as long as each pass plans that step
+// again.
+type attempt struct {
+	action        Action
+	id, successor raft.ServerID
+	request       *request // nil unless it was asked for by hand
+	givesWay      bool
+
+	phase   attemptPhase
+	since   time.Time // when it entered the phase
+	reading uint64    // the reading of the Delegate that it needs
+	askedAt time.Time // when it last asked for one
+	index   uint64    // of raft's configuration, once that is known
+
+	dismissWitness func()    // nil unless one was asked
+	witnessed      time.Time // when that vouched for the step
+}
+
+// An attemptPhase is how far an attempt has come. From any phase it may end as idle.
+//
+//	idle ─▶ reading ─▶ proving ─┬─▶ submitted
+//	           ▲                └─▶ calling
+//	           └───── a new attempt ───┘
+type attemptPhase uint8
+
+const (
+	attemptIdle attemptPhase = iota
+	// The Delegate is read again, so that a pause counts at once, and so is the index of raft's configuration.
+	attemptReading
+	// The servers that the step relies on must reply after that, and store a proof.
+	attemptProving
+	// The application does its part, such as a hook. That may take any time, so the reading and the
+	// proof do not outlast it.
+	attemptCalling
+	// Raft has the step, and nothing else begins until it has answered.
+	attemptSubmitted
+)
+
+func (p attemptPhase) String() string {
+	return [...]string{"idle", "reading", "proving", "calling", "submitted"}[p]
+}
+
+// stillMatches reports whether the attempt is for this decision, and can still lead to it.
+func (at *attempt) stillMatches(d decision, req *request) bool {
+	return at.action == d.step.Action && at.id == d.step.ID && at.successor == d.successor && at.request == req &&
+		at.givesWay == d.givesWay && (at.phase == attemptReading || at.phase == attemptProving)
+}
+
+// stillWanted reports whether the planner's decision, or a request, still calls for the attempt.
+func (at *attempt) stillWanted(s *State, d decision) bool {
+	if at.request != nil {
+		return at.request.open() && s.find(at.id) != nil
+	}
+	return at.stillMatches(d, nil)
+}
+
+// readsDelegate is false for a leader that must be able to hand over with its Delegate gone.
+func (at *attempt) readsDelegate() bool {
+	return at.action != ActionTransfer || at.request == nil && !at.givesWay
+}
+
+func (at *attempt) trial(s *State) trial {
+	t := trial{move: move{action: at.action, server: s.find(at.id)}, since: at.since, configIndex: at.index}
+	if at.successor != "" {
+		t.successor = s.find(at.successor)
+	}
+	return t
+}
 
 // An executor takes one step at a time through the phases of an attempt. Only the loop uses it.
 type executor struct {
@@ -223,43 +297,200 @@ func (e *executor) idle(o *observation) bool {
 		!slices.ContainsFunc(o.work, func(w *serverWork) bool { return w.busy(ActionRemove) })
 }
 
-// accept queues a request by hand.
-func (e *executor) accept(r *request) {
-	r.arrived, r.reading = time.Now(), e.reader.ask()
-	e.requests.add(r)
+// serverWork is what one leader keeps on one server beside its ServerState. The executor records
+// here what it has begun, and the next observation shows the planner what it needs of that. Only
+// the loop uses it.
+type serverWork struct {
+	flapRecord
+	demoted bool
+	join    call.Callback // the join hook
+	removal removal
+	retry   retry
+
+	// The observer's own.
+	listed         bool
+	wasHealthy     bool      // at the last pass
+	silentFrom     time.Time // silence counts from here at the earliest
+	checkedVersion string    // the one that ServerState.Warning is about
 }
 
-// nextRequest returns the first open request that is due, with its step. It answers those that
-// need no step or are refused.
-func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, decision) {
-	s := &o.state
-	// The Delegate is told of one removal at a time, so that it drops none that the guard then holds.
-	unlisting := false
-	for _, r := range e.requests.open() {
-		action, id := r.action, r.id
-		if old := s.predecessor(id); old != nil && action == ActionAdd {
-			action, id = ActionRemove, old.ID
-		}
-		w, removes := o.workFor(id), action == ActionRemove
-		waitedEnough := (action == ActionTransfer || s.Problem != "") && s.Time.Sub(r.arrived) >= s.Config.LastContactThreshold
-		if o.reading < r.reading && !waitedEnough || removes && unlisting || w != nil && w.busy(action) {
-			unlisting = unlisting || removes && w != nil && w.removal.unlist.Busy()
-			continue
-		}
-		d, err := planByHand(s, proposal, r.wish)
-		if d.step.Action != "" {
-			return r, d
-		}
-		r.answer(err)
-	}
-	return nil, decision{}
+// A retry is a step that raft failed, or whose proof did not come.
+type retry struct {
+	call.Backoff
+	hold Hold
 }
 
-// refuseRequests answers all the requests but one that raft has, which gets raft's answer.
-func (e *executor) refuseRequests(err error) {
-	for _, r := range e.requests.open() {
-		if e.attempt.phase != attemptSubmitted || e.attempt.request != r {
-			r.answer(err)
+func (r *retry) fail(h Hold, now time.Time) {
+	r.Fail(h, now, call.Usual)
+	r.hold, r.hold.Until = h, r.Until
+}
+
+// idle reports whether nothing is under way for the server, and nothing has failed.
+func (w *serverWork) idle() bool {
+	return w.removal.idle() && w.join.Phase() == call.Idle && w.retry.Failures == 0
+}
+
+// busy reports whether a step must wait for a callback to return.
+func (w *serverWork) busy(action Action) bool {
+	switch action {
+	case ActionAdd:
+		return w.join.Busy() || w.removal.leave.Busy()
+	case ActionRemove:
+		return w.join.Busy() || w.removal.leave.Busy() || w.removal.unlist.Busy()
+	default:
+		return false
+	}
+}
+
+// reset is for a server that is no longer a member, or no longer there. Its callbacks are told to
+// stop, and keep it busy until they have.
+func (w *serverWork) reset() {
+	w.join.Drop()
+	w.removal.handle(serverGone)
+	w.retry, w.demoted, w.checkedVersion = retry{}, false, ""
+}
+
+// blocked returns the Hold for whatever would keep the next step for srv waiting.
+func (w *serverWork) blocked(srv *ServerState, now time.Time) (Hold, bool) {
+	arrival := ActionPromote
+	if !srv.member() {
+		arrival = ActionAdd
+	}
+	due := arrival
+	if srv.member() && (!srv.wanted() || srv.Failed || srv.Retired || w.removal.unlist.Phase() != call.Idle) {
+		due = ActionRemove
+	}
+	if w.listed || w.removal.unlist.Busy() {
+		if h, held := unlistCall.hold(&w.removal.unlist, ActionRemove, srv.ID, now); held {
+			return h, true
 		}
 	}
+	if h, held := leaveCall.hold(&w.removal.leave, due, srv.ID, now); held {
+		return h, true
+	}
+	if !w.join.Busy() {
+		due = arrival // a join hook that has failed is no reason to keep a server
+	}
+	if h, held := joinCall.hold(&w.join, due, srv.ID, now); held {
+		return h, true
+	}
+	return w.retry.hold, w.retry.Waiting(now)
+}
+
+// A submitter is the executor's side toward raft. What takes a context waits, and runs off the loop.
+type submitter struct {
+	raft     Raft
+	term     uint64
+	runCtx   context.Context // of Run: a transfer outlasts the term
+	contacts *contact.Table
+	memory   *memory
+	disk     DiskMonitor
+	silent   *atomic.Bool
+}
+
+// commands has what raft is told for each step that changes its configuration.
+var commands = map[Action]raft.ConfigurationChangeCommand{
+	ActionAdd:       raft.AddNonvoter,
+	ActionReaddress: raft.AddNonvoter,
+	ActionPromote:   raft.AddVoter,
+	ActionDemote:    raft.DemoteVoter,
+	ActionRemove:    raft.RemoveServer,
+}
+
+func (s submitter) leads() bool { return raftops.Leads(s.raft, s.term) }
+
+func (s submitter) triggerHeartbeats() { raftops.TriggerHeartbeats(s.raft.VerifyLeader) }
+
+func (s submitter) configurationIndex(ctx context.Context) (uint64, error) {
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	return raftops.ConfigurationIndex(ctx, s.raft)
+}
+
+func (s submitter) provesByConfiguration() bool { return raftops.LacksBarriers(s.raft) }
+
+// writeBarrier may wait for good, as raft answers only once the FSM has the entry.
+func (s submitter) writeBarrier(ctx context.Context) error {
+	return raftops.Await(ctx, func() raft.Future { return s.raft.Barrier(0) })
+}
+
+// rewriteConfiguration commits the configuration at index once more, and returns its new index.
+func (s submitter) rewriteConfiguration(ctx context.Context, index uint64) (uint64, error) {
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	return raftops.Commit(ctx, s.raft, raftops.Change{Command: raft.RemoveServer}, index)
+}
+
+// keepSilent has the monitor send nothing until another leads, or has had the time to be elected.
+func (s submitter) keepSilent(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, raftops.TimeToElect(s.raft))
+	defer cancel()
+	s.silent.Store(true)
+	defer s.silent.Store(false)
+	s.disk.Silence(ctx)
+	<-ctx.Done()
+}
+
+// targetsOf returns the server of each step, at the address that it is to have.
+func targetsOf(s *State, steps []Step) []contact.Endpoint {
+	targets := make([]contact.Endpoint, len(steps))
+	for i, step := range steps {
+		targets[i] = contact.Endpoint{ID: step.ID, Address: cmp.Or(step.Address, s.find(step.ID).RaftAddress)}
+	}
+	return targets
+}
+
+// submit makes the steps on the configuration at index, sets their Times, and returns how many it
+// made. It runs them back to back, with no call to the application or the logger between them: half
+// a swap leaves three voters with no failure to spare.
+func (s submitter) submit(ctx context.Context, steps []Step, targets []contact.Endpoint, index uint64) (done int, err error) {
+	for i, to := range targets {
+		switch action := steps[i].Action; {
+		case action == ActionTransfer:
+			err = s.transfer(to)
+		case i > 0 && !s.responsive(to):
+			return i, nil // the first half took so long that the newcomer is gone
+		default:
+			index, err = s.commit(ctx, action, to, index)
+		}
+		if errors.Is(err, raft.ErrLeadershipLost) || ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+			err = errOutcomeUnknown
+		}
+		if err != nil {
+			return i, fmt.Errorf("%s %q: %w", steps[i].Action, to.ID, err)
+		}
+		steps[i].Time = time.Now()
+	}
+	return len(steps), nil
+}
+
+var errOutcomeUnknown = fmt.Errorf("this server stopped leading before the change was confirmed; ask the leader whether it was made: %w",
+	raft.ErrLeadershipLost)
+
+func (s submitter) responsive(to contact.Endpoint) bool {
+	_, verdict := s.contacts.Latest(to, time.Now())
+	return verdict == contact.Responsive
+}
+
+func (s submitter) commit(ctx context.Context, action Action, to contact.Endpoint, index uint64) (uint64, error) {
+	command, known := commands[action]
+	if !known {
+		return 0, errors.New("raft has no command for it") // and the zero command would give a vote
+	}
+	ctx, cancel := call.WithTimeout(ctx)
+	defer cancel()
+	if action == ActionPromote {
+		// Raft sends the entry before it counts the new voter, and drops an acknowledgement that comes in
+		// between. If the majority needs that one, the change commits only with the next entry.
+		defer time.AfterFunc(time.Second, func() { _ = s.writeBarrier(ctx) }).Stop()
+	}
+	return raftops.Commit(ctx, s.raft, raftops.Change{Command: command, ID: to.ID, Address: to.Address}, index)
+}
+
+func (s submitter) transfer(to contact.Endpoint) error {
+	ctx, cancel := call.WithTimeout(s.runCtx)
+	defer cancel()
+	err := raftops.Transfer(ctx, s.raft, s.term, to.ID, to.Address)
+	s.memory.transferred(to.ID, err)
+	return err
 }

@@ -1,11 +1,15 @@
 package autopilot
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // Outlook is what will happen to a cluster if nothing else changes.
@@ -213,4 +217,397 @@ func (f *forecast) end(upgrade Upgrade, holds []Hold) State {
 		return h.ID != "" && s.index(h.ID) < 0 || h.endedBy(s.Time)
 	})
 	return s
+}
+
+// WhatIf is a change to suppose in a forecast.
+type WhatIf struct {
+	// Config replaces the current one, if it is not nil.
+	Config *Config
+	// Stop has servers that stop now, without a word. The leader notices after LastContactThreshold, and
+	// the Delegate comes to list them as failed. If the leader is one, there is an Election.
+	Stop []raft.ServerID
+	// StayListed supposes instead that the Delegate goes on listing those as it does now. It is implied
+	// if the Delegate is a Declarer.
+	StayListed bool
+	// Add has servers that are listed from now on, and that catch up as soon as they are added. One
+	// without an Address gets one that is free.
+	Add []Server
+}
+
+// A Declarer is a Delegate that may have no failure detector. Only forecasts ask.
+type Declarer interface {
+	// Declared reports whether a server that stops stays listed as it is, until somebody changes the list.
+	Declared() bool
+}
+
+// ErrCannotAdd means that a server in WhatIf.Add has an invalid record, or an ID that is taken.
+var ErrCannotAdd = errors.New("cannot suppose a new server")
+
+// suppose makes the State that the forecast starts from.
+func (f *forecast) suppose(w WhatIf, down []raft.ServerID) error {
+	s := &f.state
+	if w.Config != nil {
+		s.Config = w.Config.clone()
+	}
+	if err := f.prepare(down); err != nil {
+		return err
+	}
+	f.Start = s.Time
+	if err := f.stop(w.Stop, w.StayListed); err != nil {
+		return err
+	}
+	return f.list(w.Add)
+}
+
+func (f *forecast) stop(ids []raft.ServerID, stayListed bool) error {
+	s := &f.state
+	var falling []raft.ServerID
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
+		srv := s.find(id)
+		if srv == nil {
+			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
+		}
+		f.down[id], f.stopping.noticed = true, s.Time.Add(s.Config.LastContactThreshold)
+		if srv.Answering {
+			falling = append(falling, id)
+		}
+		if !stayListed && !srv.Stale && srv.Status == StatusAlive {
+			f.stopping.failing = append(f.stopping.failing, id)
+		}
+	}
+	if len(f.stopping.failing) > 0 {
+		f.assume("The Delegate is taken to list %s as failed in a moment, as a failure detector would. A server that stays listed as alive "+
+			"is never pruned, and one that is listed as left is pruned at once.", quorum.List(f.stopping.failing))
+	}
+	if len(falling) > 1 && !f.down[s.Leader] {
+		f.assume("%s are taken to fall silent in the same instant. If not, the first to do so is the first to be replaced or pruned.", quorum.List(falling))
+	}
+	return nil
+}
+
+// list adds the servers that are yet to come.
+func (f *forecast) list(servers []Server) error {
+	s := &f.state
+	for _, record := range servers {
+		record.Address = cmp.Or(record.Address, freeAddress(record.ID))
+		srv := ServerState{Server: record.clone(), Suffrage: NonMember}
+		at, taken := slices.BinarySearchFunc(s.Servers, srv, compareIDs)
+		switch err := f.prepareServer(&srv); {
+		case record.ID == "":
+			return fmt.Errorf("%w: it has no ID", ErrCannotAdd)
+		case err != nil:
+			return fmt.Errorf("%w: %w", ErrCannotAdd, err)
+		case taken:
+			return fmt.Errorf("%w: there already is a server %q", ErrCannotAdd, srv.ID)
+		}
+		s.Servers = slices.Insert(s.Servers, at, srv)
+		f.takeAddress(&srv)
+	}
+	return nil
+}
+
+// takeAddress has a newcomer reply in place of a silent member whose address it has.
+func (f *forecast) takeAddress(newcomer *ServerState) {
+	for i := range f.state.Servers {
+		if old := &f.state.Servers[i]; old.RaftAddress == newcomer.Address && (!old.Answering || f.down[old.ID]) {
+			old.Usurper = newcomer.ID
+		}
+	}
+}
+
+// freeAddress stands in for the address of a server that has none yet.
+func freeAddress(id raft.ServerID) raft.ServerAddress { return raft.ServerAddress("new/" + id) }
+
+func (f *forecast) assume(format string, args ...any) {
+	f.Assumptions = append(f.Assumptions, fmt.Sprintf(format, args...))
+}
+
+// assumeOfTheCourse names what the Steps and the End rest on.
+func (f *forecast) assumeOfTheCourse() {
+	var vouchedFor, ailing []raft.ServerID
+	for i := range f.End.Servers {
+		switch srv := &f.End.Servers[i]; {
+		case !srv.member():
+		case !srv.Answering && !srv.Stale && srv.Status == StatusAlive:
+			vouchedFor = append(vouchedFor, srv.ID)
+		case srv.Answering && (!srv.Responsive || srv.Backlogged):
+			ailing = append(ailing, srv.ID)
+		}
+	}
+	if together := addedTogether(f.Steps); len(together) > 1 {
+		f.assume("%s are taken to catch up in the same instant. If not, the first to be stable is the first to get a vote.", quorum.List(together))
+	}
+	outlasts := func(r Reservation) bool { return f.Election != nil && r.Until.After(f.Election.Time) }
+	if slices.ContainsFunc(f.End.Config.Reserved, outlasts) {
+		f.assume("A reservation expires by the clock. The steps that wait for that do not wait for the election too, and may overtake others.")
+	}
+	if len(vouchedFor) > 0 {
+		f.assume("The Delegate is taken to go on listing %s as alive. A silent server is pruned only if it does not.", quorum.List(vouchedFor))
+	}
+	if len(ailing) > 0 {
+		f.assume("The lag, stall or backlog of %s is taken to last.", quorum.List(ailing))
+	}
+}
+
+// addedTogether returns the servers that are added at the same time as another.
+func addedTogether(steps []Step) (ids []raft.ServerID) {
+	adds := slices.DeleteFunc(slices.Clone(steps), func(step Step) bool { return step.Action != ActionAdd })
+	for i, step := range adds {
+		if i > 0 && adds[i-1].Time.Equal(step.Time) || i+1 < len(adds) && adds[i+1].Time.Equal(step.Time) {
+			ids = append(ids, step.ID)
+		}
+	}
+	return ids
+}
+
+// prepare checks a State that may have been built by hand, and silences the servers that are down.
+func (f *forecast) prepare(down []raft.ServerID) error {
+	s := &f.state
+	if err := s.Config.Validate(); err != nil {
+		return fmt.Errorf("invalid Config: %w", err)
+	}
+	if s.Time.IsZero() {
+		return errors.New("the State has no Time")
+	}
+	slices.SortFunc(s.Servers, compareIDs)
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		if i > 0 && s.Servers[i-1].ID == srv.ID {
+			return fmt.Errorf("server %q appears twice", srv.ID)
+		}
+		if err := f.prepareServer(srv); err != nil {
+			return err
+		}
+	}
+	f.prepareCallbacks()
+	for _, id := range down {
+		srv := s.find(id)
+		if srv == nil {
+			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
+		}
+		f.down[id] = true
+		srv.fallSilent()
+	}
+	switch leader := s.find(s.Leader); {
+	case leader == nil || !leader.voter():
+		return fmt.Errorf("the leader %q is no voter", s.Leader)
+	case f.down[s.Leader]:
+		return fmt.Errorf("the leader %q is down: set Leader to the voter that is to follow it", s.Leader)
+	default:
+		leader.Answering, leader.Lagging, leader.Empty = true, false, false
+		return nil
+	}
+}
+
+func compareIDs(a, b ServerState) int { return cmp.Compare(a.ID, b.ID) }
+
+func (f *forecast) prepareServer(srv *ServerState) error {
+	if err := srv.Validate(); err != nil {
+		return err
+	}
+	switch srv.Suffrage {
+	case Voter, NonVoter:
+		srv.RaftAddress = cmp.Or(srv.RaftAddress, srv.Address)
+	case NonMember:
+		srv.RaftAddress, srv.Answering, srv.Stale = "", false, false
+	default:
+		return fmt.Errorf("server %q: suffrage %q is none of %s, %s, %s", srv.ID, srv.Suffrage, Voter, NonVoter, NonMember)
+	}
+	srv.Stalled = srv.Stalled || srv.DiskHung
+	if !srv.Answering && srv.ID != f.state.Leader {
+		srv.fallSilent()
+		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
+	}
+	srv.Lagging = srv.Lagging || srv.Empty
+	srv.Replaying = srv.Replaying && srv.Backlogged // without a backlog it ends in a moment
+	if !srv.Stale || srv.NodeType == "" {
+		classify(f.Promoter, srv)
+	}
+	srv.Warning = versionWarning(versionText(&f.state.Config, srv))
+	return nil
+}
+
+// fallSilent clears the facts that only a server that answers can have.
+func (s *ServerState) fallSilent() {
+	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.CannotLoad = false, false, false, false, false
+	s.DiskHung, s.DiskWorks, s.Empty, s.Replaying = false, false, false, false
+}
+
+// prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays
+// so, and that any other succeeds.
+func (f *forecast) prepareCallbacks() {
+	s, blocked := &f.state, map[raft.ServerID]bool{}
+	slices.SortStableFunc(s.Blocked, compareHolds)
+	for i, h := range s.Blocked {
+		blocked[h.ID] = true
+		if h.Rule != RuleRetry && h.Rule != RuleLeader {
+			s.Blocked[i].Until = time.Time{}
+		}
+	}
+	for i := range s.Servers {
+		srv := &s.Servers[i]
+		srv.AwaitsJoinHook = srv.AwaitsJoinHook && blocked[srv.ID]
+		srv.Unproven = srv.Unproven && (srv.Lagging || srv.Stalled) // only a transfer goes by it, after a proof of its own
+	}
+}
+
+// These are the waits that the planner knows nothing of. They are short, but they decide what it sees next.
+
+// stopping is the time between a supposed stop and the leader's noticing it. The leader goes on planning
+// with the servers that have stopped, and only a proof shows that something is amiss.
+type stopping struct {
+	noticed      time.Time       // when it ends; zero once it has
+	failing      []raft.ServerID // the Delegate lists them as failed from then on
+	proved       time.Time       // when the first proof was committed without them
+	missedChange bool            // raft's configuration has changed without them
+}
+
+// A forecastAttempt is the step that has been planned without a break since some time.
+type forecastAttempt struct {
+	action        Action
+	id, successor raft.ServerID
+	since         time.Time
+}
+
+// try does what execute does with a decision. It reports whether the step is made now and, if not, when to
+// look again at the latest.
+func (f *forecast) try(d decision) (ready bool, until time.Time) {
+	s, at := &f.state, &f.attempt
+	if at.action != d.step.Action || at.id != d.step.ID || at.successor != d.successor {
+		*at = forecastAttempt{d.step.Action, d.step.ID, d.successor, s.Time}
+	}
+	if at.action == "" || f.down[s.Leader] {
+		return false, until
+	}
+	t := trial{move: move{action: at.action, server: s.find(at.id), successor: s.find(at.successor)}, since: at.since}
+	ready, until = t.backlogHeard(s), at.since.Add(s.Config.checkInterval())
+	if f.stopping.noticed.IsZero() {
+		return ready, until
+	}
+
+	up := func(srv *ServerState) bool { return srv.Responsive && !f.down[srv.ID] }
+	if t.needsProof() && majorityOf(s, up) {
+		f.stopping.proved = cmp.Or(f.stopping.proved, s.Time)
+	}
+	for id := range f.down { // as in configReplicated
+		if srv := s.find(id); srv != nil && srv.voter() && srv.Responsive && f.stopping.missedChange && t.needsReplies(s) {
+			ready = ready && !s.Time.Before(until)
+		}
+	}
+	return ready && t.backedBy(s, up), until
+}
+
+// watchStopping gives the servers that have stopped the facts that the leader has found by now.
+func (f *forecast) watchStopping() {
+	switch s, w := &f.state, &f.stopping; {
+	case !s.Time.Before(w.noticed):
+		f.notice()
+	case !w.proved.IsZero() && s.Time.Sub(w.proved) >= s.Config.checkInterval():
+		for i := range s.Servers {
+			srv := &s.Servers[i]
+			srv.Unproven = srv.Unproven || srv.Answering && f.down[srv.ID]
+		}
+	}
+}
+
+// notice has the leader and the Delegate find the stopped servers silent.
+func (f *forecast) notice() {
+	if f.stopping.noticed.IsZero() {
+		return
+	}
+	for i := range f.state.Servers {
+		if srv := &f.state.Servers[i]; f.down[srv.ID] && srv.Answering {
+			srv.fallSilent()
+			srv.SilentSince = f.Start
+		}
+	}
+	for _, id := range f.stopping.failing {
+		if srv := f.state.find(id); srv != nil {
+			srv.Status = StatusFailed
+		}
+	}
+	f.stopping = stopping{}
+}
+
+// A pass for each of thousands of failed non-voters would take the square of their number. So a forecast
+// guesses a run of such removals, and has the planner confirm its last. It finds what the passes would:
+// the built-in Promoter does not change its mind and change it back as dead non-voters go.
+
+// shortestLeap is about as many passes as a leap costs.
+const shortestLeap = 8
+
+// leap takes all but the last of the removals that the planner's step begins. It reports whether there were any.
+func (f *forecast) leap(step Step) bool {
+	if !f.builtIn() || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !deadWeight(f.state.find(step.ID)) {
+		return false
+	}
+	for run := f.guessRun(); len(run) >= shortestLeap && run[0].ID == step.ID; run = run[:len(run)/2] {
+		taken, last := run[:len(run)-1], run[len(run)-1]
+		after := f.state.without(taken)
+		after.Time = last.Time
+		if next := f.plan(&after).step; next.Action != last.Action || next.ID != last.ID {
+			continue
+		}
+		for _, step := range taken {
+			step.Number = uint64(len(f.Steps) + 1)
+			f.Steps = append(f.Steps, step)
+		}
+		f.state, f.attempt = after, forecastAttempt{}
+		return true
+	}
+	return false
+}
+
+func (f *forecast) plan(s *State) decision {
+	deriveHealth(s)
+	return reconcile(s, f.propose(s))
+}
+
+// deadWeight reports whether srv is a silent non-voter that is on its way to being pruned.
+func deadWeight(srv *ServerState) bool {
+	return pruneClass(srv) > 0 && !srv.voter() && !srv.HadVote && !srv.Answering && !srv.Superseded && !srv.Retired && !srv.claimsAddress()
+}
+
+// guessRun returns the removals of dead weight that the guard allows before anything else is due.
+func (f *forecast) guessRun() (run []Step) {
+	type removal struct {
+		move
+		due time.Time
+	}
+	s := f.state
+	p := newPlanner(&s, f.propose(&s))
+	var queue []removal
+	for i := range s.Servers {
+		// These two rules hold no less once others have gone.
+		if m := (move{action: ActionRemove, server: &s.Servers[i]}); pruneClass(m.server) > 0 && p.minQuorum(m)+p.stillAnswering(m) == "" {
+			end, _ := p.graceEnd(m)
+			queue = append(queue, removal{m, later(s.Time, end)})
+		}
+	}
+	slices.SortStableFunc(queue, func(a, b removal) int { return cmp.Or(a.due.Compare(b.due), pruningOrder(a.server, b.server)) })
+	for _, r := range queue {
+		s.Time = r.due
+		if _, held := p.firstHold(r.move); held || !deadWeight(r.server) {
+			break
+		}
+		p.forget(r.move)
+		run = append(run, Step{Time: r.due, Action: ActionRemove, ID: r.server.ID, Reason: whyPruned(&s.Config, r.server)})
+	}
+	if len(run) < shortestLeap {
+		return nil
+	}
+	others := f.state.without(run)
+	horizon := f.plan(&others).deadline
+	return slices.DeleteFunc(run, func(step Step) bool { return !horizon.IsZero() && step.Time.After(horizon) })
+}
+
+// without returns s as it is once the servers of some steps have gone.
+func (s *State) without(steps []Step) State {
+	gone := make(map[raft.ServerID]bool, len(steps))
+	for _, step := range steps {
+		gone[step.ID] = true
+	}
+	after := *s
+	after.Servers = slices.DeleteFunc(slices.Clone(s.Servers), func(srv ServerState) bool { return gone[srv.ID] })
+	return after
 }

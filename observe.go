@@ -1,12 +1,18 @@
 package autopilot
 
 import (
+	"cmp"
+	"context"
+	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/backlog"
+	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
@@ -153,4 +159,389 @@ func later(a, b time.Time) time.Time {
 		return b
 	}
 	return a
+}
+
+// merge rebuilds the servers from the list and raft's members, and carries their clocks and their
+// work over. All three are sorted by ID, so one walk does it.
+func (o *observer) merge(members []raft.Server) {
+	var records []record
+	if o.list != nil {
+		records = o.list.records
+	}
+	if !sameMembers(members, o.members) {
+		o.sorted = sortedByID(members)
+		o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(o.sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
+	}
+	sorted := o.sorted
+	old, oldWork := o.state.Servers, o.work
+	servers := make([]ServerState, 0, max(len(records), len(sorted)))
+	o.work = make([]*serverWork, 0, cap(servers))
+
+	for len(records)+len(sorted) > 0 {
+		var (
+			id     raft.ServerID
+			listed *record
+			member *raft.Server
+		)
+		if len(records) > 0 && (len(sorted) == 0 || records[0].ID <= sorted[0].ID) {
+			id, listed, records = records[0].ID, &records[0], records[1:]
+		}
+		if len(sorted) > 0 && (listed == nil || sorted[0].ID == id) {
+			id, member, sorted = sorted[0].ID, &sorted[0], sorted[1:]
+		}
+		for len(old) > 0 && old[0].ID < id {
+			o.retire(old[0].ID, oldWork[0])
+			old, oldWork = old[1:], oldWork[1:]
+		}
+		if len(old) > 0 && old[0].ID == id {
+			servers, o.work = append(servers, old[0]), append(o.work, oldWork[0])
+			old, oldWork = old[1:], oldWork[1:]
+		} else {
+			// A member that was never listed counts as a potential voter: it may be one.
+			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true, MemberBeforeElection: o.merges == 0})
+			o.work = append(o.work, o.newWork(id))
+		}
+		o.mergeServer(&servers[len(servers)-1], o.work[len(servers)-1], listed, member)
+	}
+	for i, w := range oldWork {
+		o.retire(old[i].ID, w)
+	}
+	maps.DeleteFunc(o.lingering, func(_ raft.ServerID, w *serverWork) bool { return !w.busy(ActionRemove) })
+	o.state.Servers, o.merged, o.members = servers, o.list, members
+	o.merges++
+	o.memory.retain(&o.state)
+}
+
+// newWork takes up one that lingers, so that no two callbacks for a server overlap.
+func (o *observer) newWork(id raft.ServerID) *serverWork {
+	w := cmp.Or(o.lingering[id], new(serverWork))
+	delete(o.lingering, id)
+	w.reset()
+	w.flapRecord, w.wasHealthy = o.memory.flapRecord(id), false
+	return w
+}
+
+func (o *observer) retire(id raft.ServerID, w *serverWork) {
+	w.reset()
+	o.lingering[id] = w
+}
+
+func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, member *raft.Server) {
+	var address raft.ServerAddress
+	switch {
+	case member == nil:
+		if srv.member() {
+			*srv = ServerState{Server: srv.Server}
+			w.reset()
+		}
+		srv.Suffrage = NonMember
+	case member.Suffrage == raft.Voter:
+		srv.Suffrage, address = Voter, member.Address
+	default:
+		srv.Suffrage, address = NonVoter, member.Address
+	}
+	if address != srv.RaftAddress {
+		srv.RaftAddress, srv.HealthySince, srv.UnresponsiveSince = address, time.Time{}, time.Time{}
+		srv.WatchedSince, w.silentFrom = o.state.Time, o.state.Time
+	}
+
+	w.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
+	if listed != nil {
+		srv.Server = listed.Server
+		classify(o.classifier, srv)
+	} else if srv.Address == "" {
+		srv.Address = address
+	}
+}
+
+// A classifier is the part of a Promoter that says what kind a server is.
+type classifier interface {
+	NodeType(Server) NodeType
+	IsPotentialVoter(NodeType) bool
+}
+
+func classify(c classifier, srv *ServerState) {
+	srv.NodeType = c.NodeType(srv.Server)
+	srv.Eligible = c.IsPotentialVoter(srv.NodeType)
+}
+
+func sortedByID(members []raft.Server) []raft.Server {
+	return slices.SortedFunc(slices.Values(members), func(a, b raft.Server) int { return cmp.Compare(a.ID, b.ID) })
+}
+
+// A reporter is the Monitor's side of the table of contacts.
+type reporter struct {
+	contacts *contact.Table
+	own      *atomic.Pointer[string] // the leader's own Stats.Unprotected
+}
+
+func (r reporter) Members() []raft.Server  { return r.contacts.Members() }
+func (r reporter) Interval() time.Duration { return r.contacts.Limits().Interval }
+
+func (r reporter) Report(id raft.ServerID, address raft.ServerAddress, reply Stats) {
+	if id == "" {
+		unprotected := reply.Unprotected
+		r.own.Store(&unprotected)
+		return
+	}
+	r.contacts.Report(contact.Endpoint{ID: id, Address: address}, contact.Reply(reply))
+}
+
+func contactLimits(c Config) contact.Limits {
+	return contact.Limits{Silence: c.LastContactThreshold, Stall: c.stallThreshold(), Trailing: c.MaxTrailingLogs, Interval: c.checkInterval()}
+}
+
+// readReplies turns the replies into the facts of each member. It reports whether a majority of the
+// voters, without the leader, is known to have no backlog.
+func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
+	s, keeping := &o.state, votes{}
+	survey := o.contacts.Survey(s.Time, lastIndex, contactLimits(s.Config))
+	s.RepliesIdentified, o.deadline = survey.Identified, survey.Deadline
+	others := survey.Members // in the order of s.Servers
+	for i, w := range o.work {
+		srv := &s.Servers[i]
+		if srv.voter() {
+			keeping.voters++
+		}
+		switch {
+		case !srv.member():
+		case srv.ID == s.Leader:
+			srv.Answering, srv.OwnAddress = true, o.address
+			srv.setFigures(s.Time, s.Term, lastIndex, lastIndex)
+		default:
+			f := &others[0]
+			others = others[1:]
+			srv.Answering = f.Verdict != contact.Silent
+			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
+			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
+			srv.CannotLoad = srv.Lagging && f.FailedLoads >= 3
+			srv.Empty, srv.Replaying = srv.Answering && f.Empty, srv.Answering && f.Replaying
+			srv.DiskWorks = srv.Answering && f.DiskWorks && o.self.checksDisks
+			srv.OwnAddress, srv.Usurper, srv.Unprotected = f.Address, f.Usurper, f.Unprotected
+			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
+			if srv.voter() && !srv.Backlogged && (f.BacklogKnown || !srv.Answering) {
+				keeping.responsive++
+			}
+			if f.Interrupted {
+				srv.HealthySince = time.Time{}
+			}
+			if !srv.Answering {
+				srv.SilentSince = later(w.silentFrom, f.At)
+			}
+		}
+	}
+	return keeping.tolerance() >= 0
+}
+
+// refreshFigures brings the clock and the figures of a copy of the State up to date, between passes.
+func refreshFigures(s *State, contacts *contact.Table, leaderIndex uint64) {
+	s.Time = time.Now()
+	for i := range s.Servers {
+		switch srv := &s.Servers[i]; {
+		case !srv.member():
+		case srv.ID == s.Leader:
+			srv.setFigures(s.Time, s.Term, leaderIndex, leaderIndex)
+		default:
+			if h, _ := contacts.Latest(contact.Endpoint{ID: srv.ID, Address: srv.RaftAddress}, s.Time); !h.At.IsZero() {
+				srv.setFigures(h.At, h.Term, h.LastIndex, leaderIndex)
+			} else {
+				srv.setFigures(srv.LastContact, srv.Term, srv.LastIndex, leaderIndex)
+			}
+		}
+	}
+}
+
+func (s *ServerState) setFigures(at time.Time, term, index, leaderIndex uint64) {
+	s.LastContact, s.Term, s.LastIndex, s.Lag = at, term, index, leaderIndex-min(leaderIndex, index)
+}
+
+// A selfWatch is what a leader knows of its own disk, loop and FSM.
+type selfWatch struct {
+	ctx         context.Context // of the term
+	gauge       *backlog.Gauge
+	pulse       *raftops.Pulse
+	standing    StandingMonitor
+	disk        DiskMonitor
+	silent      *atomic.Bool            // it has gone silent to give way
+	unprotected *atomic.Pointer[string] // as the Monitor has reported it; never nil
+
+	checksDisks bool
+
+	lastIndex uint64
+	pulsed    time.Time // when the Pulse was last taken
+	excused   time.Time // until then, raft's loop had another reason to leave the Pulse waiting
+	resumed   time.Time // when this process last stood still
+}
+
+// readSelf sets the leader's own facts, and those of the others that only it can ask for.
+func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
+	s, w := &o.state, &o.self
+	strangers, unprotected := w.readStanding()
+	s.Strangers = strangers
+	leader := s.find(s.Leader)
+	if leader == nil {
+		return
+	}
+	if o.stoodStill {
+		w.resumed = s.Time
+	}
+	asked, wrote := w.pulse.WaitingSince(), lastIndex != w.lastIndex
+	hasAll := func(srv *ServerState) bool { return srv.LastIndex >= lastIndex }
+	if wrote || !asked.IsZero() && !majorityOf(s, hasAll) {
+		w.lastIndex, w.excused = lastIndex, s.Time
+	}
+	blocked := waited(asked, later(w.excused, w.resumed), s.Time)
+	writing := waited(w.disk.WritingSince(), w.resumed, s.Time)
+
+	leader.DiskHung = writing >= s.Config.stallThreshold()
+	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
+	level := w.gauge.Level(w.ctx)
+	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
+	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), unprotected
+	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
+	o.calm = !wrote && w.waitsForNothing()
+	o.checkDisks(leader)
+	o.takePulse(s.Time)
+}
+
+func (w *selfWatch) readStanding() (strangers []Stranger, unprotected string) {
+	own := w.standing.Standing()
+	return own.Strangers, cmp.Or(own.Unprotected, *w.unprotected.Load())
+}
+
+func (w *selfWatch) waitsForNothing() bool {
+	return w.pulse.WaitingSince().IsZero() && w.disk.WritingSince().IsZero() && w.gauge.Idle() && !w.silent.Load()
+}
+
+// stillCalm is readSelf for a leader at rest. A change of raft's members is a write too.
+func (o *observer) stillCalm(now time.Time) bool {
+	w := &o.self
+	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() {
+		return false
+	}
+	strangers, unprotected := w.readStanding()
+	if !slices.Equal(strangers, o.state.Strangers) || unprotected != o.state.find(o.state.Leader).Unprotected {
+		return false
+	}
+	o.takePulse(now)
+	return true
+}
+
+func (o *observer) takePulse(now time.Time) {
+	if w := &o.self; now.Sub(later(w.pulsed, o.state.Elected)) >= o.state.Config.pulseInterval()*9/10 { // polls drift
+		w.pulsed = now
+		w.pulse.Take(o.raft)
+	}
+}
+
+// pulseInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
+func (c Config) pulseInterval() time.Duration { return c.stallThreshold() / 5 }
+
+// checkDisks asks the others for a durable write, for as long as the leader might go silent.
+func (o *observer) checkDisks(leader *ServerState) {
+	w := &o.self
+	_, barred := o.barredFromGivingWay()
+	if leader.DiskHung && !barred {
+		w.checksDisks = true
+		w.disk.CheckDisks(o.state.Config.LastContactThreshold)
+	} else if w.checksDisks {
+		w.checksDisks = false
+		w.disk.CheckDisks(0)
+	}
+}
+
+// giveWayInterval keeps leadership from going round and round where whoever leads is slow.
+const giveWayInterval = 10 * time.Minute
+
+// barredFromGivingWay returns the Hold that would keep this leader from giving way.
+func (o *observer) barredFromGivingWay() (Hold, bool) {
+	h := Hold{Action: ActionResign, ID: o.state.Leader, Rule: RuleLeader}
+	switch until := o.memory.lastGaveWay().Add(giveWayInterval); {
+	case o.neverGivesWay:
+		h.Reason = "the application has turned giving way off; transfer leadership by hand, or restart the leader"
+	case o.state.Time.Before(until):
+		h.Reason, h.Until = "it has given way within the last ten minutes, and does so no more often; if it still leads, restart it", until
+	}
+	return h, h.Reason != ""
+}
+
+// waited returns the time since a wait began, if one has, leaving out what came before from.
+func waited(since, from, now time.Time) time.Duration {
+	if since.IsZero() {
+		return 0
+	}
+	return now.Sub(later(since, from))
+}
+
+// readWork sets the facts that rest on what this leader remembers.
+func (o *observer) readWork() {
+	s := &o.state
+	s.Revision = o.memory.revision.Load()
+	for i, w := range o.work {
+		srv := &s.Servers[i]
+		srv.AwaitsRequest = o.joinsOnRequest && !srv.member() && !o.requests.has(ActionAdd, srv.ID)
+		srv.AwaitsJoinHook = o.joinHook && !srv.voter() && w.join.Phase() != call.Succeeded
+		srv.Demoted, srv.Leaving, srv.HadVote = w.demoted, w.removal.leaving(), w.removal.hadVote
+		if srv.member() {
+			srv.Stale, srv.Flaps = o.list != nil && !w.listed && !w.removal.causedUnlisting(srv), w.flaps
+		}
+		if text := versionText(&s.Config, srv); text != w.checkedVersion {
+			w.checkedVersion, srv.Warning = text, versionWarning(text)
+		}
+	}
+}
+
+// countFlaps holds it against a trusted server that it has lost its health, and forgives in time.
+func (o *observer) countFlaps() {
+	s := &o.state
+	for i, w := range o.work {
+		srv := &s.Servers[i]
+		lost := w.wasHealthy && !srv.Healthy
+		w.wasHealthy = srv.Healthy
+		switch {
+		case lost && w.trusted && !s.watchedTooBriefly(srv) && countVotes(s).voters >= s.Config.MinQuorum:
+			w.flapRecord = w.flapped()
+		case w.flaps > 0 && srv.Healthy && s.Time.Sub(srv.HealthySince) >= flapLimit:
+			w.flaps = 0
+		default:
+			continue
+		}
+		o.memory.setFlapRecord(srv.ID, w.flapRecord)
+	}
+}
+
+// reviewWork drops the work that events have overtaken, and lists the steps that wait for the rest.
+func (o *observer) reviewWork() {
+	s := &o.state
+	s.Blocked = nil // a new slice, as the last one has been published
+	if b := o.memory.transferBackoff(); b.Waiting(s.Time) {
+		s.Blocked = []Hold{{Action: ActionTransfer, Rule: RuleRetry, Reason: "the last transfer failed: " + b.Cause, Until: b.Until}}
+	}
+	for i, w := range o.work {
+		if w.idle() {
+			continue
+		}
+		srv := &s.Servers[i]
+		if !srv.Failed && !srv.Retired && !o.requests.has(ActionRemove, srv.ID) {
+			if !w.removal.unlist.Busy() {
+				w.removal.handle(unlistOutdated)
+			}
+			if srv.wanted() {
+				w.removal.handle(wantedAgain)
+				srv.Leaving, srv.HadVote = w.removal.leaving(), w.removal.hadVote
+			}
+		}
+		if w.join.Busy() && !worthJoining(s, srv, o.requests) {
+			w.join.Drop() // it would keep the removal waiting
+		}
+		if h, held := w.blocked(srv, s.Time); held {
+			s.Blocked = append(s.Blocked, h)
+		}
+	}
+	if !o.ailing {
+		return
+	}
+	if h, barred := o.barredFromGivingWay(); barred {
+		s.Blocked = sortedHolds(append(s.Blocked, h))
+	}
 }

@@ -288,3 +288,510 @@ func sooner(deadline, t, now time.Time) time.Time {
 	}
 	return deadline
 }
+
+// keepVotes sets aside the part of a proposal that would move a vote too soon: the demotion of a voter
+// that keeps its vote for now, and the promotion of the server that was to replace it.
+func (p *planner) keepVotes() {
+	if p.responsive == p.voters {
+		return
+	}
+	var outgoing, incoming []*ServerState
+	for i := range p.state.Servers {
+		switch srv := &p.state.Servers[i]; {
+		case srv.voter() && !p.proposed[i]:
+			outgoing = append(outgoing, srv)
+		case !srv.voter() && p.proposed[i]:
+			incoming = append(incoming, srv)
+		}
+	}
+	replacement := func(suits func(*ServerState) bool) (srv *ServerState) {
+		if i := slices.IndexFunc(incoming, suits); i >= 0 {
+			srv = incoming[i]
+			incoming = slices.Delete(incoming, i, i+1)
+		}
+		return srv
+	}
+
+	// Those that may go at once are the first to be given a replacement, and each zone sees to its own.
+	keeps := func(srv *ServerState) rank { return prefer(!srv.Responsive, !srv.catchingUp()) }
+	slices.SortStableFunc(outgoing, func(a, b *ServerState) int { return int(keeps(a) - keeps(b)) })
+	moves := make([]move, len(outgoing))
+	for i, voter := range outgoing {
+		moves[i] = move{action: ActionDemote, server: voter, successor: replacement(func(srv *ServerState) bool { return srv.Zone == voter.Zone })}
+	}
+	for _, m := range moves {
+		if m.successor == nil {
+			m.successor = replacement(func(*ServerState) bool { return true })
+		}
+		if until, reason := p.state.voteKept(m); p.state.Time.Before(until) {
+			p.setAside(m, until, reason)
+		}
+	}
+}
+
+func (p *planner) setAside(m move, until time.Time, reason string) {
+	h := m.hold(RuleGrace, reason)
+	h.Until = until
+	p.note(h)
+	p.proposed[p.state.index(m.server.ID)] = true
+	if m.successor != nil {
+		p.note(onSuccessor(h, m))
+		p.proposed[p.state.index(m.successor.ID)] = false
+	}
+}
+
+// giveWay has a leader that cannot serve make room for one that can. It comes before all else, and
+// needs nothing of the Delegate, which may be waiting for the very FSM that is stuck.
+func (p *planner) giveWay() {
+	s := p.state
+	leader := s.find(s.Leader)
+	if !leader.Stalled && !s.longBacklogged(leader) {
+		return
+	}
+	resign := move{action: ActionResign, server: leader}
+	if h, held := p.blocked(resign); held {
+		p.note(h)
+		return
+	}
+	switch {
+	case leader.DiskHung:
+		p.goSilent(resign)
+	case leader.Stalled:
+		p.note(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when "+
+			"WatchDisk shows a write that hangs; unless it is restoring a snapshot, restart it"))
+	default:
+		p.handOverBacklogged(resign)
+	}
+	p.givesWay = !p.undecided()
+}
+
+// goSilent needs the others to be able to elect one of themselves. Where storage is shared they may
+// be no better off, and an election takes several writes in a row where a leader carries on.
+func (p *planner) goSilent(m move) {
+	able := 0
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive && srv.DiskWorks {
+			able++
+		}
+	}
+	if able < p.majority() {
+		p.note(m.hold(RuleLiveQuorum, fmt.Sprintf("only %d of %d voters have just shown that their disks work, which is too few "+
+			"to elect another; look at the storage, and have every server call WatchDisk", able, p.voters)))
+		return
+	}
+	p.take(m, "its disk hangs, so it goes silent for the others to elect one of themselves")
+}
+
+func (p *planner) handOverBacklogged(resign move) {
+	target := p.nextLeader((*ServerState).fitToLead)
+	switch others := p.responsive - 1; {
+	case target == nil:
+		p.note(resign.hold(RuleLeader, "its FSM has a backlog, but no other voter is fit to lead"))
+	case others < p.majority():
+		p.note(resign.hold(RuleLiveQuorum, fmt.Sprintf("its FSM has a backlog, but only %d of %d voters are responsive without it, "+
+			"which is no majority; bring voters back", others, p.voters)))
+	default:
+		if m := (move{action: ActionTransfer, server: target}); p.passes(m) {
+			p.take(m, "the leader's FSM has had a backlog for StallThreshold")
+		}
+	}
+}
+
+// addAndReaddress brings raft's members and their addresses in line with the list. Members get their
+// addresses before newcomers do, as they may hold votes.
+func (p *planner) addAndReaddress() {
+	var gone, moved, joining []*ServerState
+	for i := range p.state.Servers {
+		switch srv := &p.state.Servers[i]; {
+		case srv.Superseded:
+			gone = append(gone, srv)
+		case srv.member() && (srv.claimsAddress() || srv.ListConflict):
+			moved = append(moved, srv)
+		case !srv.member() && srv.wanted() && !srv.Retired:
+			joining = append(joining, srv)
+		}
+	}
+	for _, srv := range gone {
+		if m := (move{action: ActionRemove, server: srv}); p.passes(m) {
+			p.take(m, whySuperseded(srv))
+		}
+	}
+	for _, srv := range moved {
+		if m := (move{action: ActionReaddress, server: srv, address: srv.Address}); p.passes(m) {
+			p.take(m, fmt.Sprintf("it has moved from %s", srv.RaftAddress))
+		}
+	}
+	p.breakCycles(moved)
+	for _, srv := range joining {
+		if m := (move{action: ActionAdd, server: srv, address: srv.Address}); p.passes(m) {
+			p.take(m, "it is listed and not yet a member")
+		}
+	}
+}
+
+func whySuperseded(srv *ServerState) string {
+	return fmt.Sprintf("it is superseded: another server has taken its address, %s", srv.RaftAddress)
+}
+
+// predecessor returns the superseded member that has the address which a server claims, or nil.
+func (s *State) predecessor(id raft.ServerID) *ServerState {
+	claimant := s.find(id)
+	if claimant == nil || !claimant.claimsAddress() {
+		return nil
+	}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.Superseded && srv.RaftAddress == claimant.Address {
+			return srv
+		}
+	}
+	return nil
+}
+
+// breakCycles parks one of each ring of members that have taken each other's addresses. Raft lets
+// no two members share an address, so none of them could move first.
+func (p *planner) breakCycles(moved []*ServerState) {
+	if len(moved) < 2 {
+		return
+	}
+	visitedFrom := map[*ServerState]*ServerState{}
+	for _, start := range moved {
+		srv := start
+		for p.mayMove(srv) && visitedFrom[srv] == nil {
+			visitedFrom[srv] = start
+			srv = p.holder(srv.Address)
+		}
+		if visitedFrom[srv] != start {
+			continue // the chain ends, or runs into one that has been followed
+		}
+		parked := p.cheapestToPark(srv)
+		if m := (move{action: ActionReaddress, server: parked, address: parkingAddress(parked.ID)}); p.passes(m) {
+			p.take(m, fmt.Sprintf("members have taken each other's addresses; it is parked to free %s", parked.RaftAddress))
+		}
+	}
+}
+
+func (p *planner) mayMove(srv *ServerState) bool {
+	return srv != nil && srv.claimsAddress() && p.stillAtOldAddress(srv) == ""
+}
+
+// cheapestToPark returns the member of first's ring that the quorum misses least.
+func (p *planner) cheapestToPark(first *ServerState) *ServerState {
+	cost := func(srv *ServerState) rank { return prefer(!srv.voter(), srv.ID != p.state.Leader) }
+	cheapest := first
+	for srv := p.holder(first.Address); srv != first; srv = p.holder(srv.Address) {
+		if cost(srv) < cost(cheapest) || cost(srv) == cost(cheapest) && srv.ID < cheapest.ID {
+			cheapest = srv
+		}
+	}
+	return cheapest
+}
+
+// parkingAddress is unique to a server and is no host name, so dialling it fails at once.
+func parkingAddress(id raft.ServerID) raft.ServerAddress {
+	return raft.ServerAddress("parked/" + id)
+}
+
+// moveVotes goes toward the proposal one vote at a time, in the order that keeps the number of
+// voters closest to odd: an even number needs a larger majority and tolerates no more failures.
+func (p *planner) moveVotes() {
+	if p.voters%2 == 0 {
+		p.demote(nil)
+		p.promote(nil)
+		return
+	}
+	outgoing := p.swapCandidate()
+	if !p.promote(outgoing) {
+		outgoing = nil
+	}
+	p.demote(outgoing)
+}
+
+// promote reports whether any promotion is due. If outgoing is not nil, each is a swap for it.
+func (p *planner) promote(outgoing *ServerState) bool {
+	var due []*ServerState
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		if srv.voter() {
+			continue
+		}
+		m := move{action: ActionPromote, server: srv}
+		if h, held := p.blocked(m); held && h.Rule == RuleHook {
+			p.note(h)
+			continue
+		}
+		// A server that may be on its way to a vote is explained even before the Promoter asks for it.
+		switch h, unfit := p.unfitToVote(m); {
+		case unfit && (p.proposed[i] || h.Rule == RuleNotStable && srv.member() && srv.wanted() && !srv.Failed):
+			p.note(h)
+		case !unfit && p.proposed[i]:
+			due = append(due, srv)
+		}
+	}
+	p.sortByZone(due, 1)
+	for _, srv := range due {
+		if m := (move{action: ActionPromote, server: srv}); outgoing != nil {
+			p.swap(outgoing, m)
+		} else if p.passes(m) && p.undecided() {
+			p.take(m, p.whyPromoted(srv))
+		}
+	}
+	return len(due) > 0
+}
+
+func (p *planner) whyPromoted(srv *ServerState) string {
+	switch {
+	case p.upgrade.moving() && slices.Contains(p.upgrade.New, srv.ID):
+		return "it is stable, and the votes are moving to its version"
+	case srv.Zone != "":
+		return fmt.Sprintf("it is stable and the Promoter wants it to vote in the zone %s", srv.Zone)
+	default:
+		return "it is stable and the Promoter wants it to vote"
+	}
+}
+
+func (p *planner) unfitToVote(m move) (Hold, bool) {
+	switch srv := m.server; {
+	case !srv.Eligible:
+		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but does not accept its node type"), true
+	case srv.Draining:
+		return m.hold(RuleBadProposal, "the Promoter wants it to vote, but it is draining"), true
+	case srv.Reserved:
+		return p.state.reservedHold(m.action, srv.ID), true
+	case srv.ListConflict:
+		return m.hold(RuleListConflict, listedTwice), true
+	case !srv.Healthy:
+		return m.hold(RuleNotStable, srv.Reason), true
+	case srv.AwaitsJoinHook || srv.Leaving:
+		return m.hold(RuleNotStable, "the join hook has not succeeded for it yet"), true
+	case srv.Replaying:
+		return m.hold(RuleNotStable, "its FSM is still replaying its log"), true
+	case !srv.Stable:
+		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
+		if srv.Flaps > 0 {
+			h.Reason = "it has been healthy for less than its stabilization time, which is longer because it has flapped"
+		}
+		h.Until = srv.StableAt
+		return h, true
+	}
+	return Hold{}, false
+}
+
+// swapCandidate returns the unresponsive voter that is first to give up its vote, or nil.
+func (p *planner) swapCandidate() (first *ServerState) {
+	if p.responsive == p.voters {
+		return nil
+	}
+	var best rank
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		r := prefer(!p.state.watchedTooBriefly(srv), !p.proposed[i], srv.ID == p.state.LastLeader, !srv.Answering)
+		if srv.voter() && !srv.Responsive && (first == nil || r < best) {
+			first, best = srv, r
+		}
+	}
+	return first
+}
+
+// swap demotes an unresponsive voter to make a promotion. Promoting first would raise the majority
+// of three voters to three, and the cluster would stop if the newcomer died at that moment.
+func (p *planner) swap(outgoing *ServerState, promotion move) {
+	if !p.passes(promotion) {
+		return
+	}
+	m := move{action: ActionDemote, server: outgoing, successor: promotion.server}
+	if h, held := p.firstHold(m); held {
+		p.note(onSuccessor(h, m))
+		return
+	}
+	if p.undecided() {
+		p.take(m, fmt.Sprintf("%s, and %s is ready to replace it", outgoing.Reason, m.successor.ID))
+	}
+}
+
+// onSuccessor turns the Hold on the first half of a swap into that on the second.
+func onSuccessor(h Hold, swap move) Hold {
+	h.Action, h.ID = ActionPromote, swap.successor.ID
+	h.Reason = fmt.Sprintf("it waits for the vote of %s: %s", swap.server.ID, h.Reason)
+	return h
+}
+
+// demote demotes the voters that the proposal does not want, the unresponsive first. The leader is
+// left to moveLeadership, and skip to its swap.
+func (p *planner) demote(skip *ServerState) {
+	var due []*ServerState
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && !p.proposed[i] && srv != skip && srv.ID != p.state.Leader {
+			due = append(due, srv)
+		}
+	}
+	p.sortByZone(due, -1)
+	slices.SortStableFunc(due, unresponsiveFirst)
+	for _, srv := range due {
+		if m := (move{action: ActionDemote, server: srv}); p.passes(m) && p.undecided() {
+			p.take(m, p.whyDemoted(srv))
+		}
+	}
+}
+
+func unresponsiveFirst(a, b *ServerState) int {
+	return cmp.Compare(prefer(!a.Responsive), prefer(!b.Responsive))
+}
+
+func (p *planner) whyDemoted(srv *ServerState) string {
+	switch {
+	case srv.Retired:
+		return "it is retired"
+	case !srv.Eligible:
+		return fmt.Sprintf("its node type, %s, may not vote", srv.NodeType)
+	case !srv.Healthy:
+		return srv.Reason
+	case srv.Draining:
+		return "it is draining"
+	case p.upgrade.outgoing(srv.ID):
+		return "the votes are moving to a newer version"
+	case srv.Zone != "":
+		return fmt.Sprintf("the Promoter wants it to stand by in the zone %s", srv.Zone)
+	default:
+		return "the Promoter wants it to stand by"
+	}
+}
+
+// sortByZone orders the servers that are to gain (1) or lose (-1) a vote so that votes stay spread
+// at every step on the way: the zone with the fewest gains first, and the one with the most loses
+// first. The leader's zone gains last, as the leader's own vote is the last to go.
+func (p *planner) sortByZone(servers []*ServerState, direction int) {
+	if len(servers) < 2 || p.state.Config.ZoneTag == "" {
+		return
+	}
+	weight := map[zoneKey]int{zoneOf(p.state.find(p.state.Leader)): 1}
+	for i := range p.state.Servers {
+		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive {
+			weight[zoneOf(srv)] += 2
+		}
+	}
+	slices.SortStableFunc(servers, func(a, b *ServerState) int { return direction * (weight[zoneOf(a)] - weight[zoneOf(b)]) })
+}
+
+// moveLeadership transfers leadership if the leader must go, or the proposal names another.
+func (p *planner) moveLeadership(named raft.ServerID) {
+	reason, waiting := p.leaderMustGo()
+	var target *ServerState
+	if named != "" && named != p.state.Leader {
+		if h, unfit := p.unfitToLead(named, (*ServerState).fitToLead); unfit {
+			p.note(h)
+		} else {
+			target = p.state.find(named)
+		}
+	}
+	if target != nil && reason == "" {
+		reason = p.whyPreferred(target)
+	}
+	if reason == "" {
+		return
+	}
+	if target == nil {
+		// A backlog that most voters have is no reason to keep a leader that must go.
+		target = p.nextLeader(func(srv *ServerState) bool { return p.stays(srv) && srv.Healthy && srv.BackloggedSince.IsZero() })
+	}
+	if m := (move{action: ActionTransfer, server: target}); target != nil && p.passes(m) {
+		p.take(m, reason)
+		return
+	}
+	p.holds = append(p.holds, waiting...)
+}
+
+func (p *planner) whyPreferred(srv *ServerState) string {
+	if srv.LeaderPriority > p.state.find(p.state.Leader).LeaderPriority {
+		return "it has a higher LeaderPriority than the leader"
+	}
+	return "the Promoter prefers it as leader"
+}
+
+// leaderMustGo says why the leader should hand over, if it should, with the steps that wait for
+// that. It must go if it is draining or reserved, or if nothing but its leadership holds its removal or demotion.
+func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
+	i := p.state.index(p.state.Leader)
+	leader := &p.state.Servers[i]
+	consider := func(action Action, why string) {
+		switch h, held := p.firstHold(move{action: action, server: leader}); {
+		case held && h.Rule == RuleLeader:
+			reason, waiting = why, append(waiting, h)
+		case held:
+			p.note(h)
+		}
+	}
+	if !p.proposed[i] {
+		consider(ActionDemote, "the leader is to lose its vote: "+p.whyDemoted(leader))
+	}
+	if pruneClass(leader) > 0 || leader.Retired {
+		consider(ActionRemove, "the leader is to be removed")
+	}
+	if leader.sidelined() {
+		reason = "the leader is " + whySidelined(leader)
+		if len(waiting) == 0 {
+			waiting = []Hold{{Action: ActionTransfer, ID: leader.ID, Rule: RuleLeader,
+				Reason: "it is " + whySidelined(leader) + ", and no healthy voter that stays can take over yet"}}
+		}
+	}
+	return reason, waiting
+}
+
+func whySidelined(srv *ServerState) string {
+	switch {
+	case srv.Retired:
+		return "retired"
+	case srv.Draining:
+		return "draining"
+	default:
+		return "reserved"
+	}
+}
+
+// stays reports whether srv is to keep its vote, and to keep running.
+func (p *planner) stays(srv *ServerState) bool {
+	return p.proposed[p.state.index(srv.ID)] && !srv.sidelined()
+}
+
+// nextLeader returns the best placed of the voters that may take over from the leader, or nil. It is
+// the one most likely to serve at once, and then the one least likely to have to hand over again.
+func (p *planner) nextLeader(may func(*ServerState) bool) (best *ServerState) {
+	lasting := func(srv *ServerState) rank {
+		return prefer(srv.Healthy, !srv.Backlogged, !srv.Unproven, p.stays(srv), !p.upgrade.outgoing(srv.ID), srv.Stable)
+	}
+	for i := range p.state.Servers {
+		srv := &p.state.Servers[i]
+		if srv.ID == p.state.Leader || !srv.voter() || srv.ListConflict || !may(srv) {
+			continue
+		}
+		if best == nil || cmp.Or(cmp.Compare(lasting(srv), lasting(best)), cmp.Compare(best.LeaderPriority, srv.LeaderPriority)) < 0 {
+			best = srv
+		}
+	}
+	return best
+}
+
+// unfitToLead checks a server that somebody else has named as the next leader. A transfer to a
+// non-voter causes an election, one to a dead or lagging server blocks writes for seconds, and one to a
+// server with a backlog blocks them for as long as that lasts.
+func (p *planner) unfitToLead(id raft.ServerID, fit func(*ServerState) bool) (Hold, bool) {
+	h := Hold{Action: ActionTransfer, ID: id, Rule: RuleBadProposal}
+	switch i := p.state.index(id); {
+	case i < 0:
+		h.Reason = "it is named as leader, but is neither listed nor a member"
+	case !p.state.Servers[i].voter():
+		h.Reason = "it is named as leader, but has no vote"
+	case !p.state.Servers[i].Healthy:
+		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
+	case !fit(&p.state.Servers[i]):
+		h.Rule, h.Reason = RuleNotStable, "its FSM has a backlog, so it would serve no writes yet"
+	case p.state.Servers[i].Draining:
+		h.Reason = "it is named as leader, but is " + whySidelined(&p.state.Servers[i])
+	case p.state.Servers[i].Reserved:
+		h = p.state.reservedHold(ActionTransfer, id)
+	case !p.proposed[i]:
+		h.Reason = "it is named as leader, but the Promoter does not want it to vote"
+	default:
+		return Hold{}, false
+	}
+	return h, true
+}

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // A move is a step that has yet to pass the guard.
@@ -354,7 +356,7 @@ func (r *voterRegistry) reserved(m move) string {
 	if len(stopping) == 0 || m.backedBy(r.state, func(srv *ServerState) bool { return srv.Responsive }) {
 		return ""
 	}
-	return fmt.Sprintf("a majority needs its vote while the reservation of %s lasts", idList(stopping))
+	return fmt.Sprintf("a majority needs its vote while the reservation of %s lasts", quorum.List(stopping))
 }
 
 // leader keeps the leader from demoting or removing itself, which shuts its raft down and leaves the
@@ -368,4 +370,49 @@ func (r *voterRegistry) leader(m move) string {
 	default:
 		return "it is the leader, and no healthy voter that stays can take over yet"
 	}
+}
+
+// gainer returns the server that is to get a vote or the lead, or nil.
+func (m move) gainer() *ServerState {
+	if m.action == ActionPromote || m.action == ActionTransfer {
+		return m.server
+	}
+	return m.successor
+}
+
+// votesAfter reports whether srv votes once m is done. For a swap that is its first half: the second
+// adds the gainer, and so cannot cost the majority.
+func (m move) votesAfter(srv *ServerState) bool {
+	if srv == m.server {
+		return m.action == ActionPromote || srv.voter() && !m.dropsVoter()
+	}
+	return srv.voter()
+}
+
+// doesWithout reports whether m must leave a majority even if srv stops.
+func (m move) doesWithout(srv *ServerState) bool {
+	if m.action == ActionReserve {
+		return srv.Reserved || srv == m.server
+	}
+	return srv.Reserved && m.dropsVoter() && m.server.Responsive && !m.server.Reserved
+}
+
+// backedBy reports whether the gainer and a majority of those that vote afterwards are witnesses.
+func (m move) backedBy(s *State, witness func(*ServerState) bool) bool {
+	counts := func(srv *ServerState) bool { return witness(srv) && !m.doesWithout(srv) }
+	return m.majorityAfter(s, counts) && (m.gainer() == nil || witness(m.gainer()))
+}
+
+// majorityAfter reports whether a condition holds for a majority of those that vote once m is done.
+func (m move) majorityAfter(s *State, holds func(*ServerState) bool) bool {
+	var v votes
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; m.votesAfter(srv) {
+			v.voters++
+			if holds(srv) {
+				v.responsive++
+			}
+		}
+	}
+	return v.tolerance() >= 0
 }

@@ -27,6 +27,16 @@ type Configurer interface {
 // with an error. The slice must not be changed.
 func Members(r Configurer) []raft.Server { return r.GetConfiguration().Configuration().Servers }
 
+// Voters returns the IDs of the members that vote, in the order given.
+func Voters(members []raft.Server) (ids []raft.ServerID) {
+	for _, m := range members {
+		if m.Suffrage == raft.Voter {
+			ids = append(ids, m.ID)
+		}
+	}
+	return ids
+}
+
 // ConfigurationIndex returns the index of the latest configuration, once that is committed.
 // GetConfiguration always reports 0, which as a prevIndex turns compare-and-set off. A change with
 // an impossible prevIndex writes nothing, and its error has the index.

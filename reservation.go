@@ -1,6 +1,7 @@
 package autopilot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,16 @@ import (
 
 	"github.com/hashicorp/raft"
 )
+
+// A Reservation is the leader's promise that the cluster can spare a server for a while. The server
+// counts as stopped, gains no vote and hands over leadership.
+type Reservation struct {
+	ID raft.ServerID `json:"id"`
+	// Until is when it expires, by the clock of whoever leads.
+	Until time.Time `json:"until"`
+	// Holder is the caller's name for itself. Only the same Holder can renew a Reservation.
+	Holder string `json:"holder,omitempty"`
+}
 
 // Reserve sets a member aside for d, if the cluster can spare it along with those that are reserved
 // already, and returns a Hold if not. Of several callers only as many succeed as can be spared, also
@@ -90,4 +101,87 @@ func editReservations(ctx context.Context, store ConfigStore, edit func([]Reserv
 // without also drops the Reservations that have expired.
 func without(all []Reservation, id raft.ServerID) []Reservation {
 	return slices.DeleteFunc(all, func(r Reservation) bool { return r.ID == id || !time.Now().Before(r.Until) })
+}
+
+func (r Reservation) equal(o Reservation) bool {
+	return r.ID == o.ID && r.Until.Equal(o.Until) && r.Holder == o.Holder
+}
+
+func sortedReservations(all []Reservation) []Reservation {
+	all = append([]Reservation(nil), all...)
+	slices.SortFunc(all, func(a, b Reservation) int { return cmp.Compare(a.ID, b.ID) })
+	return all
+}
+
+func validateReservations(all []Reservation) error {
+	var last raft.ServerID
+	for _, r := range sortedReservations(all) {
+		switch {
+		case r.ID == "" || r.Until.IsZero():
+			return errors.New("each of the list Reserved must have an ID and an expiry")
+		case r.ID == last:
+			return fmt.Errorf("the list Reserved has %q twice", r.ID)
+		}
+		last = r.ID
+	}
+	return nil
+}
+
+// reservation returns a server's Reservation, if it has one that has not expired. The Config must be
+// one that clone has made.
+func (s *State) reservation(id raft.ServerID) (Reservation, bool) {
+	all := s.Config.Reserved
+	i, found := slices.BinarySearchFunc(all, id, func(r Reservation, id raft.ServerID) int { return cmp.Compare(r.ID, id) })
+	if !found || !s.Time.Before(all[i].Until) {
+		return Reservation{}, false
+	}
+	return all[i], true
+}
+
+// reservedHold returns the Hold on a step that must wait for its server's Reservation to end.
+func (s *State) reservedHold(action Action, id raft.ServerID) Hold {
+	r, _ := s.reservation(id)
+	h := Hold{Action: action, ID: id, Rule: RuleReserved, Reason: "it is reserved, and may stop at any moment", Until: r.Until}
+	if r.Holder != "" {
+		h.Reason = fmt.Sprintf("it is reserved by %q, and may stop at any moment", r.Holder)
+	}
+	return h
+}
+
+// reserve allows one holder at a time. With two, the first to finish would release the server under the other.
+func (p *planner) reserve(m move, holder string) (decision, error) {
+	s, id := p.state, m.server.ID
+	if r, taken := s.reservation(id); taken && (holder == "" || holder != r.Holder) {
+		return decision{}, s.reservedHold(m.action, id)
+	}
+	safe, reason := s.SafeToStop(id)
+	if !safe {
+		return decision{}, m.hold(RuleLiveQuorum, reason)
+	}
+	return p.takeOrRefuse(m, reason)
+}
+
+// reserve stores a Reservation where another attempt would go to raft. So no step is under way
+// meanwhile, and the next one reads a Config that has it.
+func (e *executor) reserve(s *State, step Step, req *request) {
+	e.enter(attemptSubmitted, s.Time)
+	if !e.upToDate(s) {
+		e.enter(attemptIdle, s.Time)
+		return
+	}
+	judged := s.Config.Reserved
+	e.runner.Go(func(ctx context.Context) {
+		err := e.runner.Bounded(ctx, func(ctx context.Context) error { return req.keep(ctx, judged) })
+		e.reader.ask()
+		switch {
+		case err == nil:
+			e.log.Info("reserved", "id", step.ID, "holder", req.holder, "reason", step.Reason)
+		case ctx.Err() != nil:
+			err = fmt.Errorf("reserve %q: %w", step.ID, errOutcomeUnknown)
+		default:
+			err = fmt.Errorf("reserve %q: %w", step.ID, err)
+		}
+		req.answer(err)
+		e.runner.Post(func() { e.enter(attemptIdle, time.Now()) })
+	})
 }
