@@ -12,7 +12,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 )
 
 // A Discovery is a Monitor's side toward a Delegate by which servers find each other, as in package gossip.
@@ -47,9 +47,9 @@ func (m *Monitor) Discovery(self raft.Server) (*Discovery, error) {
 // checkAddress finds out whether this server has moved. Where no address has been stored, raft's configuration
 // has the last one, which is known only once there is an autopilot.
 func (d *Discovery) checkAddress() {
-	record := d.monitor.book.Record()
+	record := d.monitor.meta.Record()
 	last := record.Address
-	if last == "" && d.monitor.book.Blank() {
+	if last == "" && d.monitor.meta.HasNoState() {
 		last = d.self.Address
 	}
 	if members := d.monitor.members(); last == "" && members != nil {
@@ -71,7 +71,7 @@ func (d *Discovery) checkAddress() {
 }
 
 func (d *Discovery) save() error {
-	return d.monitor.book.Update(func(r *history.Record) {
+	return d.monitor.meta.Update(func(r *metadata.Record) {
 		d.mu.RLock()
 		defer d.mu.RUnlock()
 		r.Address, r.Moved = d.self.Address, d.moved.Load()
@@ -140,41 +140,43 @@ func (d *Discovery) Members() []raft.Server { return d.monitor.members() }
 
 // Identity returns the name of this server's cluster, once that is final, and the one that it is being renamed from.
 func (d *Discovery) Identity() (name, formerly string) {
-	if id := d.monitor.book.Record().Identity; id.Final() {
+	if id := d.monitor.meta.Record().Identity; id.Final() {
 		return id.Name, id.Formerly
 	}
 	return "", ""
 }
 
 // IsNew reports whether this server has neither state nor an identity.
-func (d *Discovery) IsNew() bool { return d.monitor.book.Record().Name == "" && d.monitor.book.Blank() }
+func (d *Discovery) IsNew() bool {
+	return d.monitor.meta.Record().Name == "" && d.monitor.meta.HasNoState()
+}
 
 // IsFounding reports whether this server has bootstrapped a cluster whose first voters have yet to meet.
 func (d *Discovery) IsFounding() bool {
-	r := d.monitor.book.Record()
-	return r.Empty && !r.Partial && !d.monitor.book.Blank()
+	r := d.monitor.meta.Record()
+	return r.Empty && !r.Partial && !d.monitor.meta.HasNoState()
 }
 
 // Learn stores the name of this server's cluster, unless it has a final one. The name yields to one that the
 // application sets.
 func (d *Discovery) Learn(name string) error {
-	if err := history.CheckName(name); err != nil {
+	if err := metadata.CheckName(name); err != nil {
 		return err
 	}
-	return d.monitor.book.Update(func(r *history.Record) {
+	return d.monitor.meta.Update(func(r *metadata.Record) {
 		if !r.Final() {
-			r.Identity, r.Learned = history.Identity{Name: name}, true
+			r.Identity, r.Learned = metadata.Identity{Name: name}, true
 		}
 	})
 }
 
-// SetAwaiting has the server take no call of raft's, while it has yet to learn which cluster it is to join.
-func (d *Discovery) SetAwaiting(awaiting bool) { d.monitor.book.SetAwaiting(awaiting) }
+// SetAwaitingIdentity has the server take no call of raft's, while it has yet to learn which cluster it is to join.
+func (d *Discovery) SetAwaitingIdentity(awaiting bool) { d.monitor.meta.SetAwaitingIdentity(awaiting) }
 
-// Awaiting returns what SetAwaiting was last given.
-func (d *Discovery) Awaiting() bool { return d.monitor.book.Awaiting() }
+// AwaitingIdentity returns what SetAwaitingIdentity was last given.
+func (d *Discovery) AwaitingIdentity() bool { return d.monitor.meta.AwaitingIdentity() }
 
-// NoteStranger has the Standing, and the leader's State, show a server of another cluster.
-func (d *Discovery) NoteStranger(s autopilot.Stranger) {
-	d.monitor.book.NoteStranger(history.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now()})
+// AddStranger has the Standing, and the leader's State, show a server of another cluster.
+func (d *Discovery) AddStranger(s autopilot.Stranger) {
+	d.monitor.meta.AddStranger(metadata.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now()})
 }

@@ -30,10 +30,10 @@ func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.L
 	case m.process.Load() != nil:
 		return nil, errors.New("monitor: raft has started already; call WatchDisk before raft.NewRaft, and give raft the LogStore that it returns")
 	}
-	if err := m.book.Open(logs, stable); err != nil {
+	if err := m.meta.Open(logs, stable); err != nil {
 		return nil, fmt.Errorf("monitor: %w", err)
 	}
-	d := &disk{LogStore: logs, stable: stable, monitor: m, voters: voterLog{book: &m.book}}
+	d := &disk{LogStore: logs, stable: stable, monitor: m, voters: voterLog{meta: &m.meta}}
 	m.disk.Store(d)
 	return d, nil
 }
@@ -84,18 +84,18 @@ func (d *disk) begin() {
 	d.voters.load(d.LogStore)
 }
 
-// unproven reports whether it is still open which store raft writes to.
-func (d *disk) unproven() bool { return !d.written.Load() && !d.bypassed.Load() }
+// mayBeBypassed reports whether it is still open which store raft writes to.
+func (d *disk) mayBeBypassed() bool { return !d.written.Load() && !d.bypassed.Load() }
 
 // expectWrite is told that raft has stored an entry since it started.
 func (d *disk) expectWrite() {
-	if d.unproven() {
+	if d.mayBeBypassed() {
 		d.bypassed.Store(true)
 	}
 }
 
-// noteAppend is told of each append that this server sends as leader.
-func (m *Monitor) noteAppend(req *raft.AppendEntriesRequest) {
+// trackOwnAppend is told of each append that this server sends as leader.
+func (m *Monitor) trackOwnAppend(req *raft.AppendEntriesRequest) {
 	d := m.disk.Load()
 	if d == nil {
 		return
@@ -143,7 +143,7 @@ func (d *disk) store(logs []*raft.Log, write func() error) error {
 // prepare stores what must be known before a write that begins with an entry.
 func (d *disk) prepare(first *raft.Log) error {
 	m := d.monitor
-	if m.process.Load() != nil && first.Term > max(1, m.sent.Load()) && first.Term != m.book.Record().Led[0] {
+	if m.process.Load() != nil && first.Term > max(1, m.appendTerm.Load()) && first.Term != m.meta.Record().LedTerms[0] {
 		var last raft.Log
 		_ = d.GetLog(first.Index-1, &last) // it may be in a snapshot
 		if err := m.admitOwnEntry(first.Term, last.Term); err != nil {
@@ -195,9 +195,9 @@ func (c *diskCheck) question(field []byte) []byte {
 	return []byte(diskCheckQuestion + c.limit.String())
 }
 
-// failureCounts is longer than the 10.24 s that raft waits at most before it sends again what was not stored.
+// failureWindow is longer than the 10.24 s that raft waits at most before it sends again what was not stored.
 // An older failure tells nothing, and a leader whose disk hangs has no new entry to disprove it with.
-const failureCounts = 15 * time.Second
+const failureWindow = 15 * time.Second
 
 // check reports whether a durable write has begun and ended within the last limit, and starts the
 // next. It does not wait, as a heartbeat must not.
@@ -206,7 +206,7 @@ func (d *disk) check(limit time.Duration) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	// The log may be on another device than the stable store, and a full disk may have room for one key.
-	if now.Sub(d.failed) < failureCounts || !d.writing.IsZero() && now.Sub(d.writing) > limit {
+	if now.Sub(d.failed) < failureWindow || !d.writing.IsZero() && now.Sub(d.writing) > limit {
 		return false
 	}
 	if !d.checking && now.Sub(d.passed) > limit/4 {

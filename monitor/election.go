@@ -11,7 +11,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -72,19 +72,19 @@ func (b *ballot) check(id raft.ServerID, term uint64, h *raft.RPCHeader, binding
 	return nil
 }
 
-// A candidacy is what raft asks the voters for.
-type candidacy struct {
+// A voteRequest is what raft asks the voters for.
+type voteRequest struct {
 	term     uint64
 	lastTerm uint64 // of the candidate's last entry
 	binding  bool   // a vote, and no pre-vote
 }
 
-// first reports whether the candidate has no entry of any leader's. Bootstrapping writes one in term 1.
-func (c candidacy) first() bool { return c.lastTerm <= 1 }
+// firstElection reports whether the candidate has no entry of any leader's. Bootstrapping writes one in term 1.
+func (c voteRequest) firstElection() bool { return c.lastTerm <= 1 }
 
 // A round is one asking of all the voters. It is under ballot.mu.
 type round struct {
-	candidacy
+	voteRequest
 	asked   []raft.ServerID
 	answers int
 	granted map[raft.ServerID]*note
@@ -92,11 +92,11 @@ type round struct {
 }
 
 // join returns the round that a request is part of. Pre-votes are repeated in one term.
-func (b *ballot) join(id raft.ServerID, c candidacy) *round {
+func (b *ballot) join(id raft.ServerID, c voteRequest) *round {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if r := b.round; r == nil || r.candidacy != c || slices.Contains(r.asked, id) {
-		next := &round{candidacy: c, granted: map[raft.ServerID]*note{}}
+	if r := b.round; r == nil || r.voteRequest != c || slices.Contains(r.asked, id) {
+		next := &round{voteRequest: c, granted: map[raft.ServerID]*note{}}
 		if r != nil && (c.term < r.term || c.term == r.term && r.binding && !c.binding) {
 			return next // a straggler
 		}
@@ -106,21 +106,21 @@ func (b *ballot) join(id raft.ServerID, c candidacy) *round {
 	return b.round
 }
 
-// A vote is one reply in a round.
-type vote struct {
+// A voteReply is the part that the replies to a vote and to a pre-vote have in common.
+type voteReply struct {
 	header  *raft.RPCHeader
 	granted *bool
 }
 
 // askForVote makes a call for a vote or a pre-vote, and returns once raft may have the reply.
-func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c candidacy, v vote, call func() error) error {
+func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c voteRequest, v voteReply, call func() error) error {
 	m.ballot.ask(id, c.term)
 	r := m.ballot.join(id, c)
 	var n *note
 	err := m.mayCall(id, target)
 	if err == nil {
 		err = call()
-		m.noteRefusal(target, err)
+		m.rememberRefusal(target, err)
 	}
 	if err == nil {
 		n, err = m.readNote(target, v.header, nil)
@@ -131,11 +131,11 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c cand
 
 	switch {
 	case err != nil:
-		m.book.NoteAnswer(id, history.Unreachable)
+		m.meta.SetAnswer(id, metadata.Unreachable)
 	case n.Empty:
-		m.book.NoteAnswer(id, history.AnsweredEmpty)
+		m.meta.SetAnswer(id, metadata.AnsweredEmpty)
 	default:
-		m.book.NoteAnswer(id, history.Answered)
+		m.meta.SetAnswer(id, metadata.Answered)
 	}
 	granted := err == nil && *v.granted
 	m.ballot.mu.Lock()
@@ -146,27 +146,27 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c cand
 	m.ballot.mu.Unlock()
 	r.changed.Raise()
 
-	if granted && (n.Empty || m.book.Record().Empty || c.first() && m.disk.Load() != nil) {
+	if granted && (n.Empty || m.meta.Record().Empty || c.firstElection() && m.disk.Load() != nil) {
 		return m.awaitWin(r)
 	}
 	return err
 }
 
-// foundersFor returns the pass for a request for a vote, or nil. Only a voter that has said that it is empty
+// foundersPermit returns the permit for a request for a vote, or nil. Only a voter that has said that it is empty
 // gets one, as a raft that is too old would take it for a part of the candidate's address.
-func (m *Monitor) foundersFor(id raft.ServerID) *pass {
-	if r := m.book.Record(); r.Formed && m.book.AnswerOf(id) == history.AnsweredEmpty {
-		return &pass{disks: r.Founders}
+func (m *Monitor) foundersPermit(id raft.ServerID) *permit {
+	if r := m.meta.Record(); r.Formed && m.meta.AnswerOf(id) == metadata.AnsweredEmpty {
+		return &permit{diskIDs: r.Founders}
 	}
 	return nil
 }
 
-// admitFounders stores what a candidate's pass tells this server, before raft can grant its vote.
-func (m *Monitor) admitFounders(p *pass) error {
-	return m.book.Update(func(r *history.Record) {
+// admitFounders stores what a candidate's permit tells this server, before raft can grant its vote.
+func (m *Monitor) admitFounders(p *permit) error {
+	return m.meta.Update(func(r *metadata.Record) {
 		r.Formed = true
-		if slices.Contains(p.disks, r.Disk) {
-			r.Fill()
+		if slices.Contains(p.diskIDs, r.DiskID) {
+			r.MarkSound()
 		}
 	})
 }
@@ -174,12 +174,12 @@ func (m *Monitor) admitFounders(p *pass) error {
 var errEmptyVote = errors.New("its vote does not count: too few voters are up that did not start with an empty disk, " +
 	"or this is a new cluster's first election, which needs every voter")
 
-// longestRound bounds the wait for a voter that raft never asks. Raft's Shutdown waits for it.
-const longestRound = 10 * time.Second
+// maxRoundWait bounds the wait for a voter that raft never asks. Raft's Shutdown waits for it.
+const maxRoundWait = 10 * time.Second
 
 // awaitWin returns nil if the round is won by the rules above, and an error once it cannot be.
 func (m *Monitor) awaitWin(r *round) error {
-	e, timeout := m.electorate(), time.NewTimer(longestRound)
+	e, timeout := m.electorate(), time.NewTimer(maxRoundWait)
 	defer timeout.Stop()
 	for len(e.voters) > 0 {
 		changed := r.changed.Next()
@@ -190,11 +190,11 @@ func (m *Monitor) awaitWin(r *round) error {
 			if m.disk.Load() == nil {
 				return nil // without a store it can tell no more than that every voter grants
 			}
-			if err := m.found(granted); err != nil {
+			if err := m.formCluster(granted); err != nil {
 				return err
 			}
 		}
-		if m.wins(r.candidacy, e, granted) {
+		if m.wins(r.voteRequest, e, granted) {
 			return nil
 		}
 		if over {
@@ -209,36 +209,36 @@ func (m *Monitor) awaitWin(r *round) error {
 	return errEmptyVote
 }
 
-// found is given the grants of all the other voters, and forms the cluster unless any knows that it has formed.
-func (m *Monitor) found(granted map[raft.ServerID]*note) error {
+// formCluster is given the grants of all the other voters, and forms the cluster unless any knows that it has formed.
+func (m *Monitor) formCluster(granted map[raft.ServerID]*note) error {
 	var disks []string
 	for _, n := range granted {
 		if n.Formed {
 			return nil
 		}
-		if n.Disk != "" {
-			disks = append(disks, n.Disk)
+		if n.DiskID != "" {
+			disks = append(disks, n.DiskID)
 		}
 	}
-	return m.book.Update(func(r *history.Record) {
+	return m.meta.Update(func(r *metadata.Record) {
 		if !r.Formed {
-			r.Fill()
+			r.MarkSound()
 			r.Founders = disks
 		}
 	})
 }
 
-func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*note) bool {
-	record := m.book.Record()
+func (m *Monitor) wins(c voteRequest, e electorate, granted map[raft.ServerID]*note) bool {
+	record := m.meta.Record()
 	sound := func(id raft.ServerID) bool {
 		switch n := granted[id]; {
 		case n == nil:
 			return m.isSelf([]byte(id))
-		case n.Empty && n.Disk == "": // the last release cannot be told that it is a founder
-			return c.first()
-		default: // nor does a pre-vote tell that, or a transport that drops the pass
-			untold := !c.binding || slices.Contains(n.Faults, faultThinRequests)
-			return !n.Empty || untold && slices.Contains(record.Founders, n.Disk)
+		case n.Empty && n.DiskID == "": // the last release cannot be told that it is a founder
+			return c.firstElection()
+		default: // nor does a pre-vote tell that, or a transport that drops the permit
+			untold := !c.binding || slices.Contains(n.Faults, faultIncompleteRequests)
+			return !n.Empty || untold && slices.Contains(record.Founders, n.DiskID)
 		}
 	}
 	told := func(id raft.ServerID) bool {
@@ -248,9 +248,9 @@ func (m *Monitor) wins(c candidacy, e electorate, granted map[raft.ServerID]*not
 	switch {
 	case record.Empty:
 		return false
-	case c.first():
+	case c.firstElection():
 		return countOf(e.voters, told) == len(e.voters) && e.hasMajority(sound)
-	case slices.Contains(record.Led[:], c.lastTerm) && m.watchedDisk() != nil:
+	case slices.Contains(record.LedTerms[:], c.lastTerm) && m.watchedDisk() != nil:
 		return e.blocksElections(sound)
 	default:
 		return e.hasMajority(sound)
@@ -265,15 +265,15 @@ var errElectedAlone = errors.New("this server has only a part of its cluster's l
 // It stops the one election that asks nobody. A server that is being refilled replays old configurations, and may
 // be the only voter in one of them. Raft steps down if it cannot store an entry.
 func (m *Monitor) admitOwnEntry(term, lastTerm uint64) error {
-	if m.book.Record().Partial {
+	if m.meta.Record().Partial {
 		return errElectedAlone
 	}
-	_ = m.book.Update(func(r *history.Record) { // the next entry tries again
-		r.Fill()
-		if lastTerm == 0 || r.Led[1] != lastTerm {
-			r.Led[1] = r.Led[0]
+	_ = m.meta.Update(func(r *metadata.Record) { // the next entry tries again
+		r.MarkSound()
+		if lastTerm == 0 || r.LedTerms[1] != lastTerm {
+			r.LedTerms[1] = r.LedTerms[0]
 		}
-		r.Led[0] = term
+		r.LedTerms[0] = term
 	})
 	return nil
 }

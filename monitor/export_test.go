@@ -1,9 +1,9 @@
 package monitor
 
-import "github.com/autopilot/autopilot/internal/history"
+import "github.com/autopilot/autopilot/internal/metadata"
 
-// Book returns what the Monitor stores and remembers.
-func (m *Monitor) Book() *history.Book { return &m.book }
+// Metadata returns what the Monitor stores and remembers.
+func (m *Monitor) Metadata() *metadata.Store { return &m.meta }
 
 // Watched reports whether Watch has begun.
 func (m *Monitor) Watched() bool { return len(*m.watchers.Load()) > 0 }

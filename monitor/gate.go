@@ -11,7 +11,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 )
 
 // A request names its sender and never its target, and raft never looks at who replies. So it obeys any leader
@@ -48,7 +48,7 @@ func (m *Monitor) start() *process {
 	if last != nil && last.life.Err() == nil {
 		return last
 	}
-	p := &process{id: history.NewName(), turn: make(chan struct{}, 1)}
+	p := &process{id: metadata.RandomName(), turn: make(chan struct{}, 1)}
 	p.life, p.end = context.WithCancel(context.Background())
 	if !m.process.CompareAndSwap(last, p) {
 		return m.process.Load()
@@ -97,18 +97,18 @@ func (m *Monitor) relay(p *process, calls <-chan raft.RPC) {
 	}
 }
 
-var errAwaiting = errors.New("autopilot: it has yet to learn which cluster it is to join")
+var errAwaitingIdentity = errors.New("autopilot: it has yet to learn which cluster it is to join")
 
 // admit refuses a call or has raft handle it, and sees to what the reply must tell or leads to.
 func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 	c := readCall(rpc.Command)
 	var err error
-	switch own := m.book.Record().Identity; {
-	case m.book.Awaiting():
-		err = errAwaiting
+	switch own := m.meta.Record().Identity; {
+	case m.meta.AwaitingIdentity():
+		err = errAwaitingIdentity
 	case own.Refuses(c.identity):
 		address, _, _ := bytes.Cut(c.header.Addr, []byte("\n"))
-		m.book.NoteStranger(history.Stranger{Address: string(m.inner.DecodePeer(address)), Identity: c.identity.Name, At: time.Now()})
+		m.meta.AddStranger(metadata.Stranger{Address: string(m.inner.DecodePeer(address)), Identity: c.identity.Name, At: time.Now()})
 		err = refuse(own)
 	case m.isSelf(c.header.ID): // under an address that it does not know for its own
 		err = wrongReplier("another server", raft.ServerID(c.header.ID))
@@ -116,11 +116,11 @@ func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 		err = m.prepare(rpc.Command, c)
 	}
 	if err != nil {
-		go turnAway(rpc, err)
+		go reject(rpc, err)
 		return
 	}
 
-	finish := m.finisher(p, rpc.Command, c)
+	finish := m.replyHook(p, rpc.Command, c)
 	if finish == nil {
 		handle(rpc)
 		return
@@ -137,49 +137,49 @@ func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 	}()
 }
 
-// turnAway reads what is left of a snapshot first, or the transport would take that for the next call.
-func turnAway(rpc raft.RPC, err error) {
+// reject reads what is left of a snapshot first, or the transport would take that for the next call.
+func reject(rpc raft.RPC, err error) {
 	if rpc.Reader != nil {
 		_, _ = io.Copy(io.Discard, rpc.Reader) // a connection that fails needs no reply
 	}
 	rpc.Respond(nil, err)
 }
 
-// prepare notes what a call shows, before raft acts on it. Only an empty server, or one whose cluster has not
+// prepare stores what a call shows, before raft acts on it. Only an empty server, or one whose cluster has not
 // formed, has anything to store.
 func (m *Monitor) prepare(command any, c call) error {
 	switch req := command.(type) {
 	case *raft.AppendEntriesRequest:
-		if len(req.Entries) > 0 && req.Term > m.sent.Load() {
-			m.sent.Store(req.Term)
+		if len(req.Entries) > 0 && req.Term > m.appendTerm.Load() {
+			m.appendTerm.Store(req.Term)
 		}
 	case *raft.RequestVoteRequest:
-		m.thin.Store(len(c.field) == 0)
+		m.noCandidate.Store(len(c.field) == 0)
 	}
-	record := m.book.Record()
-	if !m.book.Opened() || record.Formed && !record.Empty {
+	record := m.meta.Record()
+	if !m.meta.Opened() || record.Formed && !record.Empty {
 		return nil
 	}
 	if !record.Empty {
-		c.pass = nil // it is for others
+		c.permit = nil // it is for others
 	}
 	switch req := command.(type) {
 	case *raft.AppendEntriesRequest:
 		if len(req.Entries) > 0 || record.Partial && !isHeartbeat(req) {
-			return m.admitEntries(c, history.Goal{Term: req.Term, Index: max(1, req.LeaderCommitIndex)})
+			return m.admitEntries(c, metadata.Goal{Term: req.Term, Index: max(1, req.LeaderCommitIndex)})
 		}
 	case *raft.InstallSnapshotRequest:
-		return m.admitEntries(c, history.Goal{Term: req.Term})
+		return m.admitEntries(c, metadata.Goal{Term: req.Term})
 	case *raft.RequestVoteRequest:
-		if c.pass != nil {
-			return m.admitFounders(c.pass)
+		if c.permit != nil {
+			return m.admitFounders(c.permit)
 		}
 	}
 	return nil
 }
 
-// finisher returns what is to be done between raft's reply and its sending, or nil.
-func (m *Monitor) finisher(p *process, command any, c call) func(raft.RPCResponse) {
+// replyHook returns what is to be done between raft's reply and its sending, or nil.
+func (m *Monitor) replyHook(p *process, command any, c call) func(raft.RPCResponse) {
 	d := m.disk.Load()
 	switch req := command.(type) {
 	case *raft.RequestVoteRequest, *raft.RequestPreVoteRequest:
@@ -204,14 +204,14 @@ func (m *Monitor) finisher(p *process, command any, c call) func(raft.RPCRespons
 		}
 	case *raft.AppendEntriesRequest:
 		if isHeartbeat(req) {
-			return m.heartbeatFinisher(c)
+			return m.heartbeatReplyHook(c)
 		}
-		if record := m.book.Record(); d != nil && (record.Empty || learns(record, c.identity) || d.unproven()) {
-			leader, readsNote := c.identity, c.pass != nil
+		if record := m.meta.Record(); d != nil && (record.Empty || adoptsIdentity(record, c.identity) || d.mayBeBypassed()) {
+			leader, readsNote := c.identity, c.permit != nil
 			return func(reply raft.RPCResponse) {
 				if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok && resp.Success {
-					m.follow(d, req, resp, leader)
-					if readsNote && !m.book.Record().Empty {
+					m.afterAppend(d, req, resp, leader)
+					if readsNote && !m.meta.Record().Empty {
 						m.ownNote().addTo(&resp.RPCHeader)
 					}
 				}
@@ -221,8 +221,8 @@ func (m *Monitor) finisher(p *process, command any, c call) func(raft.RPCRespons
 	return nil
 }
 
-func (m *Monitor) heartbeatFinisher(c call) func(raft.RPCResponse) {
-	m.book.ForgetAnswers()
+func (m *Monitor) heartbeatReplyHook(c call) func(raft.RPCResponse) {
+	m.meta.ForgetAnswers()
 	return func(reply raft.RPCResponse) {
 		if resp, ok := reply.Response.(*raft.AppendEntriesResponse); ok {
 			own := m.heartbeatNote(c)
@@ -232,20 +232,20 @@ func (m *Monitor) heartbeatFinisher(c call) func(raft.RPCResponse) {
 	}
 }
 
-// follow stores what follows from an append that raft has accepted, and so from a leader that it obeys.
-func (m *Monitor) follow(d *disk, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, leader history.Identity) {
+// afterAppend stores what follows from an append that raft has accepted, and so from a leader that it obeys.
+func (m *Monitor) afterAppend(d *disk, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, leader metadata.Identity) {
 	if len(req.Entries) > 0 && lastIndexIn(req) > resp.LastLog {
 		d.expectWrite()
 	}
-	if record := m.book.Record(); !reaches(req, record.Goal) && !learns(record, leader) {
+	if record := m.meta.Record(); !reachesGoal(req, record.Goal) && !adoptsIdentity(record, leader) {
 		return
 	}
-	_ = m.book.Update(func(r *history.Record) { // the next append tries again
-		if reaches(req, r.Goal) {
-			r.Fill()
+	_ = m.meta.Update(func(r *metadata.Record) { // the next append tries again
+		if reachesGoal(req, r.Goal) {
+			r.MarkSound()
 		}
-		if learns(r, leader) {
-			r.Identity, r.Learned = history.Identity{Name: leader.Name, Provisional: leader.Provisional}, true
+		if adoptsIdentity(r, leader) {
+			r.Identity, r.Learned = metadata.Identity{Name: leader.Name, Provisional: leader.Provisional}, true
 		}
 	})
 }
@@ -275,9 +275,9 @@ func (m *Monitor) mayCall(id raft.ServerID, target raft.ServerAddress) error {
 	return m.discovery.Load().mayCall(id, target)
 }
 
-// mayReach is mayCall for a leader, which also knows who has last replied at an address.
-func (m *Monitor) mayReach(id raft.ServerID, target raft.ServerAddress) error {
-	if p := m.known(id); p != nil && p.address == target {
+// leaderMayCall is mayCall for a leader, which also knows who has last replied at an address.
+func (m *Monitor) leaderMayCall(id raft.ServerID, target raft.ServerAddress) error {
+	if p := m.knownPeer(id); p != nil && p.address == target {
 		if other := p.usurperID(); other != "" && !m.countsAtOtherAddress(other) {
 			return wrongReplier(id, other)
 		}
@@ -297,7 +297,7 @@ func (m *Monitor) checkReplier(id raft.ServerID, h *raft.RPCHeader) error {
 // address. Only a voter's copy of the log is one that the next election can rely on, and it must
 // count once.
 func (m *Monitor) countsAtOtherAddress(id raft.ServerID) bool {
-	if p := m.known(id); p == nil || p.answersAtOwnAddress() {
+	if p := m.knownPeer(id); p == nil || p.answersAtOwnAddress() {
 		return false
 	}
 	if ws := *m.watchers.Load(); len(ws) > 0 {
@@ -327,7 +327,7 @@ func (m *Monitor) Silence(ctx context.Context) {
 // heartbeats of its own, so with a disk that hangs they would keep the others from electing anyone. A raft that
 // has shut down tells nothing, as a Monitor may outlive it.
 func (m *Monitor) mayLead(h *raft.RPCHeader) error {
-	m.noteSelf(h)
+	m.learnOwnID(h)
 	if local := m.local.Load(); local != nil {
 		if state := (*local).RaftState(); state == raft.Follower || state == raft.Candidate {
 			return errSteppedDown
@@ -341,7 +341,7 @@ func (m *Monitor) mayLead(h *raft.RPCHeader) error {
 			return errSilent
 		}
 	}
-	if m.book.Record().Partial { // raft begins its calls before it stores its first entry
+	if m.meta.Record().Partial { // raft begins its calls before it stores its first entry
 		return errElectedAlone
 	}
 	return nil

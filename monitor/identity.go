@@ -9,7 +9,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -19,23 +19,23 @@ import (
 //
 // The name replaces one that the server has only learned from others. It returns an error if the application
 // has set another name before: see Rename.
-func (m *Monitor) SetIdentity(name string) error { return m.setIdentity(history.Identity{Name: name}) }
+func (m *Monitor) SetIdentity(name string) error { return m.setIdentity(metadata.Identity{Name: name}) }
 
 // Rename is SetIdentity for a cluster that has had the name from, and is to have the name to. The server
 // works with servers of either name, so restart them one at a time. Once all have been, go back to SetIdentity.
 func (m *Monitor) Rename(from, to string) error {
-	if err := history.CheckName(from); err != nil {
+	if err := metadata.CheckName(from); err != nil {
 		return fmt.Errorf("monitor: %w", err)
 	}
-	return m.setIdentity(history.Identity{Name: to, Formerly: from})
+	return m.setIdentity(metadata.Identity{Name: to, Formerly: from})
 }
 
-func (m *Monitor) setIdentity(id history.Identity) error {
-	if err := history.CheckName(id.Name); err != nil {
+func (m *Monitor) setIdentity(id metadata.Identity) error {
+	if err := metadata.CheckName(id.Name); err != nil {
 		return fmt.Errorf("monitor: %w", err)
 	}
 	var refusal error
-	err := m.book.Update(func(r *history.Record) {
+	err := m.meta.Update(func(r *metadata.Record) {
 		if !r.Learned && r.Refuses(id) {
 			refusal = fmt.Errorf("this server's data belongs to the cluster %q, not to %q; check the name and the data's location, "+
 				"or call Rename(%[1]q, %[2]q) in place of SetIdentity if the cluster is to have the new name", r.Name, id.Name)
@@ -53,10 +53,10 @@ func (m *Monitor) setIdentity(id history.Identity) error {
 // that the lost servers return as strangers. An empty name makes one up. Call it where you would call
 // SetIdentity, which from then on refuses the old name.
 func (m *Monitor) Recovered(name string) error {
-	id := history.Identity{Name: cmp.Or(name, history.NewName())}
-	err := history.CheckName(id.Name)
+	id := metadata.Identity{Name: cmp.Or(name, metadata.RandomName())}
+	err := metadata.CheckName(id.Name)
 	if err == nil {
-		err = m.book.Update(func(r *history.Record) { *r = history.Record{Identity: id, Formed: true} })
+		err = m.meta.Update(func(r *metadata.Record) { *r = metadata.Record{Identity: id, Formed: true} })
 	}
 	if err != nil {
 		return fmt.Errorf("monitor: %w", err)
@@ -64,21 +64,20 @@ func (m *Monitor) Recovered(name string) error {
 	return nil
 }
 
-// learns reports whether a server is to take the identity of the leader whose entries it accepts.
-func learns(r *history.Record, leader history.Identity) bool {
-	return !r.Final() && (r.Name != leader.Name || r.Provisional != leader.Provisional) && leader.Name != "" && history.CheckName(leader.Name) == nil
+// adoptsIdentity reports whether a server is to take the identity of the leader whose entries it accepts.
+func adoptsIdentity(r *metadata.Record, leader metadata.Identity) bool {
+	return !r.Final() && (r.Name != leader.Name || r.Provisional != leader.Provisional) && leader.Name != "" && metadata.CheckName(leader.Name) == nil
 }
 
-// settleIdentity is a leader's part in giving a running cluster an identity: it makes one if it has a
+// establishIdentity is a leader's part in giving a running cluster an identity: it makes one if it has a
 // Discovery, and makes it final once every voter has stored it. It returns when ctx ends.
-func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
-	book := &m.book
+func (m *Monitor) establishIdentity(ctx context.Context, r autopilot.Reporter) {
 	for ctx.Err() == nil {
-		changed, id := book.Changed(), book.Record().Identity
+		changed, id := m.meta.Changed(), m.meta.Record().Identity
 		next := id
 		switch {
 		case id.Name == "" && m.discovery.Load() != nil:
-			next = history.Identity{Name: history.NewName(), Provisional: true}
+			next = metadata.Identity{Name: metadata.RandomName(), Provisional: true}
 		case !id.Provisional:
 			select {
 			case <-changed:
@@ -88,7 +87,7 @@ func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
 		case m.everyVoterHas(id.Name):
 			next.Provisional = false
 		}
-		_ = book.Update(func(r *history.Record) { // a disk that fails is tried again
+		_ = m.meta.Update(func(r *metadata.Record) { // a disk that fails is tried again
 			if r.Identity == id {
 				r.Identity, r.Learned = next, true
 			}
@@ -101,7 +100,7 @@ func (m *Monitor) settleIdentity(ctx context.Context, r autopilot.Reporter) {
 func (m *Monitor) everyVoterHas(name string) bool {
 	untold := 0
 	for _, s := range m.members() {
-		if p := m.known(s.ID); s.Suffrage == raft.Voter && (p == nil || p.storedIdentity() != name) {
+		if p := m.knownPeer(s.ID); s.Suffrage == raft.Voter && (p == nil || p.storedIdentity() != name) {
 			untold++
 		}
 	}

@@ -20,7 +20,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -28,17 +28,17 @@ import (
 type Monitor struct {
 	inner   raft.Transport
 	address raft.ServerAddress // of inner
-	book    history.Book
+	meta    metadata.Store
 
 	// How it has been set up.
-	disk      atomic.Pointer[disk] // nil until WatchDisk
-	inMemory  atomic.Bool
-	discovery atomic.Pointer[Discovery]       // nil until Discovery
-	process   atomic.Pointer[process]         // nil until raft.NewRaft
-	local     atomic.Pointer[autopilot.Local] // nil until Attach
-	self      atomic.Pointer[raft.ServerID]   // nil until raft has made a call
-	thin      atomic.Bool                     // a request for a vote has come without its Candidate
-	firstNote atomic.Pointer[time.Time]       // when it first answered a leader
+	disk        atomic.Pointer[disk] // nil until WatchDisk
+	inMemory    atomic.Bool
+	discovery   atomic.Pointer[Discovery]       // nil until Discovery
+	process     atomic.Pointer[process]         // nil until raft.NewRaft
+	local       atomic.Pointer[autopilot.Local] // nil until Attach
+	self        atomic.Pointer[raft.ServerID]   // nil until raft has made a call
+	noCandidate atomic.Bool                     // a request for a vote has come without its Candidate
+	firstNote   atomic.Pointer[time.Time]       // when it first answered a leader
 
 	// For observing.
 	watchers  atomic.Pointer[[]*watcher] // replaced, never changed
@@ -49,12 +49,12 @@ type Monitor struct {
 	sweepAt   int // the number of peers at which those that have left are dropped
 
 	// For fencing.
-	ballot    ballot
-	admitted  chan raft.RPC
-	sent      atomic.Uint64 // the last term in which a leader sent it entries
-	clock     atomic.Uint64 // orders heartbeats and their replies
-	confirmed signal.Signal // another server has confirmed this leader's term
-	silence   atomic.Pointer[<-chan struct{}]
+	ballot     ballot
+	admitted   chan raft.RPC
+	appendTerm atomic.Uint64 // the last term in which a leader sent it entries
+	clock      atomic.Uint64 // orders heartbeats and their replies
+	confirmed  signal.Signal // another server has confirmed this leader's term
+	silence    atomic.Pointer[<-chan struct{}]
 }
 
 var (
@@ -115,7 +115,7 @@ func (m *Monitor) Watch(ctx context.Context, r autopilot.Reporter) {
 	}
 	w := &watcher{r}
 	m.editWatchers(func(ws []*watcher) []*watcher { return append(ws, w) })
-	m.settleIdentity(ctx, r)
+	m.establishIdentity(ctx, r)
 	m.editWatchers(func(ws []*watcher) []*watcher {
 		return slices.DeleteFunc(ws, func(other *watcher) bool { return other == w })
 	})
@@ -128,8 +128,8 @@ func (m *Monitor) editWatchers(edit func([]*watcher) []*watcher) {
 	m.watchers.Store(&ws)
 }
 
-// noteSelf learns this server's ID from a request of its own.
-func (m *Monitor) noteSelf(h *raft.RPCHeader) {
+// learnOwnID learns this server's ID from a request of its own.
+func (m *Monitor) learnOwnID(h *raft.RPCHeader) {
 	if m.self.Load() == nil && len(h.ID) > 0 {
 		id := raft.ServerID(h.ID)
 		m.self.Store(&id)

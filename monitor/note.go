@@ -12,7 +12,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 )
 
 // What two Monitors tell each other rides in fields that raft ignores, after whatever the field held:
@@ -21,9 +21,9 @@ import (
 //	a reply     a note                     in Addr
 //
 // A pre-vote has no such field, but changes nothing where it is asked. The replies to votes and heartbeats
-// get a note. The reply to an append gets one only if that had a pass, as the last release reads the Addr there.
+// get a note. The reply to an append gets one only if that had a permit, as the last release reads the Addr there.
 const (
-	passTag        = "\nautopilot:pass="
+	permitTag      = "\nautopilot:pass="
 	formerlyTag    = "\nautopilot:formerly="
 	finalTag       = "\nautopilot:cluster="
 	provisionalTag = "\nautopilot:provisional="
@@ -33,23 +33,23 @@ const (
 // diskCheckQuestion takes the place of what a heartbeat's field held, and is followed by a duration.
 const diskCheckQuestion = "autopilot:disk-check="
 
-// A pass is a candidate's or a leader's word on the disks of empty servers. A candidate names its cluster's
+// A permit is a candidate's or a leader's word on the disks of empty servers. A candidate names its cluster's
 // founders. A leader names the disk that it may refill, and the index that the disk must reach.
-type pass struct {
-	index uint64
-	disks []string
+type permit struct {
+	index   uint64
+	diskIDs []string
 }
 
-// tag returns a field of this server's request with a pass, if there is one, and its identity. A raft so old
+// tag returns a field of this server's request with a permit, if there is one, and its identity. A raft so old
 // that it sets no Addr still reads the deprecated fields.
-func (m *Monitor) tag(h *raft.RPCHeader, field []byte, p *pass) []byte {
+func (m *Monitor) tag(h *raft.RPCHeader, field []byte, p *permit) []byte {
 	if len(h.Addr) == 0 {
 		return field
 	}
 	if p != nil {
-		field = fmt.Appendf(slices.Clip(field), "%s%d %s", passTag, p.index, strings.Join(p.disks, " "))
+		field = fmt.Appendf(slices.Clip(field), "%s%d %s", permitTag, p.index, strings.Join(p.diskIDs, " "))
 	}
-	id, tag := m.book.Record().Identity, finalTag
+	id, tag := m.meta.Record().Identity, finalTag
 	switch {
 	case id.Name == "":
 		return field
@@ -64,9 +64,9 @@ func (m *Monitor) tag(h *raft.RPCHeader, field []byte, p *pass) []byte {
 // A call is what a request tells of its sender.
 type call struct {
 	header   raft.RPCHeader
-	identity history.Identity
-	pass     *pass  // nil if it has none
-	field    []byte // without the tags
+	identity metadata.Identity
+	permit   *permit // nil if it has none
+	field    []byte  // without the tags
 }
 
 func readCall(command any) (c call) {
@@ -86,9 +86,9 @@ func readCall(command any) (c call) {
 		c.identity.Provisional = c.identity.Name != ""
 	}
 	c.identity.Formerly = c.cut(formerlyTag)
-	if words := strings.Fields(c.cut(passTag)); len(words) > 0 {
+	if words := strings.Fields(c.cut(permitTag)); len(words) > 0 {
 		index, _ := strconv.ParseUint(words[0], 10, 64) // a Monitor has written it
-		c.pass = &pass{index, words[1:]}
+		c.permit = &permit{index, words[1:]}
 	}
 	return c
 }
@@ -111,12 +111,12 @@ func (c call) diskCheck() (limit time.Duration, asked bool) {
 
 // A note is what a server adds to its reply. The last release sends only the identity, Empty and Strangers.
 type note struct {
-	history.Identity
-	Start  string  `json:"start,omitempty"`
-	Empty  bool    `json:"empty,omitempty"`
-	Disk   string  `json:"disk,omitempty"`
-	Formed bool    `json:"formed,omitempty"`
-	Faults []fault `json:"faults,omitempty"`
+	metadata.Identity
+	StartID string  `json:"start,omitempty"`
+	Empty   bool    `json:"empty,omitempty"`
+	DiskID  string  `json:"disk,omitempty"`
+	Formed  bool    `json:"formed,omitempty"`
+	Faults  []fault `json:"faults,omitempty"`
 
 	// Only for a heartbeat.
 	Backlogged   bool       `json:"backlogged,omitempty"`
@@ -130,7 +130,7 @@ type note struct {
 	unprotected string
 }
 
-// A sighting is a history.Stranger, between clocks that may differ.
+// A sighting is a metadata.Stranger, between clocks that may differ.
 type sighting struct {
 	Address  string        `json:"address"`
 	Identity string        `json:"identity"`
@@ -139,8 +139,8 @@ type sighting struct {
 
 // ownNote returns the part of this server's note that every reply has.
 func (m *Monitor) ownNote() *note {
-	r := m.book.Record()
-	return &note{Identity: r.Identity, Start: m.process.Load().id, Empty: r.Empty, Disk: r.Disk, Formed: r.Formed}
+	r := m.meta.Record()
+	return &note{Identity: r.Identity, StartID: m.process.Load().id, Empty: r.Empty, DiskID: r.DiskID, Formed: r.Formed}
 }
 
 // heartbeatNote returns this server's note for a heartbeat, with the answer to any question.
@@ -156,7 +156,7 @@ func (m *Monitor) heartbeatNote(c call) *note {
 		n.DiskWorks = d != nil && d.check(limit)
 	}
 	if c.identity.Name != "" {
-		for _, s := range m.book.Strangers() {
+		for _, s := range m.meta.Strangers() {
 			n.Strangers = append(n.Strangers, sighting{s.Address, s.Identity, time.Since(s.At)})
 		}
 	}
@@ -186,13 +186,13 @@ func (m *Monitor) readNote(target raft.ServerAddress, h *raft.RPCHeader, last *n
 		_ = json.Unmarshal(text, n) // what cannot be read tells nothing
 		n.unprotected = explain(n.Faults)
 	}
-	if n.Refuses(m.book.Record().Identity) {
+	if n.Refuses(m.meta.Record().Identity) {
 		err := fmt.Errorf("asking %s: %w", target, refuse(n.Identity))
-		m.noteRefusal(target, err)
+		m.rememberRefusal(target, err)
 		return nil, err
 	}
 	for _, s := range n.Strangers {
-		m.book.NoteStranger(history.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now().Add(-max(0, s.Age))})
+		m.meta.AddStranger(metadata.Stranger{Address: s.Address, Identity: s.Identity, At: time.Now().Add(-max(0, s.Age))})
 	}
 	return n, nil
 }
@@ -200,14 +200,14 @@ func (m *Monitor) readNote(target raft.ServerAddress, h *raft.RPCHeader, last *n
 // refusal begins the error with which a server answers a stranger. Transports pass on only the text.
 const refusal = "autopilot: it belongs to another cluster: "
 
-func refuse(id history.Identity) error { return errors.New(refusal + id.Name) }
+func refuse(id metadata.Identity) error { return errors.New(refusal + id.Name) }
 
-// noteRefusal remembers a stranger that has refused a call.
-func (m *Monitor) noteRefusal(target raft.ServerAddress, err error) {
+// rememberRefusal remembers a stranger that has refused a call.
+func (m *Monitor) rememberRefusal(target raft.ServerAddress, err error) {
 	if err == nil {
 		return
 	}
 	if _, name, found := strings.Cut(err.Error(), refusal); found {
-		m.book.NoteStranger(history.Stranger{Address: string(target), Identity: name, At: time.Now()})
+		m.meta.AddStranger(metadata.Stranger{Address: string(target), Identity: name, At: time.Now()})
 	}
 }

@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"bytes"
+	"io"
 	"maps"
 	"sync"
 	"sync/atomic"
@@ -33,7 +34,7 @@ type peer struct {
 	usurper       raft.ServerID   // who sent the last reply, if not this server
 	answered      bool            // the last call was answered by this server
 	bit           bit
-	passed        *diskCheck // the last that it passed
+	passedCheck   *diskCheck // the last that it passed
 	passedAt      time.Time
 	failures      int // of appends, in a row
 	stall         stall
@@ -75,8 +76,8 @@ func (m *Monitor) peer(id raft.ServerID, address raft.ServerAddress, term uint64
 	return fresh
 }
 
-// known returns the record of a server that raft has called in its latest term as leader, or nil.
-func (m *Monitor) known(id raft.ServerID) *peer {
+// knownPeer returns the record of a server that raft has called in its latest term as leader, or nil.
+func (m *Monitor) knownPeer(id raft.ServerID) *peer {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	return m.peers[id]
@@ -112,22 +113,22 @@ func (m *Monitor) retire(gone func(raft.ServerID) bool) {
 	})
 }
 
-// A mark is what was known of a peer when a call to it began.
-type mark struct {
+// A callStart is what was known of a peer when a call to it began.
+type callStart struct {
 	at      time.Time
 	match   uint64
 	install *install // if its data was flowing
 }
 
-// send notes a heartbeat or an append that is about to go out.
-func (p *peer) send(req *raft.AppendEntriesRequest) mark {
+// send records a heartbeat or an append that is about to go out.
+func (p *peer) send(req *raft.AppendEntriesRequest) callStart {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	now := time.Now()
 	if len(req.Entries) > 0 {
 		p.stall.send(req, now)
 	}
-	return mark{at: now, match: p.stats.LastIndex, install: p.install}
+	return callStart{at: now, match: p.stats.LastIndex, install: p.install}
 }
 
 // isHeartbeat tells heartbeats from appends. Their Success says nothing about the log.
@@ -139,13 +140,13 @@ func isHeartbeat(req *raft.AppendEntriesRequest) bool {
 //
 // The follower's LastLog alone would pass a divergent log, however long, and the match index alone
 // a wiped disk. So only an accepted append raises the match index, and any sign of loss resets it.
-func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before mark, n *note) {
+func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, err error, before callStart, n *note) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	heartbeat := isHeartbeat(req)
 	p.answered = false
 	if err != nil {
-		p.monitor.noteRefusal(p.address, err)
+		p.monitor.rememberRefusal(p.address, err)
 		if heartbeat {
 			p.stall.heartbeatFailed()
 			p.stats.BacklogKnown = false // it may come back as another release
@@ -196,21 +197,21 @@ func (p *peer) recordProbe(req *raft.AppendEntriesRequest, resp *raft.AppendEntr
 
 func (p *peer) recordNote(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, n *note, now time.Time) {
 	s, passes := &p.stats, n.DiskWorks
-	if n.Start == "" {
+	if n.StartID == "" {
 		passes = p.readBit(req, resp.NoRetryBackoff)
 	} else {
 		s.Backlogged, s.BacklogKnown = n.Backlogged, n.BacklogKnown
 	}
-	p.identity, s.StartID, s.Replaying, s.Unprotected = n.Name, n.Start, n.Replaying, n.unprotected
+	p.identity, s.StartID, s.Replaying, s.Unprotected = n.Name, n.StartID, n.Replaying, n.unprotected
 	if len(resp.ID) == 0 || len(resp.Addr) == 0 {
-		s.Unprotected = faultThinReplies.explain()
+		s.Unprotected = faultIncompleteReplies.explain()
 	}
 
 	check := p.monitor.diskCheck.Load()
 	if passes {
-		p.passed, p.passedAt = check, now
+		p.passedCheck, p.passedAt = check, now
 	}
-	s.DiskWorks = check != nil && p.passed == check && now.Sub(p.passedAt) < check.limit
+	s.DiskWorks = check != nil && p.passedCheck == check && now.Sub(p.passedAt) < check.limit
 }
 
 // question returns what to ask in a heartbeat's field, or the field as it is.
@@ -271,5 +272,145 @@ func (p *peer) report(stats autopilot.Stats) {
 	}
 	for _, w := range *p.monitor.watchers.Load() {
 		w.Report(p.id, p.address, stats)
+	}
+}
+
+// A stall is the time for which a server has answered, and stored none of the entries it was sent.
+//
+// An outage stops the clock until entries are sent again, as raft's back-off sends a healthy server
+// nothing for seconds afterwards. It does not reset it, so a blip does not hide a disk that hangs.
+type stall struct {
+	sent     uint64        // the last index that it was sent
+	since    time.Time     // zero while the clock stands
+	earlier  time.Duration // before the clock last stood
+	answered time.Time     // its last heartbeat; zero if that failed
+}
+
+func (s *stall) duration(now time.Time) time.Duration {
+	if s.since.IsZero() {
+		return s.earlier
+	}
+	return s.earlier + now.Sub(s.since)
+}
+
+func lastIndexIn(req *raft.AppendEntriesRequest) uint64 {
+	return req.PrevLogEntry + uint64(len(req.Entries))
+}
+
+// send records entries on their way.
+func (s *stall) send(req *raft.AppendEntriesRequest, now time.Time) {
+	s.sent = max(s.sent, lastIndexIn(req))
+	if s.since.IsZero() && !s.answered.IsZero() {
+		s.since = now
+	}
+}
+
+// maxRoundTrip is how much of the wait for a heartbeat's reply counts. The rest is silence, which may
+// end before the transport gives up.
+const maxRoundTrip = 500 * time.Millisecond
+
+func (s *stall) heartbeatAnswered(sent, now time.Time) {
+	if silence := now.Sub(sent) - maxRoundTrip; silence > 0 && !s.since.IsZero() {
+		s.since = s.since.Add(min(silence, now.Sub(s.since)))
+	}
+	s.answered = now
+}
+
+// heartbeatFailed stops the clock as of the last heartbeat that did not.
+func (s *stall) heartbeatFailed() {
+	s.earlier = max(s.earlier, s.duration(s.answered))
+	s.since, s.answered = time.Time{}, time.Time{}
+}
+
+// appendAnswered takes in a reply. A store that fails shows as a refusal that lets raft back off,
+// and raft then sends older entries, whose acceptance is no progress.
+func (s *stall) appendAnswered(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, now time.Time) {
+	switch last := lastIndexIn(req); {
+	case resp.Success && last >= s.sent, !resp.Success && resp.NoRetryBackoff: // or raft looks for where the logs agree
+		s.clear()
+	case resp.Success && last > resp.LastLog:
+		s.progress(now)
+	}
+}
+
+func (s *stall) progress(now time.Time) { s.since, s.earlier = now, 0 }
+
+// clear is for a server that owes nothing.
+func (s *stall) clear() { s.since, s.earlier = time.Time{}, 0 }
+
+// An install is a snapshot on its way to a server. It counts as contact, because a server that is
+// loading one answers no heartbeats on some transports.
+//
+// Raft also sends snapshots to dead servers, again and again. So an install counts only once its
+// data is being read, not after another has failed in silence, and not where heartbeats can speak
+// for the server.
+type install struct {
+	io.Reader
+	peer *peer
+
+	// Under peer.mu.
+	unread            int64 // bytes
+	over              bool
+	timer             *time.Timer
+	heartbeatAnswered bool
+}
+
+func (in *install) Read(b []byte) (int, error) {
+	p := in.peer
+	p.mu.Lock()
+	if in.timer == nil && !in.over {
+		p.install, p.stats.Loading = in, true
+		in.timer = time.AfterFunc(0, in.reportLoading)
+	}
+	p.mu.Unlock()
+	n, err := in.Reader.Read(b)
+
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// Data that flows is progress. Once it has all gone, the FSM may take any time to load it.
+	in.unread -= int64(n)
+	switch {
+	case in.over:
+	case in.unread > 0:
+		p.stall.progress(time.Now())
+	default:
+		p.stall.clear()
+	}
+	return n, err
+}
+
+// reportLoading reports the server as answering, and does so again before that wears off.
+func (in *install) reportLoading() {
+	p := in.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if in.over || in.heartbeatAnswered || p.installFailed || p.usurper != "" {
+		return
+	}
+	p.stats.StalledFor = p.stall.duration(time.Now())
+	p.report(p.stats)
+	next := 50 * time.Millisecond // until somebody watches
+	for _, w := range *p.monitor.watchers.Load() {
+		next = min(next, w.Interval())
+	}
+	in.timer.Reset(next)
+}
+
+func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, err error) {
+	p := in.peer
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	in.over, p.install, p.stats.Loading = true, nil, false
+	if in.timer != nil {
+		in.timer.Stop()
+		p.installFailed = err != nil
+		p.stats.FailedLoads++
+	}
+	// The reply has no ID, so it is left to the next heartbeat to report.
+	if err == nil && resp.Success && p.usurper == "" {
+		p.stats.LastIndex, p.stats.FailedLoads, p.failures = req.LastLogIndex, 0, 0
+		p.stall.clear()
+	} else {
+		p.stats.LastIndex = 0
 	}
 }

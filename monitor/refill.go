@@ -10,47 +10,45 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 )
 
 // An empty server has forgotten its term, so it obeys a leader that has been deposed. That leader could
 // refill it, and commit with it. So a leader first makes sure that it still leads: since it saw the server
 // empty, enough sound voters must have answered in its term that no other could have been elected.
 //
-// The leader then sends a pass with its entries, which names the server's disk. The server checks it, as it
-// may have been wiped again meanwhile. A leader that sends no pass knows nothing of this, and is obeyed.
+// The leader then sends a permit with its entries, which names the server's disk. The server checks it, as it
+// may have been wiped again meanwhile. A leader that sends no permit knows nothing of this, and is obeyed.
 
 // A refill is what a leader has learnt of one server for that.
 type refill struct {
-	current   atomic.Bool   // no call has failed since the last note, so the process is the same
-	confirmed atomic.Uint64 // by the Monitor's clock, when the last heartbeat began that it answered while sound
+	noteIsFresh atomic.Bool   // no call has failed since the last note, so the process is the same
+	confirmed   atomic.Uint64 // by the Monitor's clock, when the last heartbeat began that it answered while sound
 
-	mu      sync.Mutex
-	noted   bool   // it sends notes, and so can read a pass
-	disk    string // while it is empty
-	sound   string // the last process that was not, whose earlier replies may still come
-	since   uint64 // by the Monitor's clock
-	goal    uint64
-	cleared bool
+	mu           sync.Mutex
+	diskID       string // while it is empty
+	soundStartID string // of the last process that was not, whose earlier replies may still come
+	since        uint64 // by the Monitor's clock
+	goal         uint64
+	cleared      bool
 }
 
-// noteDisk takes in what a note says of a server's disk.
-func (m *Monitor) noteDisk(p *peer, n *note) {
+// trackDisk takes in what a note says of a server's disk.
+func (m *Monitor) trackDisk(p *peer, n *note) {
 	r := &p.refill
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.noted = n.Start != ""
 	switch d := m.watchedDisk(); {
-	case n.Disk == "":
-		r.disk, r.sound = "", n.Start
-	case n.Disk == r.disk, n.Start == r.sound:
+	case n.DiskID == "":
+		r.diskID, r.soundStartID = "", n.StartID
+	case n.DiskID == r.diskID, n.StartID == r.soundStartID:
 	case d == nil:
-		r.disk = n.Disk
+		r.diskID = n.DiskID
 	default:
 		// The commit index would be too low a goal. Raft still counts what the server acknowledged before the
 		// wipe, and may yet commit that.
-		r.disk, r.since, r.goal = n.Disk, m.clock.Add(1), d.voters.lastIndex()
-		r.cleared = slices.Contains(m.book.Record().Founders, n.Disk) // a founder has forgotten nothing
+		r.diskID, r.since, r.goal = n.DiskID, m.clock.Add(1), d.voters.lastIndex()
+		r.cleared = slices.Contains(m.meta.Record().Founders, n.DiskID) // a founder has forgotten nothing
 		if local := m.local.Load(); local != nil {
 			(*local).TriggerHeartbeats()
 		}
@@ -60,16 +58,16 @@ func (m *Monitor) noteDisk(p *peer, n *note) {
 func (r *refill) isEmpty() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.disk != ""
+	return r.diskID != ""
 }
 
-// noteAnswer takes in the reply to a heartbeat, which began at a time by the Monitor's clock.
-func (m *Monitor) noteAnswer(p *peer, began uint64, resp *raft.AppendEntriesResponse, n *note) {
-	m.noteDisk(p, n)
-	p.refill.current.Store(true)
+// trackHeartbeatReply takes in the reply to a heartbeat, which began at a time by the Monitor's clock.
+func (m *Monitor) trackHeartbeatReply(p *peer, began uint64, resp *raft.AppendEntriesResponse, n *note) {
+	m.trackDisk(p, n)
+	p.refill.noteIsFresh.Store(true)
 	replier := p
 	if len(resp.ID) > 0 && string(resp.ID) != string(p.id) { // voters may have exchanged addresses
-		replier = m.known(raft.ServerID(resp.ID))
+		replier = m.knownPeer(raft.ServerID(resp.ID))
 	}
 	if replier != nil && resp.Success && !n.Empty && !p.retired.Load() {
 		replier.refill.confirmed.Store(began)
@@ -77,36 +75,36 @@ func (m *Monitor) noteAnswer(p *peer, began uint64, resp *raft.AppendEntriesResp
 	}
 }
 
-// noteAppended takes in the outcome of an append. The reply has a note if the append has ended a refill.
-func (m *Monitor) noteAppended(p *peer, resp *raft.AppendEntriesResponse, err error) {
-	p.refill.noteOutcome(resp, err)
+// trackAppendReply takes in the outcome of an append. The reply has a note if the append has ended a refill.
+func (m *Monitor) trackAppendReply(p *peer, resp *raft.AppendEntriesResponse, err error) {
+	p.refill.trackFailure(resp, err)
 	if err != nil || !bytes.Contains(resp.Addr, []byte(noteTag)) {
 		return
 	}
 	if n, err := m.readNote(p.address, &resp.RPCHeader, nil); err == nil {
-		m.noteDisk(p, n)
+		m.trackDisk(p, n)
 	}
 }
 
-// noteOutcome has the next append begin with a probe, if the server may have restarted or been wiped.
-func (r *refill) noteOutcome(resp *raft.AppendEntriesResponse, err error) {
+// trackFailure has the next append begin with a probe, if the server may have restarted or been wiped.
+func (r *refill) trackFailure(resp *raft.AppendEntriesResponse, err error) {
 	if err != nil || !resp.Success && resp.LastLog <= 1 {
-		r.current.Store(false)
+		r.noteIsFresh.Store(false)
 	}
 }
 
-// issuePass decides whether a server may be sent entries, and returns the pass to send with them. Unless it is
+// issuePermit decides whether a server may be sent entries, and returns the permit to send with them. Unless it is
 // known to be empty, it needs one only for what an empty server would accept: the start of the log, or a snapshot.
-func (m *Monitor) issuePass(p *peer, fromStart bool) (_ *pass, cleared bool) {
+func (m *Monitor) issuePermit(p *peer, fromStart bool) (_ *permit, cleared bool) {
 	if m.watchedDisk() == nil {
 		return nil, true
 	}
 	r := &p.refill
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.disk == "" {
-		if fromStart && r.noted {
-			return &pass{}, true
+	if r.diskID == "" {
+		if fromStart && r.soundStartID != "" { // it sends notes, and so can read a permit
+			return &permit{}, true
 		}
 		return nil, true
 	}
@@ -114,29 +112,29 @@ func (m *Monitor) issuePass(p *peer, fromStart bool) (_ *pass, cleared bool) {
 		// Where the voters are not known, waiting would keep the server empty for good.
 		e := m.electorate()
 		r.cleared = len(e.voters) == 0 || e.blocksElections(func(id raft.ServerID) bool {
-			other := m.known(id)
+			other := m.knownPeer(id)
 			return m.isSelf([]byte(id)) || other != nil && other.refill.confirmed.Load() > r.since
 		})
 	}
-	return &pass{r.goal, []string{r.disk}}, r.cleared
+	return &permit{r.goal, []string{r.diskID}}, r.cleared
 }
 
 var errUnconfirmed = errors.New("it has an empty disk, and too few voters have confirmed since that this server still leads")
 
-// longestHold is a little more than raft's default time between heartbeats, by which the voters confirm.
-const longestHold = 250 * time.Millisecond
+// maxPermitWait is a little more than raft's default time between heartbeats, by which the voters confirm.
+const maxPermitWait = 250 * time.Millisecond
 
-// awaitPass is issuePass with a short wait, so that raft logs no failure when a server joins a sound cluster.
-func (m *Monitor) awaitPass(p *peer, fromStart bool) (*pass, error) {
-	if pass, cleared := m.issuePass(p, fromStart); cleared {
-		return pass, nil
+// awaitPermit is issuePermit with a short wait, so that raft logs no failure when a server joins a sound cluster.
+func (m *Monitor) awaitPermit(p *peer, fromStart bool) (*permit, error) {
+	if permit, cleared := m.issuePermit(p, fromStart); cleared {
+		return permit, nil
 	}
-	timeout := time.NewTimer(longestHold)
+	timeout := time.NewTimer(maxPermitWait)
 	defer timeout.Stop()
 	for {
 		confirmed := m.confirmed.Next()
-		if pass, cleared := m.issuePass(p, fromStart); cleared {
-			return pass, nil
+		if permit, cleared := m.issuePermit(p, fromStart); cleared {
+			return permit, nil
 		}
 		select {
 		case <-confirmed:
@@ -148,29 +146,29 @@ func (m *Monitor) awaitPass(p *peer, fromStart bool) (*pass, error) {
 
 // The rest is the empty server's side.
 
-var errNoPass = errors.New("autopilot: it has an empty disk, which this leader has yet to take note of")
+var errNoPermit = errors.New("autopilot: it has an empty disk, which this leader has yet to take note of")
 
-// admitEntries checks the pass of an append or a snapshot, and stores what follows from it before raft can
-// store any of that. The goal of a leader without a pass is the first commit index that it sends.
-func (m *Monitor) admitEntries(c call, goal history.Goal) error {
-	if c.pass != nil {
-		if !slices.Contains(c.pass.disks, m.book.Record().Disk) {
-			return errNoPass
+// admitEntries checks the permit of an append or a snapshot, and stores what follows from it before raft can
+// store any of that. The goal of a leader without a permit is the first commit index that it sends.
+func (m *Monitor) admitEntries(c call, goal metadata.Goal) error {
+	if c.permit != nil {
+		if !slices.Contains(c.permit.diskIDs, m.meta.Record().DiskID) {
+			return errNoPermit
 		}
-		goal.Index = c.pass.index
+		goal.Index = c.permit.index
 	}
-	return m.book.Update(func(r *history.Record) {
+	return m.meta.Update(func(r *metadata.Record) {
 		r.Partial, r.Formed = r.Empty, true
-		// An append without a pass may have come first, from a leader that had yet to learn of the wipe.
-		raised := c.pass != nil && goal.Term == r.Goal.Term && goal.Index > r.Goal.Index
+		// An append without a permit may have come first, from a leader that had yet to learn of the wipe.
+		raised := c.permit != nil && goal.Term == r.Goal.Term && goal.Index > r.Goal.Index
 		if r.Empty && goal.Index > 0 && (goal.Term > r.Goal.Term || raised) {
 			r.Goal = goal
 		}
 	})
 }
 
-// reaches reports whether a server that has accepted an append has reached its goal.
-func reaches(req *raft.AppendEntriesRequest, goal history.Goal) bool {
+// reachesGoal reports whether a server that has accepted an append has reached its goal.
+func reachesGoal(req *raft.AppendEntriesRequest, goal metadata.Goal) bool {
 	lastTerm := req.PrevLogTerm
 	if n := len(req.Entries); n > 0 {
 		lastTerm = req.Entries[n-1].Term

@@ -9,15 +9,15 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // Standing implements autopilot.StandingMonitor. Autopilot.Standing has more.
 func (m *Monitor) Standing() autopilot.Standing {
-	record := m.book.Record()
+	record := m.meta.Record()
 	s := autopilot.Standing{Identity: record.Name, Empty: record.Empty, Unprotected: explain(m.ownFaults())}
-	for _, stranger := range m.book.Strangers() {
+	for _, stranger := range m.meta.Strangers() {
 		s.Strangers = append(s.Strangers, autopilot.Stranger{Address: stranger.Address, Identity: stranger.Identity})
 	}
 	if d := m.discovery.Load(); d != nil {
@@ -28,10 +28,10 @@ func (m *Monitor) Standing() autopilot.Standing {
 	}
 	voters := votersIn(m.members())
 	for _, id := range voters {
-		switch m.book.AnswerOf(id) {
-		case history.Unreachable:
+		switch m.meta.AnswerOf(id) {
+		case metadata.Unreachable:
 			s.Unreachable = append(s.Unreachable, id)
-		case history.AnsweredEmpty:
+		case metadata.AnsweredEmpty:
 			s.EmptyVoters = append(s.EmptyVoters, id)
 		}
 	}
@@ -40,11 +40,11 @@ func (m *Monitor) Standing() autopilot.Standing {
 }
 
 // StandingChanged implements autopilot.StandingMonitor.
-func (m *Monitor) StandingChanged() <-chan struct{} { return m.book.Changed() }
+func (m *Monitor) StandingChanged() <-chan struct{} { return m.meta.Changed() }
 
 func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 	var causes, empty []string
-	if m.book.Awaiting() {
+	if m.meta.AwaitingIdentity() {
 		causes = append(causes, "it takes no call from raft until it has learnt which cluster it is to join")
 	}
 	if len(s.Unreachable) > 0 {
@@ -65,7 +65,7 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 
 	causes = append(causes, strings.Join(empty, " and ")+" started with an empty disk, and may have forgotten acknowledged writes")
 	switch d := m.disk.Load(); {
-	case m.book.Record().Partial: // its configuration may be an old one
+	case m.meta.Record().Partial: // its configuration may be an old one
 		causes = append(causes, "it waits for a leader to bring it up to date")
 	case d == nil || d.voters.lastIndex() <= 1:
 		causes = append(causes, "such a vote counts only to form a new cluster, for which every voter must be up")
@@ -92,11 +92,11 @@ func idList(ids []raft.ServerID) string {
 type fault string
 
 const (
-	faultUnwatched    fault = "unwatched"
-	faultBypassed     fault = "bypassed"
-	faultUnattached   fault = "unattached"
-	faultThinRequests fault = "thin-requests"
-	faultThinReplies  fault = "thin-replies"
+	faultUnwatched          fault = "unwatched"
+	faultBypassed           fault = "bypassed"
+	faultUnattached         fault = "unattached"
+	faultIncompleteRequests fault = "thin-requests"
+	faultIncompleteReplies  fault = "thin-replies"
 )
 
 func (f fault) explain() string {
@@ -109,10 +109,10 @@ func (f fault) explain() string {
 	case faultUnattached:
 		return "no autopilot is attached to the monitor, so the server cannot give way or tell of its FSM: " +
 			"give autopilot.New the *monitor.Monitor, or a type that embeds it"
-	case faultThinRequests:
+	case faultIncompleteRequests:
 		return "requests arrive without their Leader, their Candidate or the ID and Addr of their RPCHeader, so other clusters are not kept out: " +
 			"use a transport that carries them, and raft v1.3.7 or later"
-	case faultThinReplies:
+	case faultIncompleteReplies:
 		return "replies come without the ID and Addr of their RPCHeader, so a wiped disk or a restart is not seen: " +
 			"use a transport that carries them, and raft v1.3.7 or later"
 	default:
@@ -138,8 +138,8 @@ func (m *Monitor) ownFaults() (faults []fault) {
 	case d != nil && d.bypassed.Load():
 		faults = append(faults, faultBypassed)
 	}
-	if m.thin.Load() {
-		faults = append(faults, faultThinRequests)
+	if m.noCandidate.Load() {
+		faults = append(faults, faultIncompleteRequests)
 	}
 	return faults
 }
@@ -159,7 +159,7 @@ func (m *Monitor) faultsSeenIn(c call) []fault {
 		}
 	}
 	if len(c.field) == 0 || len(c.header.ID) == 0 || len(c.header.Addr) == 0 {
-		faults = append(faults, faultThinRequests)
+		faults = append(faults, faultIncompleteRequests)
 	}
 	return faults
 }

@@ -23,30 +23,30 @@ type preVoteTransport struct {
 }
 
 func (t preVoteTransport) RequestPreVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestPreVoteRequest, resp *raft.RequestPreVoteResponse) error {
-	t.monitor.noteSelf(&req.RPCHeader)
-	return t.monitor.askForVote(id, target, candidacy{req.Term, req.LastLogTerm, false}, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+	t.monitor.learnOwnID(&req.RPCHeader)
+	return t.monitor.askForVote(id, target, voteRequest{req.Term, req.LastLogTerm, false}, voteReply{&resp.RPCHeader, &resp.Granted}, func() error {
 		return t.preVote.RequestPreVote(id, target, req, resp)
 	})
 }
 
 func (t transport) RequestVote(id raft.ServerID, target raft.ServerAddress, req *raft.RequestVoteRequest, resp *raft.RequestVoteResponse) error {
 	m := t.monitor
-	m.noteSelf(&req.RPCHeader)
-	own := *req                                                             // raft sends the same one to every voter
-	own.Candidate = m.tag(&req.RPCHeader, req.Candidate, m.foundersFor(id)) //nolint:staticcheck // deprecated, and so free
-	return m.askForVote(id, target, candidacy{req.Term, req.LastLogTerm, true}, vote{&resp.RPCHeader, &resp.Granted}, func() error {
+	m.learnOwnID(&req.RPCHeader)
+	own := *req                                                                // raft sends the same one to every voter
+	own.Candidate = m.tag(&req.RPCHeader, req.Candidate, m.foundersPermit(id)) //nolint:staticcheck // deprecated, and so free
+	return m.askForVote(id, target, voteRequest{req.Term, req.LastLogTerm, true}, voteReply{&resp.RPCHeader, &resp.Granted}, func() error {
 		return t.Transport.RequestVote(id, target, &own, resp)
 	})
 }
 
 func (t transport) TimeoutNow(id raft.ServerID, target raft.ServerAddress, req *raft.TimeoutNowRequest, resp *raft.TimeoutNowResponse) error {
-	if err := t.monitor.mayReach(id, target); err != nil {
+	if err := t.monitor.leaderMayCall(id, target); err != nil {
 		return err
 	}
 	own := *req
 	own.Addr = t.monitor.tag(&req.RPCHeader, req.Addr, nil)
 	err := t.Transport.TimeoutNow(id, target, &own, resp)
-	t.monitor.noteRefusal(target, err)
+	t.monitor.rememberRefusal(target, err)
 	return err
 }
 
@@ -68,7 +68,7 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 	}
 	p := m.peer(id, target, req.Term)
 	if m.loopsBack(id, target) { // a leader that hears from itself steps down
-		p.recordAppend(req, &raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}, nil, mark{}, nil)
+		p.recordAppend(req, &raft.AppendEntriesResponse{RPCHeader: req.RPCHeader}, nil, callStart{}, nil)
 		return wrongReplier(id, raft.ServerID(req.ID))
 	}
 	if isHeartbeat(req) {
@@ -78,7 +78,7 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 }
 
 // tagged returns the append or the heartbeat to send. Raft uses its own again, so that stays as it is.
-func (m *Monitor) tagged(req *raft.AppendEntriesRequest, field []byte, p *pass) *raft.AppendEntriesRequest {
+func (m *Monitor) tagged(req *raft.AppendEntriesRequest, field []byte, p *permit) *raft.AppendEntriesRequest {
 	field = m.tag(&req.RPCHeader, field, p)
 	if bytes.Equal(field, leaderField(req)) {
 		return req
@@ -92,7 +92,7 @@ func leaderField(req *raft.AppendEntriesRequest) []byte { return req.Leader } //
 
 func (t transport) heartbeat(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m, field := t.monitor, leaderField(req)
-	m.book.ForgetAnswers()
+	m.meta.ForgetAnswers()
 	if len(req.Addr) > 0 {
 		field = p.question(field)
 	}
@@ -106,7 +106,7 @@ func (t transport) heartbeat(p *peer, req *raft.AppendEntriesRequest, resp *raft
 	if err == nil {
 		// Any reply keeps the lease alive. One that cannot be sent entries would have this server lead for
 		// good, and commit nothing.
-		_, err = m.awaitPass(p, false)
+		_, err = m.awaitPermit(p, false)
 	}
 	return err
 }
@@ -123,11 +123,11 @@ func (t transport) askForNote(p *peer, req *raft.AppendEntriesRequest, resp *raf
 		n, err = m.readNote(p.address, &resp.RPCHeader, p.lastNote.Load())
 	}
 	if err != nil {
-		p.refill.noteOutcome(resp, err)
+		p.refill.trackFailure(resp, err)
 		return nil, err
 	}
 	p.lastNote.Store(n)
-	m.noteAnswer(p, began, resp, n)
+	m.trackHeartbeatReply(p, began, resp, n)
 	return n, nil
 }
 
@@ -137,7 +137,7 @@ func (t transport) askForNote(p *peer, req *raft.AppendEntriesRequest, resp *raf
 // A probe is a heartbeat but for its PrevLogTerm, which raft ignores and which has a transport hand it to raft's
 // loop, as it would the append. Past the loop, a later term can reach a leader in the middle of a write.
 func (t transport) probe(p *peer, h raft.RPCHeader, term uint64, leader []byte) error {
-	if p.refill.current.Load() {
+	if p.refill.noteIsFresh.Load() {
 		return nil
 	}
 	req, resp := t.monitor.tagged(&raft.AppendEntriesRequest{RPCHeader: h, Term: term, PrevLogTerm: 1}, leader, nil), new(raft.AppendEntriesResponse)
@@ -150,8 +150,8 @@ func (t transport) probe(p *peer, h raft.RPCHeader, term uint64, leader []byte) 
 
 func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m := t.monitor
-	m.noteAppend(req)
-	if !p.refill.current.Load() {
+	m.trackOwnAppend(req)
+	if !p.refill.noteIsFresh.Load() {
 		p.send(req) // a server that hangs on the probe would on the entries
 	}
 	err := t.probe(p, req.RPCHeader, req.Term, leaderField(req))
@@ -159,17 +159,17 @@ func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.Ap
 		err = m.discovery.Load().mayCall(p.id, p.address)
 	}
 	if err != nil {
-		p.recordAppend(req, resp, err, mark{}, nil)
+		p.recordAppend(req, resp, err, callStart{}, nil)
 		return err
 	}
-	pass, err := m.awaitPass(p, req.PrevLogEntry <= 1)
+	permit, err := m.awaitPermit(p, req.PrevLogEntry <= 1)
 	if err != nil {
 		return err
 	}
-	req = m.tagged(req, leaderField(req), pass)
+	req = m.tagged(req, leaderField(req), permit)
 	before := p.send(req)
 	err = t.Transport.AppendEntries(p.id, p.address, req, resp)
-	m.noteAppended(p, resp, err)
+	m.trackAppendReply(p, resp, err)
 	p.recordAppend(req, resp, err, before, nil)
 	if err != nil {
 		return err
@@ -182,32 +182,32 @@ func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.Ap
 func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
 	m := t.monitor
 	p := m.peer(id, target, req.Term)
-	if err := errors.Join(m.mayLead(&req.RPCHeader), m.mayReach(id, target)); err != nil {
+	if err := errors.Join(m.mayLead(&req.RPCHeader), m.leaderMayCall(id, target)); err != nil {
 		return err
 	}
 	if err := t.probe(p, req.RPCHeader, req.Term, req.Leader); err != nil {
-		m.noteRefusal(target, err)
+		m.rememberRefusal(target, err)
 		return err
 	}
-	pass, err := m.awaitPass(p, true)
+	permit, err := m.awaitPermit(p, true)
 	if err != nil {
 		return err
 	}
 	own := *req
-	own.Leader = m.tag(&req.RPCHeader, req.Leader, pass)
+	own.Leader = m.tag(&req.RPCHeader, req.Leader, permit)
 	in := &install{Reader: data, peer: p, unread: req.Size}
 	err = t.Transport.InstallSnapshot(id, target, &own, resp, in)
 	if err != nil {
-		p.refill.noteOutcome(nil, err)
+		p.refill.trackFailure(nil, err)
 	}
-	m.noteRefusal(target, err)
+	m.rememberRefusal(target, err)
 	in.finish(req, resp, err)
 	return err
 }
 
 func (t transport) AppendEntriesPipeline(id raft.ServerID, target raft.ServerAddress) (raft.AppendPipeline, error) {
 	// Raft opens a pipeline only after a plain append, so the peer is known unless it has just moved.
-	p := t.monitor.known(id)
+	p := t.monitor.knownPeer(id)
 	if p == nil || p.address != target || p.usurped() || t.monitor.mayCall(id, target) != nil {
 		return nil, raft.ErrPipelineReplicationNotSupported
 	}
@@ -244,16 +244,16 @@ func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.Appe
 	}
 	// After a change of address raft moves its heartbeats, but keeps the pipeline at the old one for
 	// as long as any process answers there.
-	pass, cleared := m.issuePass(p.peer, req.PrevLogEntry <= 1)
+	permit, cleared := m.issuePermit(p.peer, req.PrevLogEntry <= 1)
 	if !cleared || p.peer.retired.Load() || p.failed.Load() {
 		return nil, raft.ErrPipelineShutdown
 	}
-	m.noteAppend(req)
-	req = m.tagged(req, leaderField(req), pass)
+	m.trackOwnAppend(req)
+	req = m.tagged(req, leaderField(req), permit)
 	p.peer.send(req)
 	future, err := p.inner.AppendEntries(req, resp)
 	if err != nil {
-		p.peer.refill.noteOutcome(nil, err)
+		p.peer.refill.trackFailure(nil, err)
 	}
 	return future, err
 }
@@ -279,8 +279,8 @@ func (p *pipeline) relay() {
 
 func (p *pipeline) deliver(f raft.AppendFuture) {
 	err := f.Error() // Response is not valid before this
-	p.peer.monitor.noteAppended(p.peer, f.Response(), err)
-	p.peer.recordAppend(f.Request(), f.Response(), err, mark{}, nil)
+	p.peer.monitor.trackAppendReply(p.peer, f.Response(), err)
+	p.peer.recordAppend(f.Request(), f.Response(), err, callStart{}, nil)
 	if p.peer.usurped() {
 		f.Response().Success = false // raft goes back to plain appends, which are checked
 	}

@@ -6,17 +6,17 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // A voterLog follows who votes, by the configurations in raft's log and in the snapshots that it is sent.
 // Raft tells its transport nothing of that, and tells nobody who voted before the last change.
 type voterLog struct {
-	book *history.Book
+	meta *metadata.Store
 
 	mu      sync.Mutex
-	known   history.Voters
+	known   metadata.Voters
 	changed bool // by raft, since it started
 }
 
@@ -24,12 +24,12 @@ type voterLog struct {
 func (v *voterLog) load(logs raft.LogStore) {
 	first, _ := logs.FirstIndex()
 	last, _ := logs.LastIndex()
-	saved := v.book.Record().Voters
+	saved := v.meta.Record().Voters
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.known = saved
 	if v.known.Through+1 < first { // raft has compacted the log without this Monitor
-		v.known = history.Voters{Through: first - 1}
+		v.known = metadata.Voters{Through: first - 1}
 	}
 	// A log may have a gap before a snapshot, so it is read from its end.
 	var found []raft.Log
@@ -52,7 +52,7 @@ func (v *voterLog) load(logs raft.LogStore) {
 func (v *voterLog) add(index uint64, configuration []byte) {
 	sets, ids := v.known.Sets, votersIn(raft.DecodeConfiguration(configuration).Servers)
 	if n := len(sets); n == 0 || !slices.Equal(sets[n-1].IDs, ids) {
-		v.known.Sets = append(slices.Clone(sets[max(0, n-1):]), history.VoterSet{Index: index, IDs: ids})
+		v.known.Sets = append(slices.Clone(sets[max(0, n-1):]), metadata.VoterSet{Index: index, IDs: ids})
 		v.changed = true
 	}
 }
@@ -64,10 +64,10 @@ func (v *voterLog) overwrite(index uint64) error {
 		v.mu.Unlock()
 		return nil
 	}
-	v.known.Sets = slices.DeleteFunc(slices.Clone(v.known.Sets), func(s history.VoterSet) bool { return s.Index >= index })
+	v.known.Sets = slices.DeleteFunc(slices.Clone(v.known.Sets), func(s metadata.VoterSet) bool { return s.Index >= index })
 	v.known.Through, v.changed = index-1, true
 	v.mu.Unlock()
-	if index > v.book.Record().Voters.Through {
+	if index > v.meta.Record().Voters.Through {
 		return nil
 	}
 	return v.save()
@@ -88,7 +88,7 @@ func (v *voterLog) stored(entries []*raft.Log) {
 // installed is told of a snapshot that raft has taken from a leader.
 func (v *voterLog) installed(req *raft.InstallSnapshotRequest) error {
 	v.mu.Lock()
-	v.known = history.Voters{Through: req.LastLogIndex}
+	v.known = metadata.Voters{Through: req.LastLogIndex}
 	if len(req.Configuration) > 0 {
 		v.add(req.ConfigurationIndex, req.Configuration)
 	}
@@ -103,7 +103,7 @@ func (v *voterLog) correct(members []raft.Server) {
 	defer v.mu.Unlock()
 	ids, sets := votersIn(members), v.known.Sets
 	if len(ids) > 0 && (len(sets) == 0 || !v.changed && !slices.Equal(sets[len(sets)-1].IDs, ids)) {
-		v.known.Sets = []history.VoterSet{{IDs: ids}}
+		v.known.Sets = []metadata.VoterSet{{IDs: ids}}
 	}
 }
 
@@ -118,7 +118,7 @@ func (v *voterLog) committed(index uint64) {
 }
 
 func (v *voterLog) save() error {
-	return v.book.Update(func(r *history.Record) {
+	return v.meta.Update(func(r *metadata.Record) {
 		v.mu.Lock()
 		defer v.mu.Unlock()
 		r.Voters = v.known
@@ -141,7 +141,7 @@ type electorate struct {
 }
 
 func (m *Monitor) electorate() electorate {
-	var sets []history.VoterSet
+	var sets []metadata.VoterSet
 	if d := m.watchedDisk(); d != nil {
 		d.voters.mu.Lock()
 		sets = d.voters.known.Sets

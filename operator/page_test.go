@@ -160,7 +160,7 @@ func TestPageFollowsTheCluster(t *testing.T) {
 
 	discovery, err := l.Node("b1").Monitor.Discovery(raft.Server{ID: "b1", Address: l.Node("b1").Address})
 	require.NoError(t, err)
-	discovery.NoteStranger(autopilot.Stranger{Address: "x:1", Identity: markup})
+	discovery.AddStranger(autopilot.Stranger{Address: "x:1", Identity: markup})
 	b.shows("Strangers", "x:1", "of the cluster "+markup)
 
 	l.Kill("a1", "c1")

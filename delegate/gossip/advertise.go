@@ -117,7 +117,7 @@ func (g *Gossip) move(bind netip.AddrPort, ip netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	next.oldName, next.oldPeers = old.name, g.addressesToRejoin(old)
+	next.previousName, next.previousPeers = old.name, g.addressesToRejoin(old)
 	g.serf.Store(next)
 	g.rejoin.Store(true)
 	g.refresh()
@@ -127,12 +127,12 @@ func (g *Gossip) move(bind netip.AddrPort, ip netip.Addr) error {
 // addressesToRejoin includes those of failed members: at a wrong IP a server gets no answer to its pings.
 func (g *Gossip) addressesToRejoin(old *instance) (addresses []string) {
 	for _, m := range old.Members() {
-		if m.Status != serf.StatusLeft && m.Name != old.name && m.Name != old.oldName && !g.door.foreign(allegianceIn(m.Tags)) {
+		if m.Status != serf.StatusLeft && m.Name != old.name && m.Name != old.previousName && !g.filter.foreign(clusterTagsIn(m.Tags)) {
 			addresses = append(addresses, addressOf(m))
 		}
 	}
 	if len(addresses) == 0 {
-		return old.oldPeers
+		return old.previousPeers
 	}
 	return addresses
 }

@@ -13,8 +13,8 @@ func (g *Gossip) SetLookup(lookup func(ctx context.Context, network, host string
 // StartWithoutIdentity is the function Start, for a Gossip from New.
 func (g *Gossip) StartWithoutIdentity() error { return g.start() }
 
-// Awaiting reports whether this server takes no call from raft yet.
-func (g *Gossip) Awaiting() bool { return g.door.discovery.Awaiting() }
+// AwaitingIdentity reports whether this server takes no call from raft yet.
+func (g *Gossip) AwaitingIdentity() bool { return g.filter.discovery.AwaitingIdentity() }
 
 // IsNew reports whether this server has neither state nor an identity.
-func (g *Gossip) IsNew() bool { return g.door.discovery.IsNew() }
+func (g *Gossip) IsNew() bool { return g.filter.discovery.IsNew() }

@@ -12,10 +12,13 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io"
+	"log"
 	"maps"
 	"net"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -77,19 +80,19 @@ type Gossip struct {
 	rejoin  atomic.Bool     // it has moved, or has found its cluster, which refused it before
 	life    context.Context // ends with Close
 	end     context.CancelFunc
-	door    door
+	filter  mergeFilter
 	lookup  func(ctx context.Context, network, host string) ([]netip.Addr, error)
 	// answerWait is how long a new server waits for all the addresses that it asks, as one may be silent.
 	answerWait time.Duration
 	// reconnectInterval is serf's, as it was tuned.
 	reconnectInterval time.Duration
 
-	settling  sync.Mutex // Bootstrap against learning an identity
-	joining   sync.Mutex // a join that ends after Leave would announce this server as back
-	updating  sync.Mutex // one announcement at a time; it guards options.Self, started and announced
-	closing   sync.Mutex // Close against a move
-	started   time.Time
-	announced allegiance
+	identifying sync.Mutex // Bootstrap against learning an identity
+	joining     sync.Mutex // a join that ends after Leave would announce this server as back
+	updating    sync.Mutex // one announcement at a time; it guards options.Self, started and announced
+	closing     sync.Mutex // Close against a move
+	started     time.Time
+	announced   clusterTags
 
 	mu      sync.RWMutex
 	members map[string]*member // by serf name
@@ -139,7 +142,7 @@ func (g *Gossip) Start(mon *monitor.Monitor) error {
 	if err != nil {
 		return fmt.Errorf("gossip: %w", err)
 	}
-	g.monitor, g.door.discovery = mon, discovery
+	g.monitor, g.filter.discovery = mon, discovery
 	return g.start()
 }
 
@@ -151,8 +154,8 @@ func (g *Gossip) Attach(local autopilot.Local) error {
 
 var errNotStarted = errors.New("gossip: it has not been started")
 
-// gossiping says why this server is not, if it is not.
-func (g *Gossip) gossiping() error {
+// checkGossiping says why this server is not, if it is not.
+func (g *Gossip) checkGossiping() error {
 	if !g.running.Load() {
 		return errNotStarted
 	}
@@ -171,7 +174,7 @@ func (g *Gossip) start() error {
 	go g.watch()
 	go g.keepJoining()
 	if g.monitor != nil {
-		go g.keepMeeting()
+		go g.keepReportingAlive()
 		go g.keepAnnouncing()
 	}
 	return nil
@@ -201,8 +204,8 @@ func (g *Gossip) startSerf() error {
 	advertise := netip.AddrPortFrom(ip, bind.Port())
 	if g.monitor != nil {
 		told := slices.ContainsFunc(o.Join, func(a string) bool { return a != advertise.String() && a != bind.String() })
-		g.door.open(told)
-		g.announced = g.door.allegiance()
+		g.filter.start(told)
+		g.announced = g.filter.clusterTags()
 	}
 
 	conf, err := g.serfConfig(bind, advertise)
@@ -230,8 +233,8 @@ type instance struct {
 	addr string // serf forgets it some time after Leave
 
 	// Of the instance before, if any:
-	oldName  string
-	oldPeers []string
+	previousName  string
+	previousPeers []string
 }
 
 func newInstance(conf *serf.Config) (*instance, error) {
@@ -273,7 +276,7 @@ func (g *Gossip) serfConfig(bind, advertise netip.AddrPort) (_ *serf.Config, err
 		o.Tune(conf)
 	}
 	if g.monitor != nil {
-		conf.Merge = &doorway{door: &g.door, next: conf.Merge, self: conf.NodeName}
+		conf.Merge = &mergeDelegate{mergeFilter: &g.filter, next: conf.Merge, self: conf.NodeName}
 	}
 	guardRestart(conf)
 	return conf, nil
@@ -364,3 +367,31 @@ func (g *Gossip) Config(ctx context.Context) (autopilot.Config, error) {
 
 // Changed implements autopilot.Notifier.
 func (g *Gossip) Changed() <-chan struct{} { return g.changed.Next() }
+
+func serfLogger(to hclog.Logger) *log.Logger {
+	return log.New(serfLog{to, to.StandardWriter(&hclog.StandardLoggerOptions{InferLevels: true})}, "", 0)
+}
+
+// A serfLog keeps serf's lines plain text. They have the names that other members chose, and hclog
+// escapes only the values of a message.
+type serfLog struct {
+	logger  hclog.Logger
+	leveled io.Writer
+}
+
+func (l serfLog) Write(line []byte) (int, error) {
+	var text strings.Builder
+	for _, r := range strings.TrimRight(string(line), " \t\n") {
+		if strconv.IsGraphic(r) {
+			text.WriteRune(r)
+		} else {
+			text.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	if strings.Contains(text.String(), notYetPrefix) {
+		l.logger.Debug(text.String())
+		return len(line), nil
+	}
+	_, err := io.WriteString(l.leveled, text.String())
+	return len(line), err
+}

@@ -9,7 +9,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 )
 
 // Bootstrap is raft's BootstrapCluster for a cluster that has its identity from the first moment. Only
@@ -43,39 +43,38 @@ func (g *Gossip) Bootstrap(ctx context.Context, r *raft.Raft, voters ...raft.Ser
 }
 
 func (g *Gossip) tryBootstrap(r *raft.Raft, voters []raft.Server) (done bool, err error) {
-	g.settling.Lock()
-	defer g.settling.Unlock()
-	discovery := g.door.discovery
-	isNew, leaning := g.door.state()
-	if !discovery.IsNew() || leaning != "" {
+	g.identifying.Lock()
+	defer g.identifying.Unlock()
+	discovery := g.filter.discovery
+	isNew, firstSeen := g.filter.state()
+	if !discovery.IsNew() || firstSeen != "" {
 		return true, raft.ErrCantBootstrap
 	}
 	unmet := func(s raft.Server) bool { _, met := g.Server(s.ID); return !met }
-	if slices.ContainsFunc(voters, unmet) || discovery.Awaiting() && !g.synced.Load() {
+	if slices.ContainsFunc(voters, unmet) || discovery.AwaitingIdentity() && !g.synced.Load() {
 		return false, nil
 	}
 	// No leader must get between the two writes. After a crash between them, the first leader makes an identity.
-	defer discovery.SetAwaiting(discovery.Awaiting())
-	discovery.SetAwaiting(true)
+	defer discovery.SetAwaitingIdentity(discovery.AwaitingIdentity())
+	discovery.SetAwaitingIdentity(true)
 	if err := r.BootstrapCluster(raft.Configuration{Servers: voters}).Error(); err != nil {
 		return true, err
 	}
 	// Beside servers that do not wait for this one's identity, another might lead first, and make its own.
 	if isNew {
-		err = discovery.Learn(history.NewName())
+		err = discovery.Learn(metadata.RandomName())
 	}
 	return true, err
 }
 
 // keepAnnouncing stores the identity that gossip has brought, and announces the one that is stored.
 func (g *Gossip) keepAnnouncing() {
-	d := &g.door
 	for logged := ""; ; {
-		stored, heard := g.monitor.StandingChanged(), d.changed.Next()
-		g.settling.Lock()
-		err := d.settle()
-		now := d.allegiance()
-		g.settling.Unlock()
+		stored, heard := g.monitor.StandingChanged(), g.filter.changed.Next()
+		g.identifying.Lock()
+		err := g.filter.storeIdentity()
+		now := g.filter.clusterTags()
+		g.identifying.Unlock()
 		g.refresh()
 		var again <-chan time.Time
 		if err != nil {

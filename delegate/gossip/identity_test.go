@@ -17,7 +17,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/monitor"
 )
 
@@ -68,7 +68,7 @@ func (n *node) start(t *testing.T) {
 }
 
 // Record returns what the Monitor has stored.
-func (n *node) Record() (r history.Record) {
+func (n *node) Record() (r metadata.Record) {
 	text, _ := n.store.Get([]byte("autopilot-history"))
 	_ = json.Unmarshal(text, &r) // there may be none
 	return r
@@ -90,7 +90,7 @@ func eventually(t *testing.T, what string, met func() bool) {
 
 func (n *node) learns(t *testing.T, identity string) {
 	t.Helper()
-	eventually(t, "it has "+identity, func() bool { return n.Record().Name == identity && !n.Awaiting() })
+	eventually(t, "it has "+identity, func() bool { return n.Record().Name == identity && !n.AwaitingIdentity() })
 }
 
 func (n *node) seesStranger(t *testing.T, identity string) {
@@ -106,10 +106,10 @@ func TestNewcomerLearnsOnlyWhereItWasToldToJoin(t *testing.T) {
 	o := options("b")
 	o.Join = []string{seed}
 	b := startNode(t, blank, o)
-	stranger, released := startNode(t, "theirs", options("x", b.Gossip)), start(t, options("y", b.Gossip))
-	lists(t, released, "b alive, y alive") // it has called, and cannot know better
-	assert.Never(t, func() bool { return !b.Awaiting() || b.knows("x") || b.knows("y") || stranger.knows("b") }, 1200*time.Millisecond, 10*time.Millisecond)
-	require.NoError(t, released.Close())
+	stranger, plain := startNode(t, "theirs", options("x", b.Gossip)), start(t, options("y", b.Gossip))
+	lists(t, plain, "b alive, y alive") // it has called, and cannot know better
+	assert.Never(t, func() bool { return !b.AwaitingIdentity() || b.knows("x") || b.knows("y") || stranger.knows("b") }, 1200*time.Millisecond, 10*time.Millisecond)
+	require.NoError(t, plain.Close())
 
 	giveUp()
 	o = options("a")
@@ -148,19 +148,19 @@ func TestNewcomerJoinsNeitherOfTwoClusters(t *testing.T) {
 	}
 	b := startNode(t, blank, o)
 	eventually(t, "it says why", func() bool { return strings.Contains(log.String(), "lead to several clusters") })
-	require.True(t, b.Awaiting())
+	require.True(t, b.AwaitingIdentity())
 	require.NoError(t, x.Close())
 	b.learns(t, "ours")
 }
 
 func TestHavingNoIdentityIsNoMismatch(t *testing.T) {
 	t.Parallel()
-	released := start(t, options("a"))
-	b := startNode(t, blank, options("b", released))
+	plain := start(t, options("a"))
+	b := startNode(t, blank, options("b", plain))
 	b.learns(t, "")
-	c := startNode(t, unsure, options("c", released))
+	c := startNode(t, unsure, options("c", plain))
 	d := startNode(t, "ours", options("d", c.Gossip))
-	for _, g := range []*gossip.Gossip{released, b.Gossip, c.Gossip, d.Gossip} {
+	for _, g := range []*gossip.Gossip{plain, b.Gossip, c.Gossip, d.Gossip} {
 		lists(t, g, "a alive, b alive, c alive, d alive")
 	}
 	b.learns(t, "ours")
@@ -178,10 +178,10 @@ func TestServerWithoutAnIdentityIsNoBridge(t *testing.T) {
 	between.seesStranger(t, "theirs")
 	assert.False(t, x.knows("a") || x.knows("b") || between.knows("x") || a.knows("x"))
 
-	// A released server takes in both clusters, and neither takes in the other from it.
-	released := start(t, options("c", a.Gossip, x.Gossip))
-	eventually(t, "it has both", func() bool { _, ours := released.Server("a"); _, theirs := released.Server("x"); return ours && theirs })
-	late := startNode(t, "ours", options("d", released))
+	// A server without an identity takes in both clusters, and neither takes in the other from it.
+	plain := start(t, options("c", a.Gossip, x.Gossip))
+	eventually(t, "it has both", func() bool { _, ours := plain.Server("a"); _, theirs := plain.Server("x"); return ours && theirs })
+	late := startNode(t, "ours", options("d", plain))
 	lists(t, late.Gossip, "a alive, b alive, c alive, d alive")
 	assert.False(t, x.knows("a") || x.knows("d") || a.knows("x"))
 }
@@ -214,7 +214,7 @@ func TestEveryFirstVoterMayCallBootstrap(t *testing.T) {
 
 	b := startNode(t, blank, options("b", a.Gossip))
 	require.NoError(t, b.Bootstrap(t.Context(), b.withRaft(t), voters...))
-	require.True(t, b.Awaiting() && b.IsNew())
+	require.True(t, b.AwaitingIdentity() && b.IsNew())
 	require.NoError(t, a.Bootstrap(t.Context(), r, voters...))
 	require.True(t, a.Record().Final())
 	b.learns(t, a.Record().Name)

@@ -20,7 +20,7 @@ func (g *Gossip) keepJoining() {
 	var last, reconnected time.Time
 	for !g.left.Load() {
 		changed, peers := g.changed.Next(), g.peers()
-		isNew, _ := g.door.state()
+		isNew, _ := g.filter.state()
 		rejoin := g.rejoin.Swap(false)
 		if since := time.Since(last); rejoin || since >= later || since >= soon && (isNew || len(peers) == 0) {
 			last = time.Now()
@@ -29,7 +29,7 @@ func (g *Gossip) keepJoining() {
 			} else {
 				j.joinAll(g.options.Join)
 				if rejoin || len(peers) == 0 { // Join may be empty, and the others know only the old IP
-					j.joinAll(g.serf.Load().oldPeers)
+					j.joinAll(g.serf.Load().previousPeers)
 				}
 			}
 		}
@@ -53,7 +53,7 @@ func (g *Gossip) keepJoining() {
 }
 
 // failedWithSlash returns the addresses of the failed members that serf cannot reconnect to, as their names
-// have a slash. An earlier release gives such names, and so may Tune.
+// have a slash. The last release gives such names, and so may Tune.
 func (g *Gossip) failedWithSlash(peers []string) (addresses []string) {
 	for _, m := range g.serf.Load().Members() {
 		a := addressOf(m)
@@ -70,9 +70,9 @@ type joiner struct {
 	busy sync.Map // of the calls that are under way
 	own  sync.Map // of whether a name to join led only to this server
 
-	offersMu sync.Mutex
-	offers   map[string][]string // the identities found at an address
-	doubt    string
+	offersMu       sync.Mutex
+	offers         map[string][]string // the identities found at an address
+	loggedConflict string
 }
 
 func (j *joiner) once(call string, f func()) {
@@ -140,23 +140,23 @@ func (j *joiner) join(address string) {
 	}
 }
 
-// askForIdentity joins, and has the door learn from the answers unless they disagree.
+// askForIdentity joins, and has the filter learn from the answers unless they disagree.
 func (j *joiner) askForIdentity(names []string) {
 	select {
 	case <-j.joinAll(names):
 	case <-time.After(j.answerWait): // a later answer counts in the next round
 	}
-	j.door.setSeed(!slices.ContainsFunc(j.options.Join, func(name string) bool { own, _ := j.own.Load(name); return own != true }))
+	j.filter.setJoinsOnlyItself(!slices.ContainsFunc(j.options.Join, func(name string) bool { own, _ := j.own.Load(name); return own != true }))
 	j.offersMu.Lock()
 	defer j.offersMu.Unlock()
 	defer clear(j.offers)
 	identities := slices.Compact(slices.Sorted(slices.Values(slices.Concat(slices.Collect(maps.Values(j.offers))...))))
-	switch doubt := strings.Join(identities, ", "); {
+	switch found := strings.Join(identities, ", "); {
 	case len(j.offers) == 0:
 	case len(identities) <= 1:
-		j.door.learn(doubt)
-	case doubt != j.doubt:
-		j.doubt = doubt
+		j.filter.learn(found)
+	case found != j.loggedConflict:
+		j.loggedConflict = found
 		j.options.Logger.Warn("the addresses to join lead to several clusters, so this server joins none", "identities", j.offers)
 	}
 }
@@ -182,7 +182,7 @@ func (g *Gossip) syncWith(peer string) {
 func (g *Gossip) peers() (addresses []string) {
 	s := g.serf.Load()
 	for _, m := range s.Members() {
-		if a := addressOf(m); m.Status == serf.StatusAlive && a != s.addr && m.Name != s.oldName && !g.door.foreign(allegianceIn(m.Tags)) {
+		if a := addressOf(m); m.Status == serf.StatusAlive && a != s.addr && m.Name != s.previousName && !g.filter.foreign(clusterTagsIn(m.Tags)) {
 			addresses = append(addresses, a)
 		}
 	}

@@ -19,7 +19,7 @@ import (
 type member struct {
 	autopilot.Server // no ID if its tags have never been readable
 	started          time.Time
-	allegiance       allegiance
+	clusterTags      clusterTags
 	problem          string // with its latest tags
 	forgotten        bool   // pruned, and not listed until it is alive again
 }
@@ -45,7 +45,7 @@ func (g *Gossip) refresh() {
 			g.pruned[m.ID] = true
 		}
 	}
-	maps.DeleteFunc(members, func(name string, m *member) bool { return name != s.name && g.door.foreign(m.allegiance) })
+	maps.DeleteFunc(members, func(name string, m *member) bool { return name != s.name && g.filter.foreign(m.clusterTags) })
 	for _, m := range members {
 		if other := byID[m.ID]; m.ID != "" && (other == nil || m.outranks(other)) {
 			byID[m.ID] = m
@@ -65,16 +65,16 @@ func (g *Gossip) read(sm serf.Member) *member {
 		m.problem = err.Error()
 		g.options.Logger.Warn("ignoring the tags of a member", "member", sm.Name, "error", err)
 	}
-	m.Status, m.allegiance = statusOf(sm.Status), allegianceIn(sm.Tags)
-	if m.alive() && g.door.displaced(sm.Name, m.started) {
+	m.Status, m.clusterTags = statusOf(sm.Status), clusterTagsIn(sm.Tags)
+	if m.alive() && g.filter.displaced(sm.Name, m.started) {
 		m.Status = autopilot.StatusFailed
 	}
 	m.forgotten = m.forgotten && !m.alive()
 	return m
 }
 
-// keepMeeting tells the Monitor who is alive, and where.
-func (g *Gossip) keepMeeting() {
+// keepReportingAlive tells the Monitor who is alive, and where.
+func (g *Gossip) keepReportingAlive() {
 	for {
 		changed, alive := g.changed.Next(), map[raft.ServerID]raft.ServerAddress{}
 		g.mu.RLock()
@@ -84,7 +84,7 @@ func (g *Gossip) keepMeeting() {
 			}
 		}
 		g.mu.RUnlock()
-		if err := g.door.discovery.Meet(alive); err != nil {
+		if err := g.filter.discovery.Meet(alive); err != nil {
 			g.options.Logger.Warn("could not store which servers this one has met", "error", err)
 		}
 		select {
@@ -101,7 +101,7 @@ func (g *Gossip) raftMembers() []raft.Server {
 		return (*local).Members()
 	}
 	if g.monitor != nil {
-		return g.door.discovery.Members()
+		return g.filter.discovery.Members()
 	}
 	return nil
 }
@@ -138,7 +138,7 @@ func statusOf(s serf.MemberStatus) autopilot.Status {
 // has not heard of is listed as failed: after a cold start it may only be late. A server that is neither
 // alive nor raft's member is not listed, whichever leader removed it.
 func (g *Gossip) KnownServers(context.Context) ([]autopilot.Server, error) {
-	if err := g.gossiping(); err != nil {
+	if err := g.checkGossiping(); err != nil {
 		return nil, err
 	}
 	alone := !g.synced.Load() && g.options.Alone != nil && g.options.Alone()

@@ -1,7 +1,7 @@
-// Package history keeps a server from mixing two histories. It has the little that is stored for that
-// in raft's StableStore: which cluster the server belongs to, whether it may have forgotten what it
-// once acknowledged, and where it has run. It also remembers what the server has lately seen of strangers and of other voters.
-package history
+// Package metadata is what a server's monitor knows about that server. The Record is kept in raft's StableStore:
+// which cluster the server belongs to, whether it may have forgotten what it once acknowledged, and where it has
+// run. What the server has lately seen of strangers and of other voters is only in memory.
+package metadata
 
 import (
 	"cmp"
@@ -33,15 +33,15 @@ func (id Identity) Final() bool { return id.Name != "" && !id.Provisional }
 
 // Refuses reports whether a server with this identity takes one with the other for a stranger.
 func (id Identity) Refuses(other Identity) bool {
-	return id.Final() && other.Name != "" && !id.goesBy(other.Name) && !id.goesBy(other.Formerly)
+	return id.Final() && other.Name != "" && !id.hasName(other.Name) && !id.hasName(other.Formerly)
 }
 
-func (id Identity) goesBy(name string) bool {
+func (id Identity) hasName(name string) bool {
 	return name != "" && (name == id.Name || name == id.Formerly)
 }
 
-// NewName makes up the name of a cluster, a disk or a process.
-func NewName() string { return rand.Text()[:16] }
+// RandomName makes up the name of a cluster, a disk or a process.
+func RandomName() string { return rand.Text()[:16] }
 
 // MaxName is the most bytes that a name may have. Every call of raft's carries it.
 const MaxName = 128
@@ -70,8 +70,8 @@ type Record struct {
 
 	// Empty means that the server started with no state, and no leader has brought it up to date since.
 	Empty bool `json:"empty,omitempty"`
-	// Disk tells this time of being Empty from any other.
-	Disk string `json:"disk,omitempty"`
+	// DiskID is random, and new each time that the server starts with no state.
+	DiskID string `json:"disk,omitempty"`
 	// Partial means that, while Empty, it has been sent a part of a leader's log.
 	Partial bool `json:"partial,omitempty"`
 	// Goal is how far its log must reach to end that.
@@ -79,10 +79,10 @@ type Record struct {
 
 	// Formed means that its cluster may have committed an entry.
 	Formed bool `json:"formed,omitempty"`
-	// Founders has the Disks of the other first voters, if this server found them all empty.
+	// Founders has the DiskIDs of the other first voters, if this server found them all empty.
 	Founders []string `json:"founders,omitempty"`
-	// Led has two terms in which this server led: the last, and one before in case it wrote nothing in that.
-	Led [2]uint64 `json:"led,omitzero"`
+	// LedTerms has two terms in which this server led: the last, and one before in case it wrote nothing in that.
+	LedTerms [2]uint64 `json:"led,omitzero"`
 	// Voters outlasts the log's compaction.
 	Voters Voters `json:"voters,omitzero"`
 
@@ -93,9 +93,9 @@ type Record struct {
 	Met     map[raft.ServerID]raft.ServerAddress `json:"met,omitempty"`
 }
 
-// Fill ends the server's being Empty.
-func (r *Record) Fill() {
-	r.Empty, r.Disk, r.Partial, r.Goal, r.Formed = false, "", false, Goal{}, true
+// MarkSound ends the server's being Empty.
+func (r *Record) MarkSound() {
+	r.Empty, r.DiskID, r.Partial, r.Goal, r.Formed = false, "", false, Goal{}, true
 }
 
 // A Goal is an index in the log of one term's leader. A log that has that entry, and one of that term, has
@@ -118,30 +118,30 @@ type VoterSet struct {
 	IDs   []raft.ServerID `json:"ids"`
 }
 
-// A Book is safe for concurrent use, and only its writes wait for the disk. Until Open, it has no
-// identity and is not empty.
-type Book struct {
-	store    atomic.Pointer[store]
+// A Store has the Record, and what is only in memory. It is safe for concurrent use, and only its writes
+// wait for the disk. Until Open, the server has no identity and is not empty.
+type Store struct {
+	stores   atomic.Pointer[stores]
 	record   atomic.Pointer[Record]
 	awaiting atomic.Bool
 	changed  signal.Signal
 
 	mu        sync.Mutex
 	strangers []Stranger
-	voters    map[raft.ServerID]Answer
+	answers   map[raft.ServerID]Answer
 }
 
-type store struct {
+type stores struct {
 	raft.StableStore
 	logs raft.LogStore
 	turn chan struct{} // held for a write; a mutex would stop virtual time
 }
 
 // Open reads the Record, and marks a server without state as empty before raft can give it any.
-func (b *Book) Open(logs raft.LogStore, stable raft.StableStore) error {
+func (s *Store) Open(logs raft.LogStore, stable raft.StableStore) error {
 	var r Record
 	text, err := stable.Get([]byte(key))
-	if err = unlessMissing(err); err == nil && len(text) > 0 {
+	if err = ignoreNotFound(err); err == nil && len(text) > 0 {
 		err = json.Unmarshal(text, &r)
 	}
 	if err != nil {
@@ -149,22 +149,22 @@ func (b *Book) Open(logs raft.LogStore, stable raft.StableStore) error {
 	}
 	term, termErr := stable.GetUint64([]byte("CurrentTerm"))
 	last, lastErr := logs.LastIndex()
-	if err := errors.Join(unlessMissing(termErr), lastErr); err != nil {
+	if err := errors.Join(ignoreNotFound(termErr), lastErr); err != nil {
 		return fmt.Errorf("reading raft's state: %w", err)
 	}
 	if err := r.deriveFrom(logs, term, last); err != nil {
 		return fmt.Errorf("reading raft's log: %w", err)
 	}
-	b.record.Store(&r)
-	b.store.Store(&store{stable, logs, make(chan struct{}, 1)})
-	return b.Update(func(r *Record) {
+	s.record.Store(&r)
+	s.stores.Store(&stores{stable, logs, make(chan struct{}, 1)})
+	return s.Update(func(r *Record) {
 		if r.Empty {
-			r.Disk = cmp.Or(r.Disk, NewName())
+			r.DiskID = cmp.Or(r.DiskID, RandomName())
 		}
 	})
 }
 
-// deriveFrom adds what raft's own state shows, as raft may have run without a Book, or with an older one.
+// deriveFrom adds what raft's own state shows, as raft may have run without a Store, or with an older one.
 func (r *Record) deriveFrom(logs raft.LogStore, term, last uint64) error {
 	// Bootstrapping writes one entry in term 1, which never has a leader. A wiped server may do it again.
 	r.Empty = r.Empty || !r.Formed && term <= 1 && last <= 1
@@ -178,7 +178,7 @@ func (r *Record) deriveFrom(logs raft.LogStore, term, last uint64) error {
 	}
 	reached := r.Goal.Term > 0 && entry.Term >= r.Goal.Term && last >= r.Goal.Index
 	if r.Empty && (reached || !r.Partial && last > 1) {
-		r.Fill()
+		r.MarkSound()
 	}
 	// A cluster that crashed during its bootstrap has only its first configuration, and each leader's no-op.
 	for i := last; i > 1 && !r.Formed; i-- {
@@ -187,64 +187,64 @@ func (r *Record) deriveFrom(logs raft.LogStore, term, last uint64) error {
 	return nil
 }
 
-// unlessMissing goes by the text, as raft does: stores have no common error for a key that is not there.
-func unlessMissing(err error) error {
+// ignoreNotFound goes by the text, as raft does: stores have no common error for a key that is not there.
+func ignoreNotFound(err error) error {
 	if err != nil && err.Error() == "not found" {
 		return nil
 	}
 	return err
 }
 
-// Opened reports whether the Book has a store.
-func (b *Book) Opened() bool { return b.store.Load() != nil }
+// Opened reports whether Open has been called.
+func (s *Store) Opened() bool { return s.stores.Load() != nil }
 
-// Blank reports whether the server has no state: it has not bootstrapped, and no leader has sent it any.
-func (b *Book) Blank() bool {
-	r, s := b.Record(), b.store.Load()
-	if s == nil || !r.Empty || r.Partial {
+// HasNoState reports whether the server has no state: it has not bootstrapped, and no leader has sent it any.
+func (s *Store) HasNoState() bool {
+	r, disk := s.Record(), s.stores.Load()
+	if disk == nil || !r.Empty || r.Partial {
 		return false
 	}
-	last, err := s.logs.LastIndex()
+	last, err := disk.logs.LastIndex()
 	return err == nil && last == 0
 }
 
 // Record returns what was last stored, which must not be changed. Every call of raft's reads it, so it is no copy.
-func (b *Book) Record() *Record { return cmp.Or(b.record.Load(), &noRecord) }
+func (s *Store) Record() *Record { return cmp.Or(s.record.Load(), &noRecord) }
 
 var noRecord Record
 
 // Update edits the Record. It writes only a change, which counts once it is durable.
-func (b *Book) Update(edit func(*Record)) error {
-	s := b.store.Load()
-	if s == nil {
+func (s *Store) Update(edit func(*Record)) error {
+	disk := s.stores.Load()
+	if disk == nil {
 		return errors.New("there is no store for the cluster's identity yet; call WatchDisk first")
 	}
-	s.turn <- struct{}{}
-	defer func() { <-s.turn }()
-	r := *b.Record()
+	disk.turn <- struct{}{}
+	defer func() { <-disk.turn }()
+	r := *s.Record()
 	edit(&r)
-	if reflect.DeepEqual(&r, b.Record()) {
+	if reflect.DeepEqual(&r, s.Record()) {
 		return nil
 	}
 	text, _ := json.Marshal(r) // strings, numbers and booleans
-	if err := s.Set([]byte(key), text); err != nil {
+	if err := disk.Set([]byte(key), text); err != nil {
 		return fmt.Errorf("writing %q to the stable store: %w", key, err)
 	}
-	b.record.Store(&r)
-	b.changed.Raise()
+	s.record.Store(&r)
+	s.changed.Raise()
 	return nil
 }
 
-// SetAwaiting has the server take no call of raft's, while it has yet to learn which cluster it was
-// told to join.
-func (b *Book) SetAwaiting(awaiting bool) {
-	b.awaiting.Store(awaiting)
-	b.changed.Raise()
+// SetAwaitingIdentity has the server take no call of raft's, while it has yet to learn which cluster
+// it was told to join.
+func (s *Store) SetAwaitingIdentity(awaiting bool) {
+	s.awaiting.Store(awaiting)
+	s.changed.Raise()
 }
 
-// Awaiting returns what SetAwaiting was last given.
-func (b *Book) Awaiting() bool { return b.awaiting.Load() }
+// AwaitingIdentity returns what SetAwaitingIdentity was last given.
+func (s *Store) AwaitingIdentity() bool { return s.awaiting.Load() }
 
-// Changed returns a channel that is closed at the next change of anything in the Book, but for a
+// Changed returns a channel that is closed at the next change of anything in the Store, but for a
 // stranger's being forgotten.
-func (b *Book) Changed() <-chan struct{} { return b.changed.Next() }
+func (s *Store) Changed() <-chan struct{} { return s.changed.Next() }

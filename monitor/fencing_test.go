@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/history"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
@@ -29,7 +29,7 @@ type member struct {
 	self    raft.Server
 }
 
-func (m *member) book() *history.Book { return m.monitor.Book() }
+func (m *member) meta() *metadata.Store { return m.monitor.Metadata() }
 
 func watched(t testing.TB, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
 	m := monitor.Wrap(trans)
@@ -38,7 +38,7 @@ func watched(t testing.TB, trans raft.Transport, store *raft.InmemStore) (*monit
 	return m, logs
 }
 
-// startMember starts a server. Without setUp it has no WatchDisk, as in an earlier release.
+// startMember starts a server. Without setUp it has no WatchDisk.
 func startMember(t testing.TB, id raft.ServerID, trans raft.Transport, setUp func(*monitor.Monitor) error) *member {
 	store := raft.NewInmemStore()
 	m, logs := &member{monitor: monitor.Wrap(trans), fsm: new(raft.MockFSM), self: raft.Server{ID: id, Address: trans.LocalAddr()}}, raft.LogStore(store)
@@ -118,7 +118,7 @@ func TestClustersThatMeetChangeNothingAndBothSaySo(t *testing.T) {
 		assert.Equal(t, []autopilot.Stranger{{Address: string(b.self.Address), Identity: "ours"}}, theirs.Strangers)
 
 		require.NoError(t, x.RemoveServer("b", 0, 0).Error())
-		time.Sleep(history.Memory + time.Minute)
+		time.Sleep(metadata.StrangerTTL + time.Minute)
 		ours, err = a.pilot.State()
 		require.NoError(t, err)
 		assert.Empty(t, ours.Strangers)
@@ -149,11 +149,11 @@ func TestNoCallOfAStrangerIsActedOn(t *testing.T) {
 
 func TestServerThatAwaitsItsIdentityTakesNoCall(t *testing.T) {
 	onBothTransports(t, func(t *testing.T, net network) {
-		b := startMember(t, "b", net(t), func(m *monitor.Monitor) error { m.Book().SetAwaiting(true); return nil })
+		b := startMember(t, "b", net(t), func(m *monitor.Monitor) error { m.Metadata().SetAwaitingIdentity(true); return nil })
 		l := newLeader(t, net(t), b.self.Address)
 		require.ErrorContains(t, l.trans.AppendEntries("b", l.to, l.request(0, nil), new(raft.AppendEntriesResponse)), "yet to learn")
 		assert.Zero(t, b.CurrentTerm())
-		b.book().SetAwaiting(false)
+		b.meta().SetAwaitingIdentity(false)
 		assert.EqualValues(t, 5, l.heartbeat().Term)
 	})
 }
@@ -162,13 +162,13 @@ func TestIdentityOfARunningClusterIsFinalOnceEveryVoterHasIt(t *testing.T) {
 	making := func(m *monitor.Monitor) error { _, err := m.Discovery(raft.Server{}); return err }
 	inVirtualTime(t, func(t *testing.T, net network) {
 		a, b, old := startMember(t, "a", net(t), making), startMember(t, "b", net(t), making), startMember(t, "c", net(t), nil)
-		require.NoError(t, b.book().Update(func(r *history.Record) { r.Identity = history.Identity{Name: "earlier", Provisional: true} }))
+		require.NoError(t, b.meta().Update(func(r *metadata.Record) { r.Identity = metadata.Identity{Name: "earlier", Provisional: true} }))
 		form(t, a, b, old)
 		time.Sleep(time.Minute)
-		id := a.book().Record().Identity
+		id := a.meta().Record().Identity
 		assert.True(t, id.Provisional)
-		assert.Equal(t, id, b.book().Record().Identity)
-		assert.False(t, b.book().Record().Empty)
+		assert.Equal(t, id, b.meta().Record().Identity)
+		assert.False(t, b.meta().Record().Empty)
 		assert.Equal(t, a.fsm.Logs(), old.fsm.Logs())
 
 		require.NoError(t, a.LeadershipTransferToServer("c", old.self.Address).Error())
@@ -176,8 +176,8 @@ func TestIdentityOfARunningClusterIsFinalOnceEveryVoterHasIt(t *testing.T) {
 		require.NoError(t, old.LeadershipTransferToServer("b", b.self.Address).Error())
 		eventually(t, func() bool { return b.DemoteVoter("c", 0, 0).Error() == nil })
 		time.Sleep(time.Second)
-		assert.Equal(t, history.Identity{Name: id.Name}, a.book().Record().Identity)
-		assert.Equal(t, history.Identity{Name: id.Name}, b.book().Record().Identity)
+		assert.Equal(t, metadata.Identity{Name: id.Name}, a.meta().Record().Identity)
+		assert.Equal(t, metadata.Identity{Name: id.Name}, b.meta().Record().Identity)
 	})
 }
 
@@ -185,7 +185,7 @@ func TestIdentityIsKeptUntilARecovery(t *testing.T) {
 	store := raft.NewInmemStore()
 	require.ErrorContains(t, monitor.Wrap(inMemory()(t)).SetIdentity("ours"), "call WatchDisk first")
 	m, _ := watched(t, inMemory()(t), store)
-	for _, name := range []string{"", "two\nlines", "\xff", strings.Repeat("x", history.MaxName+1)} {
+	for _, name := range []string{"", "two\nlines", "\xff", strings.Repeat("x", metadata.MaxName+1)} {
 		require.ErrorContains(t, m.SetIdentity(name), "a cluster's identity must")
 	}
 	require.NoError(t, m.SetIdentity("ours"))
@@ -210,7 +210,7 @@ func TestServerThatHasBootstrappedAgainIsEmptyAndOneThatHasRunIsNot(t *testing.T
 		require.NoError(t, store.StoreLogs(entries(1, 1, 1)))
 		require.NoError(t, store.SetUint64([]byte("CurrentTerm"), term))
 		m, _ := watched(t, inMemory()(t), store)
-		assert.Equal(t, empty, m.Book().Record().Empty)
+		assert.Equal(t, empty, m.Metadata().Record().Empty)
 	}
 }
 
@@ -272,7 +272,7 @@ func TestRecordsOfTheLastReleaseAreRead(t *testing.T) {
 		store := raft.NewInmemStore()
 		require.NoError(t, errors.Join(store.Set([]byte("autopilot-history"), []byte(tt.stored)), store.SetUint64([]byte("CurrentTerm"), 2), store.StoreLogs(tt.log)))
 		m, _ := watched(t, inMemory()(t), store)
-		r := m.Book().Record()
+		r := m.Metadata().Record()
 		assert.Equal(t, []bool{tt.empty, tt.formed}, []bool{r.Empty, r.Formed}, name)
 		require.NoError(t, m.SetIdentity("ours"), name)
 	}
