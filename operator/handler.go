@@ -69,8 +69,6 @@ type Handler struct {
 	readers   readers
 	broadcast *broadcast
 	history   history
-	// track is history.track. As a value it keeps the JSON of an event from counting as every route's reply.
-	track func(r *http.Request, route string) (context.Context, func(outcome error))
 }
 
 // NewHandler returns a Handler for an autopilot. Call its Run too.
@@ -87,7 +85,7 @@ func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
 	h := &Handler{pilot: pilot, options: o, mux: http.NewServeMux(), peers: &http.Client{Transport: o.Transport, CheckRedirect: noRedirect}}
 	h.readers, h.broadcast = newReaders(), newBroadcast(pilot)
 	h.history = newHistory(pilot, o, h.peers)
-	h.options.Store, h.track = h.history.configs, h.history.track
+	h.options.Store = h.history.configs
 	h.routeAPI()
 	h.routeHistory()
 	h.routeConsul()
@@ -150,7 +148,7 @@ func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) er
 		defer x.turn.end()
 		record := func(error) {}
 		if changes(r) {
-			ctx, recordChange := h.track(r, pattern)
+			ctx, recordChange := h.history.track(r, pattern)
 			ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 			defer cancel()
 			x.Request, record = r.WithContext(ctx), recordChange

@@ -2,7 +2,6 @@ package main
 
 import (
 	"encoding/json"
-	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -13,9 +12,9 @@ import (
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-)
 
-var update = flag.Bool("update", false, "rewrite the golden timelines")
+	"github.com/autopilot/autopilot/internal/testkit/golden"
+)
 
 // A scenario is a cluster file and what its plan must show.
 type scenario struct {
@@ -55,13 +54,7 @@ func TestScenarios(t *testing.T) {
 			t.Run(s.Name, s.check)
 			fmt.Fprintf(&timelines, "== %s: %s\n\n%s\n", s.Name, s.Story, invoke(string(s.Cluster), "plan", "-").stdout)
 		}
-		golden := strings.TrimSuffix(file, ".json") + ".golden"
-		if *update {
-			require.NoError(t, os.WriteFile(golden, []byte(timelines.String()), 0o600))
-		}
-		want, err := os.ReadFile(golden)
-		require.NoError(t, err)
-		assert.Equal(t, string(want), timelines.String(), "if the change is meant, run go test ./cmd/autopilot -update")
+		golden.Check(t, strings.TrimSuffix(filepath.Base(file), ".json"), timelines.String())
 	}
 }
 

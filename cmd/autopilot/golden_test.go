@@ -1,0 +1,40 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/alecthomas/kong"
+	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot/internal/testkit/golden"
+	"github.com/autopilot/autopilot/placement"
+)
+
+func TestGoldenHelp(t *testing.T) {
+	t.Setenv("COLUMNS", "200")
+	commands := []string{"--help"}
+	for _, command := range kong.Must(new(cli)).Model.Leaves(false) {
+		commands = append(commands, command.Path()+" --help")
+	}
+	var text strings.Builder
+	for _, command := range commands {
+		r := invoke("", strings.Fields(command)...)
+		require.Zero(t, r.status, r.stderr)
+		fmt.Fprintf(&text, "== autopilot %s\n%s\n", command, r.stdout)
+	}
+	golden.Check(t, "help", text.String())
+}
+
+// The other commands print a reply of package operator or a cluster file, which have golden files there.
+func TestGoldenJSON(t *testing.T) {
+	golden.Check(t, "json", strings.Join([]string{
+		"== plan, forecast", golden.FieldsOf[planJSON](t),
+		"== why", golden.FieldsOf[explanation](t),
+		"== place", golden.FieldsOf[placement.Result](t),
+		"== recover", golden.FieldsOf[recovery](t),
+		"== status and check, beside the server's reply", golden.FieldsOf[caveats](t),
+		"== version", golden.Fields(t, invoke("", "version", "--json").stdout),
+	}, "\n"))
+}
