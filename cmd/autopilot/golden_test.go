@@ -2,6 +2,11 @@ package main
 
 import (
 	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -25,6 +30,21 @@ func TestGoldenHelp(t *testing.T) {
 		fmt.Fprintf(&text, "== autopilot %s\n%s\n", command, r.stdout)
 	}
 	golden.Check(t, "help", text.String())
+}
+
+// The help names only the variables that stand for a flag.
+func TestGoldenVariables(t *testing.T) {
+	files, err := filepath.Glob("*.go")
+	require.NoError(t, err)
+	names := map[string]bool{}
+	for _, file := range slices.DeleteFunc(files, func(file string) bool { return strings.HasSuffix(file, "_test.go") }) {
+		source, err := os.ReadFile(file)
+		require.NoError(t, err)
+		for _, m := range regexp.MustCompile(`Getenv\("(\w+)"\)`).FindAllStringSubmatch(string(source), -1) {
+			names[m[1]] = true
+		}
+	}
+	golden.Check(t, "variables", strings.Join(slices.Sorted(maps.Keys(names)), "\n")+"\n")
 }
 
 // The other commands print a reply of package operator or a cluster file, which have golden files there.
