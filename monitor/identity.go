@@ -98,11 +98,9 @@ func (m *Monitor) establishIdentity(ctx context.Context, r autopilot.Reporter) {
 
 // everyVoterHas reports whether all the voters but one, which is the leader, have said that they store name.
 func (m *Monitor) everyVoterHas(name string) bool {
-	untold := 0
-	for _, s := range m.members() {
-		if p := m.knownPeer(s.ID); s.Suffrage == raft.Voter && (p == nil || p.storedIdentity() != name) {
-			untold++
-		}
+	lacks := func(id raft.ServerID) bool {
+		p := m.knownPeer(id)
+		return p == nil || p.storedIdentity() != name
 	}
-	return untold == 1
+	return countOf(sortedVoters(m.members()), lacks) == 1
 }

@@ -26,7 +26,7 @@ func (m *Monitor) Standing() autopilot.Standing {
 	if local := m.local.Load(); local == nil || (*local).RaftState() == raft.Leader {
 		return s
 	}
-	voters := votersIn(m.members())
+	voters := sortedVoters(m.members())
 	for _, id := range voters {
 		switch m.meta.AnswerOf(id) {
 		case metadata.Unreachable:
@@ -48,16 +48,16 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 		causes = append(causes, "it takes no call from raft until it has learnt which cluster it is to join")
 	}
 	if len(s.Unreachable) > 0 {
-		causes = append(causes, "it cannot reach "+idList(s.Unreachable))
+		causes = append(causes, "it cannot reach "+quorum.List(s.Unreachable))
 	}
 	if len(s.Unmet) > 0 {
-		causes = append(causes, fmt.Sprintf("it has a new address, and does not call %s until gossip has found them, as its data may be a copy", idList(s.Unmet)))
+		causes = append(causes, fmt.Sprintf("it has a new address, and does not call %s until gossip has found them, as its data may be a copy", quorum.List(s.Unmet)))
 	}
 	if s.Empty {
 		empty = append(empty, "this server")
 	}
 	if len(s.EmptyVoters) > 0 {
-		empty = append(empty, idList(s.EmptyVoters))
+		empty = append(empty, quorum.List(s.EmptyVoters))
 	}
 	if len(empty) == 0 {
 		return strings.Join(causes, "; ")
@@ -77,14 +77,6 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 		causes = append(causes, "such a vote does not count; if the other voters elect nobody, run autopilot recover")
 	}
 	return strings.Join(causes, "; ")
-}
-
-func idList(ids []raft.ServerID) string {
-	names := make([]string, len(ids))
-	for i, id := range ids {
-		names[i] = string(id)
-	}
-	return strings.Join(names, ", ")
 }
 
 // A fault is a mistake in a server's set-up that turns a protection off. A note has its name, and the

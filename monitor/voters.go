@@ -8,6 +8,7 @@ import (
 
 	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/quorum"
+	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // A voterLog follows who votes, by the configurations in raft's log and in the snapshots that it is sent.
@@ -50,7 +51,7 @@ func (v *voterLog) load(logs raft.LogStore) {
 }
 
 func (v *voterLog) add(index uint64, configuration []byte) {
-	sets, ids := v.known.Sets, votersIn(raft.DecodeConfiguration(configuration).Servers)
+	sets, ids := v.known.Sets, sortedVoters(raft.DecodeConfiguration(configuration).Servers)
 	if n := len(sets); n == 0 || !slices.Equal(sets[n-1].IDs, ids) {
 		v.known.Sets = append(slices.Clone(sets[max(0, n-1):]), metadata.VoterSet{Index: index, IDs: ids})
 		v.changed = true
@@ -101,7 +102,7 @@ func (v *voterLog) installed(req *raft.InstallSnapshotRequest) error {
 func (v *voterLog) correct(members []raft.Server) {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	ids, sets := votersIn(members), v.known.Sets
+	ids, sets := sortedVoters(members), v.known.Sets
 	if len(ids) > 0 && (len(sets) == 0 || !v.changed && !slices.Equal(sets[len(sets)-1].IDs, ids)) {
 		v.known.Sets = []metadata.VoterSet{{IDs: ids}}
 	}
@@ -149,7 +150,7 @@ func (m *Monitor) electorate() electorate {
 	}
 	switch len(sets) {
 	case 0:
-		return electorate{voters: votersIn(m.members())}
+		return electorate{voters: sortedVoters(m.members())}
 	case 1:
 		return electorate{voters: sets[0].IDs}
 	default:
@@ -177,13 +178,6 @@ func countOf(ids []raft.ServerID, met func(raft.ServerID) bool) (n int) {
 	return n
 }
 
-// votersIn returns the voters, sorted.
-func votersIn(members []raft.Server) (ids []raft.ServerID) {
-	for _, s := range members {
-		if s.Suffrage == raft.Voter {
-			ids = append(ids, s.ID)
-		}
-	}
-	slices.Sort(ids)
-	return ids
+func sortedVoters(members []raft.Server) []raft.ServerID {
+	return slices.Sorted(slices.Values(raftops.Voters(members)))
 }
