@@ -3,14 +3,14 @@ package placement
 import "slices"
 
 // balance moves replicas from heavy hosts to light ones, for one round, and returns the layouts
-// that it changed. Every move lowers a scale's sum and none makes a slot more crowded, so it ends.
+// that it changed. Every move lowers a loadTable's sum and none makes a slot more crowded, so it ends.
 func (p *pool) balance(layouts []*layout) []*layout {
 	changed := map[*layout]bool{}
 	// A move between two hosts that its shard covers changes no total, but it may spread the voters.
 	for _, covered := range [...]bool{false, true} {
-		b := balancer{pool: p, scale: &p.total, covered: covered, sources: make([]source, len(p.hosts)), changed: changed}
+		b := balancer{pool: p, loads: &p.total, covered: covered, sources: make([]source, len(p.hosts)), changed: changed}
 		if covered {
-			b.scale = &p.placed
+			b.loads = &p.placed
 		}
 		for _, l := range layouts {
 			for i, s := range l.slots {
@@ -19,15 +19,15 @@ func (p *pool) balance(layouts []*layout) []*layout {
 				}
 			}
 		}
-		b.level(func(from int) bool { return b.shed(from, true) })
-		b.level(func(from int) bool { return b.shed(from, true) || b.shed(from, false) })
+		b.level(func(from int) bool { return b.moveOneOff(from, true) })
+		b.level(func(from int) bool { return b.moveOneOff(from, true) || b.moveOneOff(from, false) })
 	}
 	return slices.DeleteFunc(slices.Clone(layouts), func(l *layout) bool { return !changed[l] })
 }
 
 type balancer struct {
 	*pool
-	scale   *scale
+	loads   *loadTable
 	covered bool
 	sources []source // by host
 	changed map[*layout]bool
@@ -51,33 +51,33 @@ type target struct {
 	free       bool
 }
 
-// level has the heaviest host shed a replica until none can. As the lightest takes it, a host
+// level moves a replica off the heaviest host until none can go. As the lightest takes it, a host
 // seldom gains a replica and loses another, which would be a move wasted.
-func (b *balancer) level(shed func(from int) bool) {
+func (b *balancer) level(moveOff func(from int) bool) {
 	heaviestLast := func(x, y int) int {
-		if rx, ry := b.scale.relief(x), b.scale.relief(y); rx < ry || rx == ry && x < y {
+		if rx, ry := b.loads.saving(x), b.loads.saving(y); rx < ry || rx == ry && x < y {
 			return -1
 		}
 		return 1
 	}
-	queue := slices.SortedFunc(slices.Values(b.scale.order), heaviestLast)
+	queue := slices.SortedFunc(slices.Values(b.loads.order), heaviestLast)
 	for len(queue) > 0 {
 		from := queue[len(queue)-1]
 		queue = queue[:len(queue)-1]
-		if shed(from) {
+		if moveOff(from) {
 			i, _ := slices.BinarySearchFunc(queue, from, heaviestLast)
 			queue = slices.Insert(queue, i, from)
 		}
 	}
 }
 
-// shed moves a slot to the lightest host that can take one. A move is free if it only alters the
+// moveOneOff moves a slot to the lightest host that can take one. A move is free if it only alters the
 // plan: the replica does not exist yet, or the new host has one that was to be deleted.
-func (b *balancer) shed(from int, free bool) bool {
+func (b *balancer) moveOneOff(from int, free bool) bool {
 	src := &b.sources[from]
 	b.tried.clear()
-	for _, to := range b.scale.order {
-		if len(src.slots) == 0 || b.scale.cost(to) >= b.scale.relief(from) {
+	for _, to := range b.loads.order {
+		if len(src.slots) == 0 || b.loads.cost(to) >= b.loads.saving(from) {
 			break
 		}
 		kind := b.kind[to]
@@ -90,7 +90,7 @@ func (b *balancer) shed(from int, free bool) bool {
 		}
 		n, kindFits := b.find(src, to, free)
 		if n >= 0 {
-			b.hand(src, n, to)
+			b.moveSlot(src, n, to)
 			return true
 		}
 		if src.refused == nil {
@@ -119,7 +119,7 @@ func (b *balancer) find(src *source, to int, free bool) (n int, kindFits bool) {
 			kindFits = kindFits || l.deletesFrom(now.group, b.kind[to])
 			continue
 		}
-		if l.at(to) < 0 && !l.hasSpare(to) && !l.avoids(to) {
+		if l.at(to) < 0 && !l.hasUncounted(to) && !l.avoids(to) {
 			return n, true
 		}
 		kindFits = true
@@ -134,7 +134,7 @@ func (l *layout) deletesFrom(group, kind int) bool {
 	})
 }
 
-func (b *balancer) hand(src *source, n, to int) {
+func (b *balancer) moveSlot(src *source, n, to int) {
 	s, last := src.slots[n], len(src.slots)-1
 	src.slots[n], src.slots, src.next = src.slots[last], src.slots[:last], n
 	b.sources[to].slots, b.sources[to].refused = append(b.sources[to].slots, s), nil

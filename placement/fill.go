@@ -13,21 +13,21 @@ func (l *layout) placeMembers() {
 	}
 	want := l.groups[members].count
 	l.addMembers()
-	// So far the spares are non-voters whose filters match no host. One gives up its host only to a
+	// So far the uncounted are non-voters whose filters match no host. One gives up its host only to a
 	// member that has found no other.
-	kept := l.spares
+	kept := l.uncounted
 	if len(kept) > 0 && l.count(members) == want {
 		return
 	}
-	l.spares = nil
+	l.uncounted = nil
 	l.addMembers()
 	if len(l.values) > 1 {
 		l.searchMembers(kept)
 	}
 	for _, r := range kept {
-		l.weigh(r.host, -1)
+		l.addLoad(r.host, -1)
 		if l.at(r.host) < 0 {
-			l.spare(r)
+			l.keepUncounted(r)
 		}
 	}
 	if have := l.count(members); have < want {
@@ -69,7 +69,7 @@ func (l *layout) keepStandIns(missing int) {
 		all = usable[:missing]
 	}
 	for _, r := range all {
-		l.spare(r)
+		l.keepUncounted(r)
 	}
 }
 
@@ -84,7 +84,7 @@ func (l *layout) bestFree(group, except int, barred []int) (best int, crowding u
 			l.taken.add(s.host)
 		}
 	}
-	for _, r := range l.spares {
+	for _, r := range l.uncounted {
 		l.taken.add(r.host)
 	}
 	for _, h := range barred {
@@ -100,7 +100,7 @@ func (l *layout) bestFree(group, except int, barred []int) (best int, crowding u
 	defer l.tally(group, except, -1)
 
 	best, least, fits := nowhere, uint64(math.MaxUint64), l.fits[group]
-	for _, h := range l.scale().order {
+	for _, h := range l.loads().order {
 		if !fits[h] || l.tried.has(l.kind[h]) || l.taken.has(h) {
 			continue
 		}
@@ -174,14 +174,14 @@ func (l *layout) spread(i int) bool {
 		return false
 	}
 	crowding := l.crowding(l.slots[i], i)
-	return crowding > 0 && l.rehouse(i, crowding-1)
+	return crowding > 0 && l.relocate(i, crowding-1)
 }
 
 func (l *layout) addNonVoters() {
 	for g := members + 1; g < len(l.groups); g++ {
 		for n := l.count(g); n < l.groups[g].count; n++ {
 			l.add(slot{nowhere, g})
-			if last := len(l.slots) - 1; !l.rehouse(last, anyCrowding) {
+			if last := len(l.slots) - 1; !l.relocate(last, anyCrowding) {
 				l.remove(last)
 				break
 			}
@@ -191,30 +191,30 @@ func (l *layout) addNonVoters() {
 
 const anyCrowding = math.MaxUint64
 
-// rehouse finds slot i a host on which its crowding is within limit. If need be it takes the host
+// relocate finds slot i a host on which its crowding is within limit. If need be it takes the host
 // of another group's slot, which takes another's, and so on. That is an augmenting path: with at
 // most one vary key, the shard can have no more replicas if there is none.
-func (l *layout) rehouse(i int, limit uint64) bool {
+func (l *layout) relocate(i int, limit uint64) bool {
 	for _, moves := range [...]int{0, 1, len(l.slots)} { // of replicas that exist, which cost a copy each
-		c := chain{layout: l, even: limit != anyCrowding, visited: map[int]bool{i: true}}
+		c := augmentingPath{layout: l, even: limit != anyCrowding, visited: map[int]bool{i: true}}
 		if c.even {
 			c.barred = l.avoided
 		}
-		if c.house(i, limit, moves) {
+		if c.place(i, limit, moves) {
 			return true
 		}
 	}
 	return false
 }
 
-type chain struct {
+type augmentingPath struct {
 	*layout
 	even    bool         // no slot that makes way may end up more crowded
 	barred  []int        // hosts
 	visited map[int]bool // slots
 }
 
-func (c *chain) house(i int, limit uint64, moves int) bool {
+func (c *augmentingPath) place(i int, limit uint64, moves int) bool {
 	s := c.slots[i]
 	if host, crowding := c.bestFree(s.group, i, c.barred); host != nowhere && crowding <= limit {
 		c.move(i, host)
@@ -238,7 +238,7 @@ func (c *chain) house(i int, limit uint64, moves int) bool {
 		c.visited[j] = true
 		c.move(j, nowhere)
 		c.move(i, o.host)
-		if c.house(j, itsLimit, left) {
+		if c.place(j, itsLimit, left) {
 			return true
 		}
 		c.move(i, s.host)

@@ -14,16 +14,16 @@ const members = 0
 type layout struct {
 	*pool
 	*rules
-	shard   *Shard
-	problem error     // why none of its replicas may be deleted
-	marked  bool      // for deletion
-	before  []replica // sorted by host
-	avoided []int     // hosts
+	shard    *Shard
+	problem  error     // why none of its replicas may be deleted
+	deleting bool      // for deletion
+	before   []replica // sorted by host
+	avoided  []int     // hosts
 
-	slots  []slot    // the replicas that count toward their groups
-	spares []replica // those that count toward nothing, and must stay all the same
-	short  bool      // of members, so none of those that exist may go
-	trial  bool      // it is only tried out: its members stay, and it weighs nothing
+	slots        []slot    // the replicas that count toward their groups
+	uncounted    []replica // those that count toward nothing, and must stay all the same
+	short        bool      // of members, so none of those that exist may go
+	hypothetical bool      // it is only tried out: its members stay, and it weighs nothing
 }
 
 type replica struct {
@@ -49,10 +49,10 @@ func (p *pool) newLayout(s *Shard) *layout {
 		}
 	}
 
-	marked, badMark := s.marked()
+	marked, badMark := s.markedForDeletion()
 	l.problem = cmp.Or(l.err, badMark, l.checkReplicas())
 	if l.problem != nil || marked {
-		l.rules, l.marked = p.rulesFor(nil), l.problem == nil
+		l.rules, l.deleting = p.rulesFor(nil), l.problem == nil
 	} else if l.groups[members].count == 0 {
 		l.problem = errNoMemberTag
 	}
@@ -63,10 +63,10 @@ func (p *pool) newLayout(s *Shard) *layout {
 	}
 	for _, r := range l.before {
 		switch g := l.groupNamed(r.group); {
-		case g >= 0 && l.fits[g][r.host] && !l.marked && (g != members || l.problem == nil):
+		case g >= 0 && l.fits[g][r.host] && !l.deleting && (g != members || l.problem == nil):
 			l.add(slot{r.host, g})
 		case l.deletesNothing(), r.group != GroupMember && l.unmatched[r.group] != "":
-			l.spare(r)
+			l.keepUncounted(r)
 		}
 	}
 	return l
@@ -118,13 +118,13 @@ func (l *layout) trim() {
 
 // leastUseful returns the most crowded slot of a group and, of those, the one on the heaviest host.
 func (l *layout) leastUseful(g int) (worst int, most uint64) {
-	worst, scale := -1, l.scale()
+	worst, loads := -1, l.loads()
 	for i, s := range l.slots {
 		if s.group != g {
 			continue
 		}
 		c := l.crowding(s, i)
-		if worst < 0 || c > most || c == most && scale.relief(s.host) >= scale.relief(l.slots[worst].host) {
+		if worst < 0 || c > most || c == most && loads.saving(s.host) >= loads.saving(l.slots[worst].host) {
 			worst, most = i, c
 		}
 	}
@@ -161,8 +161,8 @@ func (l *layout) at(host int) int {
 	return slices.IndexFunc(l.slots, func(s slot) bool { return s.host == host })
 }
 
-func (l *layout) hasSpare(host int) bool {
-	return slices.ContainsFunc(l.spares, func(r replica) bool { return r.host == host })
+func (l *layout) hasUncounted(host int) bool {
+	return slices.ContainsFunc(l.uncounted, func(r replica) bool { return r.host == host })
 }
 
 // exists reports whether s needs no move.
@@ -175,24 +175,24 @@ func holds(sorted []replica, r replica) bool {
 
 // pinned reports whether s must stay on its host.
 func (l *layout) pinned(s slot) bool {
-	return s.group == members && l.trial || (s.group == members && l.short || l.deletesNothing()) && l.exists(s)
+	return s.group == members && l.hypothetical || (s.group == members && l.short || l.deletesNothing()) && l.exists(s)
 }
 
 func (l *layout) avoids(host int) bool { return slices.Contains(l.avoided, host) }
 
 func (l *layout) covered(host int) bool { return l.covers != nil && l.covers[host] }
 
-// scale returns the scale by which this shard chooses hosts. If it covers them, their total load is
+// loads returns the table by which this shard chooses hosts. If it covers them, their total load is
 // the same whichever it chooses.
-func (l *layout) scale() *scale {
+func (l *layout) loads() *loadTable {
 	if l.covers != nil {
 		return &l.placed
 	}
 	return &l.total
 }
 
-func (l *layout) weigh(host, replicas int) {
-	if l.trial || host == nowhere {
+func (l *layout) addLoad(host, replicas int) {
+	if l.hypothetical || host == nowhere {
 		return
 	}
 	l.placed.add(host, replicas)
@@ -203,21 +203,21 @@ func (l *layout) weigh(host, replicas int) {
 
 func (l *layout) add(s slot) {
 	l.slots = append(l.slots, s)
-	l.weigh(s.host, 1)
+	l.addLoad(s.host, 1)
 }
 
 func (l *layout) remove(i int) {
-	l.weigh(l.slots[i].host, -1)
+	l.addLoad(l.slots[i].host, -1)
 	l.slots = slices.Delete(l.slots, i, i+1)
 }
 
 func (l *layout) move(i, to int) {
-	l.weigh(l.slots[i].host, -1)
+	l.addLoad(l.slots[i].host, -1)
 	l.slots[i].host = to
-	l.weigh(to, 1)
+	l.addLoad(to, 1)
 }
 
-func (l *layout) spare(r replica) {
-	l.spares = append(l.spares, r)
-	l.weigh(r.host, 1)
+func (l *layout) keepUncounted(r replica) {
+	l.uncounted = append(l.uncounted, r)
+	l.addLoad(r.host, 1)
 }

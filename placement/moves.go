@@ -9,7 +9,7 @@ import (
 
 // outcome returns every replica that the shard is to have, sorted by host.
 func (l *layout) outcome() []replica {
-	after := append(make([]replica, 0, len(l.spares)+len(l.slots)), l.spares...)
+	after := append(make([]replica, 0, len(l.uncounted)+len(l.slots)), l.uncounted...)
 	for _, s := range l.slots {
 		after = append(after, replica{s.host, l.groups[s.group].name})
 	}
@@ -103,7 +103,7 @@ func (l *layout) whyCreated(r replica, deleted []replica) string {
 func (l *layout) whyDeleted(r replica) string {
 	g := l.groupNamed(r.group)
 	switch {
-	case l.marked:
+	case l.deleting:
 		return "the shard is marked for deletion"
 	case r.host >= l.listed:
 		return "its host is not listed"
@@ -132,7 +132,7 @@ func (l *layout) whyDeleted(r replica) string {
 
 func (l *layout) appendUnplaced(unplaced []Unplaced) []Unplaced {
 	if l.problem != nil {
-		unplaced = append(unplaced, Unplaced{Shard: l.shard.ID, Cause: CauseInvalid, Reason: l.shard.blame(l.problem).Error()})
+		unplaced = append(unplaced, Unplaced{Shard: l.shard.ID, Cause: CauseInvalid, Reason: l.shard.wrap(l.problem).Error()})
 	}
 	for g, need := range l.groups {
 		if missing := need.count - l.count(g); missing > 0 {
@@ -141,7 +141,7 @@ func (l *layout) appendUnplaced(unplaced []Unplaced) []Unplaced {
 		}
 	}
 	// To have nothing to cover is no fault in itself.
-	if l.unmatched[GroupCover] != "" && inGroup(l.spares, GroupCover) > 0 {
+	if l.unmatched[GroupCover] != "" && inGroup(l.uncounted, GroupCover) > 0 {
 		unplaced = append(unplaced, Unplaced{l.shard.ID, GroupCover, 0, CauseImpossible, l.whyUnmatched(GroupCover)})
 	}
 	return unplaced
@@ -165,7 +165,7 @@ func (l *layout) whyMissing(g int) (Cause, string) {
 		return CauseImpossible, fmt.Sprintf("impossible: it needs %d hosts that match the tags and are neither down nor draining, and has %d", count, fitting)
 	}
 	keys := strings.Join(l.vary, " and ")
-	if w, want := l.witness, l.wanted(); w != nil && w.ceiling.members == want.members && (l.short || w.ceiling.nonVoters == want.nonVoters && len(l.spares) == 0) && !l.deletesNothing() {
+	if w, want := l.reference, l.wanted(); w != nil && w.ceiling.members == want.members && (l.short || w.ceiling.nonVoters == want.nonVoters && len(l.uncounted) == 0) && !l.deletesNothing() {
 		return CauseBudget, fmt.Sprintf("past the search budget: no way was found to place all with members that differ in %s, though there may be one", keys)
 	}
 	if g == members {

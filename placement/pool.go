@@ -18,15 +18,15 @@ type pool struct {
 	// kind is equal for hosts that no shard's tags tell apart, so that one can be tried for all.
 	kind []int
 
-	total  scale // weighs every replica
-	placed scale // leaves out those that only cover, as they are no choice
+	total  loadTable // counts every replica
+	placed loadTable // leaves out those that only cover, as they are no choice
 
 	knownRules   map[string]*rules // by the text of the tags
 	knownMatches map[string]match  // by the text of the filters
 	knownValues  map[string][]int  // by vary key: a number for each host's value
 
 	// Room to work in.
-	taken, had, tried marks
+	taken, had, tried intSet
 	tallies           [][]int // by vary key and value
 }
 
@@ -54,8 +54,8 @@ func newPool(hosts []Host, shards []Shard) (*pool, error) {
 		p.hosts = append(p.hosts, Host{ID: id, Capacity: 1, Down: true})
 	}
 	n := len(p.hosts)
-	p.kind, p.total, p.placed = make([]int, n), newScale(p.hosts), newScale(p.hosts)
-	p.taken, p.had, p.tried = newMarks(n), newMarks(n), newMarks(n)
+	p.kind, p.total, p.placed = make([]int, n), newLoadTable(p.hosts), newLoadTable(p.hosts)
+	p.taken, p.had, p.tried = newIntSet(n), newIntSet(n), newIntSet(n)
 	return p, nil
 }
 
@@ -64,11 +64,11 @@ func (h *Host) usable() bool { return !h.Down && !h.Drain }
 // rules are a shard's needs, worked out for the pool. Shards with the same tags share them.
 type rules struct {
 	needs
-	err     error
-	fits    [][]bool // by group and host
-	covers  []bool   // by host; nil without a cover tag
-	values  [][]int  // by vary key and host
-	witness *witness // made on first use
+	err       error
+	fits      [][]bool   // by group and host
+	covers    []bool     // by host; nil without a cover tag
+	values    [][]int    // by vary key and host
+	reference *reference // made on first use
 
 	// unmatched has, by group, the filters that no listed host matches, whether usable or not. They are
 	// more likely misspelt than meant.
@@ -134,7 +134,7 @@ func (p *pool) matching(filters []filter) match {
 		}
 	}
 	p.knownMatches[text] = m
-	p.tellApart(side)
+	p.splitKinds(side)
 	return m
 }
 
@@ -144,11 +144,11 @@ func (p *pool) valuesOf(key string) []int {
 	}
 	values := number(len(p.hosts), func(i int) string { return p.hosts[i].Tags[key] })
 	p.knownValues[key] = values
-	p.tellApart(values)
+	p.splitKinds(values)
 	return values
 }
 
-func (p *pool) tellApart(by []int) {
+func (p *pool) splitKinds(by []int) {
 	p.kind = number(len(by), func(i int) [2]int { return [2]int{p.kind[i], by[i]} })
 }
 
@@ -165,13 +165,52 @@ func number[T comparable](n int, thing func(int) T) []int {
 	return numbers
 }
 
-// marks is a set of small numbers that is emptied in constant time.
-type marks struct {
+// An intSet is a set of small numbers that is emptied in constant time.
+type intSet struct {
 	at  []uint64
 	now uint64
 }
 
-func newMarks(n int) marks      { return marks{make([]uint64, n), 1} }
-func (m *marks) clear()         { m.now++ }
-func (m *marks) add(i int)      { m.at[i] = m.now }
-func (m *marks) has(i int) bool { return m.at[i] == m.now }
+func newIntSet(n int) intSet     { return intSet{make([]uint64, n), 1} }
+func (m *intSet) clear()         { m.now++ }
+func (m *intSet) add(i int)      { m.at[i] = m.now }
+func (m *intSet) has(i int) bool { return m.at[i] == m.now }
+
+// A loadTable has the load of each host. The planner lowers the sum of load²/capacity, which is least when
+// every load is in proportion to its capacity.
+type loadTable struct {
+	hosts []Host
+	load  []int
+	order []int // once sorted: the usable hosts, first the one where a replica adds least
+}
+
+func newLoadTable(hosts []Host) loadTable {
+	return loadTable{hosts: hosts, load: make([]int, len(hosts))}
+}
+
+// cost is what one more replica on h adds to the sum.
+func (s *loadTable) cost(h int) float64 { return float64(2*s.load[h]+1) / s.hosts[h].Capacity }
+
+// saving is what one replica fewer on h takes from it.
+func (s *loadTable) saving(h int) float64 { return float64(2*s.load[h]-1) / s.hosts[h].Capacity }
+
+func (s *loadTable) compare(a, b int) int { return cmp.Or(cmp.Compare(s.cost(a), s.cost(b)), a-b) }
+
+func (s *loadTable) sort() {
+	for h := range s.hosts {
+		if s.hosts[h].usable() {
+			s.order = append(s.order, h)
+		}
+	}
+	slices.SortFunc(s.order, s.compare)
+}
+
+func (s *loadTable) add(h, replicas int) {
+	from, sorted := slices.BinarySearchFunc(s.order, h, s.compare)
+	s.load[h] += replicas
+	if sorted {
+		s.order = slices.Delete(s.order, from, from+1)
+		to, _ := slices.BinarySearchFunc(s.order, h, s.compare)
+		s.order = slices.Insert(s.order, to, h)
+	}
+}

@@ -8,8 +8,8 @@ import (
 // The budgets count looks at a host's value. The first is spent once for all shards with the same
 // tags, and the second on each shard that the lightest hosts do not suit.
 const (
-	witnessBudget = 5_000_000
-	shardBudget   = 500_000
+	referenceBudget = 5_000_000
+	shardBudget     = 500_000
 )
 
 // A score ranks choices of members, by its fields in order.
@@ -23,9 +23,9 @@ func (s score) below(o score) bool {
 	return cmp.Or(s.members-o.members, s.nonVoters-o.nonVoters, s.kept-o.kept) < 0
 }
 
-// A witness is the best choice of members for a set of tags. It depends on no load and no existing
+// A reference is the best choice of members for a set of tags. It depends on no load and no existing
 // replica, so that every shard, in every plan, is held to the same standard.
-type witness struct {
+type reference struct {
 	hosts   []int
 	score   score
 	ceiling score // what no choice can exceed
@@ -43,7 +43,7 @@ func (l *layout) searchMembers(kept []replica) {
 	}
 	s.score, s.ceiling = s.rate(s.best), l.wanted()
 	if s.score.members < s.ceiling.members || s.score.nonVoters < s.ceiling.nonVoters {
-		w := l.findWitness()
+		w := l.findReference()
 		s.ceiling = w.score
 		if fallback := s.rate(w.hosts); s.score.below(fallback) {
 			fallback.kept = -1 // any other that is as good is better, or all shards would share its hosts
@@ -60,7 +60,7 @@ func (l *layout) searchMembers(kept []replica) {
 	if !s.score.below(s.ceiling) {
 		return
 	}
-	order := slices.Clone(l.scale().order)
+	order := slices.Clone(l.loads().order)
 	for _, r := range kept {
 		if i := slices.Index(order, r.host); i >= 0 {
 			order = append(slices.Delete(order, i, i+1), r.host)
@@ -86,9 +86,9 @@ func (r *rules) wanted() score {
 	return s
 }
 
-func (l *layout) findWitness() *witness {
-	if l.witness != nil {
-		return l.witness
+func (l *layout) findReference() *reference {
+	if l.reference != nil {
+		return l.reference
 	}
 	// With the first key alone the best is known at once, and the other keys can only take from it.
 	oneKey := *l.rules
@@ -102,16 +102,16 @@ func (l *layout) findWitness() *witness {
 		easier.remove(i)
 	}
 
-	s := search{layout: &layout{pool: l.pool, rules: l.rules}, budget: witnessBudget, ceiling: ceiling}
+	s := search{layout: &layout{pool: l.pool, rules: l.rules}, budget: referenceBudget, ceiling: ceiling}
 	open := l.candidates(nil, slices.Sorted(slices.Values(l.total.order)))
-	room, _ := s.survey(open)
+	room, _ := s.bound(open)
 	s.ceiling.members = min(s.ceiling.members, room)
 	s.explore(open)
 	if s.budget > 0 {
 		s.ceiling = s.score
 	}
-	l.witness = &witness{s.best, s.score, s.ceiling}
-	return l.witness
+	l.reference = &reference{s.best, s.score, s.ceiling}
+	return l.reference
 }
 
 // candidates returns the first hosts and one of each other kind that can hold a member, those that
@@ -144,7 +144,7 @@ type search struct {
 	chosen  []int
 	best    []int
 	score   score // of best
-	counts  []int // by value, for survey
+	counts  []int // by value, for bound
 }
 
 // explore tries each way to go on with the open hosts, none of which shares a value with a chosen one.
@@ -155,14 +155,14 @@ func (s *search) explore(open []int) {
 		}
 	}
 	for len(open) > 0 && len(s.chosen) < s.ceiling.members && s.budget > 0 {
-		room, next := s.survey(open)
-		hope := score{members: min(s.ceiling.members, len(s.chosen)+room)}
-		if hope.members == s.groups[members].count {
-			hope.nonVoters = s.ceiling.nonVoters
+		room, next := s.bound(open)
+		atBest := score{members: min(s.ceiling.members, len(s.chosen)+room)}
+		if atBest.members == s.groups[members].count {
+			atBest.nonVoters = s.ceiling.nonVoters
 		}
 		existing := s.existing(open)
-		hope.kept = min(hope.members, s.existing(s.chosen)+existing)
-		if !s.score.below(hope) {
+		atBest.kept = min(atBest.members, s.existing(s.chosen)+existing)
+		if !s.score.below(atBest) {
 			return
 		}
 		if existing > 0 {
@@ -178,9 +178,9 @@ func (s *search) explore(open []int) {
 	}
 }
 
-// survey returns how many members the open hosts have room for at most, and the position of the
+// bound returns how many members the open hosts have room for at most, and the position of the
 // one to decide on next. That has the rarest value of the tightest key, where a dead end shows soonest.
-func (s *search) survey(open []int) (room, next int) {
+func (s *search) bound(open []int) (room, next int) {
 	if s.counts == nil {
 		s.counts = make([]int, len(s.hosts))
 	}
@@ -222,12 +222,12 @@ func (s *search) rate(hosts []int) score {
 	rated, wanted := score{members: len(hosts), kept: s.existing(hosts)}, s.wanted()
 	s.budget -= len(hosts)
 	if rated.members == wanted.members && wanted.nonVoters > 0 {
-		trial := layout{pool: s.pool, rules: s.rules, trial: true}
+		tried := layout{pool: s.pool, rules: s.rules, hypothetical: true}
 		for _, h := range hosts {
-			trial.add(slot{h, members})
+			tried.add(slot{h, members})
 		}
-		trial.addNonVoters()
-		rated.nonVoters = len(trial.slots) - len(hosts)
+		tried.addNonVoters()
+		rated.nonVoters = len(tried.slots) - len(hosts)
 		s.budget -= (rated.nonVoters + 1) * len(s.hosts)
 	}
 	return rated

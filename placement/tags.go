@@ -55,22 +55,22 @@ func (f filter) String() string {
 // to check a shard before it is stored.
 func (s Shard) Voters() (int, error) {
 	n, err := parseTags(s.Tags)
-	marked, badMark := s.marked()
+	marked, badMark := s.markedForDeletion()
 	switch err = cmp.Or(err, badMark); {
 	case err != nil:
-		return 0, s.blame(err)
+		return 0, s.wrap(err)
 	case marked:
 		return 0, nil
 	case n.groups[0].count == 0:
-		return 0, s.blame(errNoMemberTag)
+		return 0, s.wrap(errNoMemberTag)
 	default:
 		return n.groups[0].count, nil
 	}
 }
 
-// marked reports whether the shard is to be deleted. The mark has to name it, as shards often share
+// markedForDeletion reports whether the shard is to be deleted. The mark has to name it, as shards often share
 // their tags, and "false" must delete nothing.
-func (s Shard) marked() (bool, error) {
+func (s Shard) markedForDeletion() (bool, error) {
 	value, has := s.Tags[tagDelete]
 	if has && value != s.ID {
 		return false, fmt.Errorf("tag %q: to delete the shard, the value must be its ID", tagDelete+"="+value)
@@ -80,7 +80,7 @@ func (s Shard) marked() (bool, error) {
 
 var errNoMemberTag = errors.New("it has no tag " + tagMember)
 
-func (s Shard) blame(err error) error { return fmt.Errorf("shard %q: %w", s.ID, err) }
+func (s Shard) wrap(err error) error { return fmt.Errorf("shard %q: %w", s.ID, err) }
 
 // placementKeys includes keys with a slip of case or space in the prefix. Taken for the
 // application's own, one of those would have its group deleted.
@@ -115,7 +115,7 @@ func (n *needs) read(key, value string) (err error) {
 		n.cover.filters, err = parseFilters(value)
 	case key == tagVary:
 		n.vary, err = parseKeys(value)
-	case key == tagDelete: // see Shard.marked
+	case key == tagDelete: // see Shard.markedForDeletion
 	case !named:
 		err = fmt.Errorf("it is none of %s, %sNAME, %s, %s and %s", tagMember, tagReplica, tagCover, tagVary, tagDelete)
 	case name == "" || name != strings.TrimSpace(name) || strings.ContainsAny(name, "=;"):

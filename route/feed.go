@@ -52,11 +52,11 @@ type FeedOptions struct {
 type Feed struct {
 	mirror  Mirror
 	options FeedOptions
-	latest  atomic.Pointer[reading]
+	latest  atomic.Pointer[feedState]
 }
 
-// A reading is the outcome of a look at the mirror. It is replaced, never changed.
-type reading struct {
+// A feedState is the outcome of a look at the mirror. It is replaced, never changed.
+type feedState struct {
 	state   autopilot.State // from which the table was made
 	table   *Table
 	expires time.Time // checked at each use, so that it holds even if Run has stopped
@@ -73,7 +73,7 @@ const feedInterval = 100 * time.Millisecond
 // NewFeed returns a Feed. It is outdated until Run has found a State.
 func NewFeed(m Mirror, o FeedOptions) (*Feed, error) {
 	var err error
-	o.Defaults, err = o.Defaults.folded()
+	o.Defaults, err = o.Defaults.normalized()
 	o.MaxAge = cmp.Or(o.MaxAge, 10*time.Second)
 	switch err = cmp.Or(validateService(o.Service), err); {
 	case err != nil:
@@ -87,7 +87,7 @@ func NewFeed(m Mirror, o FeedOptions) (*Feed, error) {
 		o.Logger = hclog.NewNullLogger()
 	}
 	f := &Feed{mirror: m, options: o}
-	f.latest.Store(&reading{err: fmt.Errorf("%w: the Feed is not running", ErrOutdated)})
+	f.latest.Store(&feedState{err: fmt.Errorf("%w: the Feed is not running", ErrOutdated)})
 	return f, nil
 }
 
@@ -105,7 +105,7 @@ func (f *Feed) Run(ctx context.Context) {
 	tick := time.NewTicker(feedInterval)
 	defer tick.Stop()
 	for ctx.Err() == nil {
-		f.look()
+		f.refresh()
 		select {
 		case <-tick.C:
 		case <-ctx.Done():
@@ -113,12 +113,12 @@ func (f *Feed) Run(ctx context.Context) {
 	}
 }
 
-func (f *Feed) look() {
+func (f *Feed) refresh() {
 	now, status, r := time.Now(), f.mirror.Status(), *f.latest.Load()
 	if s := status.State; s != nil {
 		if r.table == nil || (s.Term != r.state.Term || s.Revision != r.state.Revision) && !resigning(s) {
-			r.state = recall(*s, r.state)
-			f.tabulate(&r)
+			r.state = fillFromEarlier(*s, r.state)
+			f.rebuild(&r)
 		}
 		r.expires = now.Add(f.options.MaxAge - time.Duration(status.Age*float64(time.Second)))
 	}
@@ -143,8 +143,8 @@ func (f *Feed) look() {
 	f.latest.Store(&r)
 }
 
-// tabulate leaves out a server that is described badly, so that it does not take all out of service.
-func (f *Feed) tabulate(r *reading) {
+// rebuild leaves out a server that is described badly, so that it does not take all out of service.
+func (f *Feed) rebuild(r *feedState) {
 	var (
 		instances []Instance
 		failed    []error
@@ -162,7 +162,7 @@ func (f *Feed) tabulate(r *reading) {
 		}
 		instances = append(instances, in)
 	}
-	t, refused := tabulate(instances, f.options.Defaults)
+	t, refused := buildTable(instances, f.options.Defaults)
 
 	logged := r.leftOut
 	r.table, r.leftOut = t, map[string]bool{}

@@ -87,7 +87,7 @@ func filterOf(u *url.URL) (func(Instance) bool, error) {
 	case all && q.OnlyPassing:
 		return nil, errors.New("all and passing cannot be used together")
 	case all:
-		return q.names, nil
+		return q.matchesServiceAndTags, nil
 	default:
 		return q.Matches, nil
 	}

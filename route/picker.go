@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/autopilot/autopilot/route/internal/derived"
-	"github.com/autopilot/autopilot/route/internal/urn"
+	"github.com/autopilot/autopilot/route/internal/weighted"
 )
 
 // ErrNoInstance means that no instance matches a Picker's Query.
@@ -14,14 +14,14 @@ var ErrNoInstance = errors.New("no instance is fit to serve")
 
 // A Picker chooses among the current instances at random, by weight. It is safe for concurrent use.
 type Picker struct {
-	matches *derived.Value[Table, *urn.Urn[Instance]]
-	random  urn.Random
+	matches *derived.Value[Table, *weighted.Set[Instance]]
+	random  weighted.Random
 }
 
 // NewPicker returns a Picker for the instances of a Source that match q.
 func NewPicker(source Source, q Query) *Picker {
 	q.Tags = slices.Clone(q.Tags)
-	fill := func(t *Table) *urn.Urn[Instance] { return urn.New(t.Select(q), Instance.Weight) }
+	fill := func(t *Table) *weighted.Set[Instance] { return weighted.New(t.Select(q), Instance.Weight) }
 	return &Picker{matches: derived.New(source.Table, fill), random: rand.Uint64N}
 }
 

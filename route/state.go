@@ -8,7 +8,10 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hashicorp/raft"
+
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 // The tags that a Feed gives. It also tags an instance with its zone, unless the zone has one of these names.
@@ -44,7 +47,7 @@ func statusOf(s *autopilot.State, srv autopilot.ServerState) (status Status, rea
 		return Maintenance, "it is draining"
 	case unfit && srv.ID != s.Leader:
 		return Critical, srv.Reason
-	case !unfit && ailing(&srv) && !srv.Stale && srv.Status <= autopilot.StatusAlive: // or only passing would leave nobody
+	case !unfit && stalledOrBacklogged(&srv) && !srv.Stale && srv.Status <= autopilot.StatusAlive: // or only passing would leave nobody
 		return Passing, ""
 	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || sinceElection(s, srv.HealthySince)):
 		return Passing, ""
@@ -76,20 +79,89 @@ func tagsOf(s *autopilot.State, srv autopilot.ServerState) (tags []string) {
 	return tags
 }
 
-// recall fills in the records that the leader lacks from an earlier State. A new leader whose
+// fillFromEarlier fills in the records that the leader lacks from an earlier State. A new leader whose
 // Delegate is slow knows its members only from raft: not their tags, and so not where they serve
 // clients, nor which of them are draining.
-func recall(s, earlier autopilot.State) autopilot.State {
+func fillFromEarlier(s, earlier autopilot.State) autopilot.State {
 	s.Servers = slices.Clone(s.Servers)
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		bare := srv.Status == autopilot.StatusUnknown && len(srv.Tags) == 0
 		was, known := earlier.Server(srv.ID)
-		recallTrouble(&s, srv, &was)
+		keepStallOrBacklog(&s, srv, &was)
 		if known && bare && (s.Problem != "" || srv.Stale) {
 			srv.Tags, srv.ReadReplica, srv.Zone = was.Tags, srv.ReadReplica || was.ReadReplica, cmp.Or(srv.Zone, was.Zone)
 			srv.Draining = srv.Draining || was.Draining && s.Problem != ""
 		}
 	}
 	return s
+}
+
+// Unfit reports whether clients should keep away from a server for the sake of its disk or its FSM,
+// and why: it is stalled, or unhealthy with a backlog. It is meant for a readiness probe.
+//
+// Trouble that the cluster shares makes no server unfit, as clients would fare no better elsewhere.
+// Nor is any while the Feed is outdated.
+func (f *Feed) Unfit(id raft.ServerID) (bool, string) {
+	r := f.latest.Load()
+	if srv, _ := r.state.Server(id); time.Until(r.expires) >= 0 && unfit(&r.state, &srv) {
+		return true, srv.Reason
+	}
+	return false, ""
+}
+
+func unfit(s *autopilot.State, srv *autopilot.ServerState) bool {
+	return stalledOrBacklogged(srv) && !clusterShares(s, srv)
+}
+
+// stalledOrBacklogged needs no clock, so it changes only with the State's Revision.
+func stalledOrBacklogged(srv *autopilot.ServerState) bool {
+	return srv.Answering && (srv.Stalled || !srv.Healthy && !srv.BackloggedSince.IsZero())
+}
+
+// clusterShares reports whether the others are no better off than a server that is stalled or backlogged.
+func clusterShares(s *autopilot.State, srv *autopilot.ServerState) bool {
+	voters, storing, serving := 0, 0, false
+	for i := range s.Servers {
+		if other := &s.Servers[i]; other.Suffrage == autopilot.Voter {
+			voters++
+			if !other.Stalled {
+				storing++
+			}
+			serving = serving || other.Healthy && !other.Draining
+		}
+	}
+	switch leader, _ := s.Server(s.Leader); {
+	case !serving, srv.Stalled && storing < quorum.Majority(voters):
+		return true
+	case srv.Backlogged && srv.BackloggedSince.IsZero():
+		return true // most have a backlog, and an FSM's full queue stalls raft's loop
+	case srv.DiskHung: // followers are sent nothing meanwhile, so their disks show only in its checks
+		return slices.ContainsFunc(s.Holds, func(h autopilot.Hold) bool {
+			return h.Action == autopilot.ActionResign && h.Rule == autopilot.RuleLiveQuorum
+		})
+	default: // where every write takes longer than StallThreshold, servers stall by turns, the leader first
+		justRecovered := leader.Healthy && !leader.Stable && !sinceElection(s, leader.HealthySince)
+		return srv.Stalled && srv.ID != s.Leader && (leader.Stalled || justRecovered)
+	}
+}
+
+// resigning reports whether the leader has gone silent. It then hears nobody, through no fault of theirs.
+func resigning(s *autopilot.State) bool {
+	leader, _ := s.Server(s.Leader)
+	return leader.DiskHung && s.Time.Sub(leader.WatchedSince) < s.Config.LastContactThreshold
+}
+
+// keepStallOrBacklog carries a stall or a backlog over an election. A new leader needs StallThreshold to find
+// either, and would meanwhile send clients back to the very server that has given way to it.
+func keepStallOrBacklog(s *autopilot.State, srv, was *autopilot.ServerState) {
+	if was.Stalled && !srv.Stalled && !srv.Responsive && srv.Suffrage != autopilot.NonMember {
+		srv.Stalled = true
+		if srv.Answering {
+			srv.Reason = "it was stalled, and has yet to catch up"
+		}
+	}
+	if srv.Healthy && srv.ID != s.Leader && !srv.BackloggedSince.IsZero() && sinceElection(s, srv.BackloggedSince) {
+		srv.Healthy, srv.Reason = false, "its FSM has had a backlog since before this leader was elected"
+	}
 }

@@ -25,19 +25,19 @@ type Table struct {
 // NewTable checks the instances, and copies them with the weights that are in force. The error
 // names every instance that is refused.
 func NewTable(instances []Instance, d Defaults) (*Table, error) {
-	d, err := d.folded()
+	d, err := d.normalized()
 	if err != nil {
 		return nil, err
 	}
-	t, refused := tabulate(instances, d)
+	t, refused := buildTable(instances, d)
 	if len(refused) > 0 {
 		return nil, errors.Join(refused...)
 	}
 	return t, nil
 }
 
-// tabulate makes a Table of the instances that are valid. The Defaults must be folded.
-func tabulate(instances []Instance, d Defaults) (t *Table, refused []error) {
+// buildTable makes a Table of the instances that are valid. The Defaults must be normalized.
+func buildTable(instances []Instance, d Defaults) (t *Table, refused []error) {
 	t = &Table{make([]Instance, 0, len(instances))}
 	for _, in := range slices.SortedStableFunc(slices.Values(instances), compareInstances) {
 		err := in.validate()
@@ -91,15 +91,15 @@ type Query struct {
 // Matches reports whether an instance is wanted and may get traffic. One that is critical or in
 // maintenance never matches.
 func (q Query) Matches(in Instance) bool {
-	if !q.names(in) {
+	if !q.matchesServiceAndTags(in) {
 		return false
 	}
 	s := in.Status()
 	return s == Passing || !q.OnlyPassing && s != Critical && s != Maintenance
 }
 
-// names reports whether an instance has the service and the tags.
-func (q Query) names(in Instance) bool {
+// matchesServiceAndTags reports whether an instance has the service and the tags.
+func (q Query) matchesServiceAndTags(in Instance) bool {
 	for _, want := range q.Tags {
 		if !slices.ContainsFunc(in.Tags, func(tag string) bool { return strings.EqualFold(tag, want) }) {
 			return false

@@ -65,8 +65,8 @@ type Defaults struct {
 	Nodes map[string]Weights
 }
 
-// folded checks d, and returns a copy with the nodes' names in lower case.
-func (d Defaults) folded() (Defaults, error) {
+// normalized checks d, and returns a copy with the nodes' names in lower case.
+func (d Defaults) normalized() (Defaults, error) {
 	if err := d.Cluster.validate(); err != nil {
 		return d, fmt.Errorf("the cluster's default: %w", err)
 	}
@@ -84,7 +84,7 @@ func (d Defaults) folded() (Defaults, error) {
 	return Defaults{d.Cluster, nodes}, nil
 }
 
-// of returns the weights in force for an instance. The Defaults must be folded.
+// of returns the weights in force for an instance. The Defaults must be normalized.
 func (d Defaults) of(in Instance) Weights {
 	return cmp.Or(in.Weights, d.Nodes[strings.ToLower(in.Node)], d.Cluster, Weights{1, 1})
 }

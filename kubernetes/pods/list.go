@@ -51,14 +51,14 @@ func (d *Delegate) list(ctx context.Context, s set.Set) ([]autopilot.Server, err
 // record describes a server, whose pod may be nil.
 func (d *Delegate) record(id raft.ServerID, pod *corev1.Pod) autopilot.Server {
 	last, _ := d.last(id)
-	srv := autopilot.Server{ID: id, Address: cmp.Or(last.Address, nowhere(id)), Status: autopilot.StatusFailed, Tags: last.Tags}
+	srv := autopilot.Server{ID: id, Address: cmp.Or(last.Address, noAddress(id)), Status: autopilot.StatusFailed, Tags: last.Tags}
 	if pod == nil {
 		return srv
 	}
 	srv.Tags = map[string]string{}
 	maps.Copy(srv.Tags, pod.Labels)
 	delete(srv.Tags, ZoneTag)
-	if zone := cmp.Or(d.zones[placementOf(pod)], last.Tags[ZoneTag]); zone != "" {
+	if zone := cmp.Or(d.zones[zoneKeyOf(pod)], last.Tags[ZoneTag]); zone != "" {
 		srv.Tags[ZoneTag] = zone
 	}
 	if set.HasIP(pod) {
@@ -70,22 +70,22 @@ func (d *Delegate) record(id raft.ServerID, pod *corev1.Pod) autopilot.Server {
 	return srv
 }
 
-// nowhere is the address of a failed server that has never been seen at one. Raft is never given it.
-func nowhere(id raft.ServerID) raft.ServerAddress { return raft.ServerAddress(id + ".invalid:0") }
+// noAddress is the address of a failed server that has never been seen at one. Raft is never given it.
+func noAddress(id raft.ServerID) raft.ServerAddress { return raft.ServerAddress(id + ".invalid:0") }
 
-// A placement is a pod on its Node.
-type placement struct {
+// A zoneKey is a pod on its Node.
+type zoneKey struct {
 	pod  types.UID
 	node string
 }
 
-func placementOf(pod *corev1.Pod) placement { return placement{pod.UID, pod.Spec.NodeName} }
+func zoneKeyOf(pod *corev1.Pod) zoneKey { return zoneKey{pod.UID, pod.Spec.NodeName} }
 
 // readZones reads a Node once for each pod, or until it has a zone, which it may get after it has joined.
 func (d *Delegate) readZones(ctx context.Context, s set.Set) error {
-	zones := map[placement]string{}
+	zones := map[zoneKey]string{}
 	for _, pod := range s.Pods {
-		p := placementOf(pod)
+		p := zoneKeyOf(pod)
 		zones[p] = d.zones[p]
 		if zones[p] != "" || p.node == "" {
 			continue

@@ -46,7 +46,7 @@ type Delegate struct {
 	options Options
 	api     *set.Client
 	reading chan struct{} // full during a read, so that an older list never replaces a newer one
-	zones   map[placement]string
+	zones   map[zoneKey]string
 
 	mu      sync.Mutex
 	servers []autopilot.Server // of the last read, sorted by ID
@@ -166,7 +166,7 @@ func (d *Delegate) Changed() <-chan struct{} {
 // ServerAddr implements raft.ServerAddressProvider, from the last list that was read. For a server that
 // has no address there, raft falls back on the one in its configuration.
 func (d *Delegate) ServerAddr(id raft.ServerID) (raft.ServerAddress, error) {
-	if s, listed := d.last(id); listed && s.Address != nowhere(id) {
+	if s, listed := d.last(id); listed && s.Address != noAddress(id) {
 		return s.Address, nil
 	}
 	return "", fmt.Errorf("pods: no pod is known for the server %q", id)

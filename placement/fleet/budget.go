@@ -17,7 +17,7 @@ func (l *leadership) newMoveBudget() moveBudget {
 		if g.job != nil && g.job.leader != nil {
 			b.take(g.job.leader.Host)
 		}
-		if g.job != nil && g.Roster.dissolved() {
+		if g.job != nil && g.Roster.deletionBegun() {
 			b.total++
 		}
 		for _, replica := range g.Roster.Replicas {
@@ -38,8 +38,7 @@ func (g *group) stalled(r Replica) bool {
 	if g.state == nil || r.Phase != PhaseJoining {
 		return false
 	}
-	srv, _ := g.state.Server(r.ID)
-	return silentFor(g.state, srv) >= electionTime
+	return silentFor(g.state, g.server(r.ID)) >= electionTime
 }
 
 func (l *leadership) inFlight(g *group, r Replica) bool {
@@ -117,7 +116,7 @@ func (b *moveBudget) startQueued(g *group, roster Roster) (started bool) {
 				continue
 			}
 			// A host holds one replica of a shard, so the last must be gone.
-			occupied := slices.ContainsFunc(roster.Replicas, func(o Replica) bool { return o.Host == replica.Host && o.retired() })
+			occupied := slices.ContainsFunc(roster.Replicas, func(o Replica) bool { return o.Host == replica.Host && o.beingRemoved() })
 			if occupied || copying >= b.options.MaxMovesPerShard || !b.fits(replica.Host) {
 				waits = true
 				continue

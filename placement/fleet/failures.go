@@ -53,7 +53,7 @@ func (l *leadership) watchFailures() {
 	l.avoided = avoided
 }
 
-// timeUnhealthy keeps the time since which each replica has been seen unhealthy with no excuse.
+// timeUnhealthy keeps the time since which each replica that may be replaced has been seen unhealthy.
 func (l *leadership) timeUnhealthy(g *group) {
 	if g.state == nil && !g.leaderless() {
 		return // between two leaders
@@ -61,7 +61,7 @@ func (l *leadership) timeUnhealthy(g *group) {
 	var since map[raft.ServerID]time.Time
 	for _, r := range g.Roster.Replicas {
 		srv := g.server(r.ID)
-		if g.state == nil || srv.Healthy || !l.up(r.Host) || r.Phase != PhaseJoining && r.Phase != PhaseActive || excuse(r, srv) != "" {
+		if g.state == nil || srv.Healthy || !l.up(r.Host) || r.Phase != PhaseJoining && r.Phase != PhaseActive || whyNotReplaced(r, srv) != "" {
 			continue
 		}
 		if since == nil {
@@ -75,9 +75,9 @@ func (l *leadership) timeUnhealthy(g *group) {
 	g.unhealthySince = since
 }
 
-// excuse says why a replica is not replaced, however long it is unhealthy. A large copy takes its
+// whyNotReplaced says why a replica is not replaced, however long it is unhealthy. A large copy takes its
 // time on any host, and to begin it again would never end.
-func excuse(r Replica, srv autopilot.ServerState) string {
+func whyNotReplaced(r Replica, srv autopilot.ServerState) string {
 	switch {
 	case srv.Loading || r.Phase == PhaseJoining && srv.Answering && !srv.Stalled:
 		return "it is not replaced while it catches up"
@@ -96,7 +96,7 @@ func (l *leadership) whyGivenUp(g *group, r Replica) string {
 	if b := g.retries[r.dueWrite()]; b.Failures >= maxTries && !g.server(r.ID).Responsive {
 		return b.Cause
 	}
-	if since, is := g.unhealthySince[r.ID]; is && g.state != nil && g.heard.Sub(since) >= l.options.DownWait {
+	if since, is := g.unhealthySince[r.ID]; is && g.state != nil && g.stateTime.Sub(since) >= l.options.DownWait {
 		return fmt.Sprintf("replica %q has not been healthy for DownWait: %s", r.ID, g.server(r.ID).Reason)
 	}
 	return ""
@@ -108,7 +108,7 @@ func (l *leadership) hostsToAvoid(g *group, others map[string]string) []string {
 	hosts := slices.AppendSeq(slices.Collect(maps.Keys(g.failures)), maps.Keys(others))
 	for _, r := range g.Roster.Replicas {
 		switch {
-		case r.retired() || r.Phase == PhaseQueued:
+		case r.beingRemoved() || r.Phase == PhaseQueued:
 		case r.Leaving && !g.server(r.ID).Healthy && l.up(r.Host): // it may be one that the last Controller gave up
 			hosts = append(hosts, r.Host)
 		case l.whyGivenUp(g, r) == "":
@@ -119,8 +119,8 @@ func (l *leadership) hostsToAvoid(g *group, others map[string]string) []string {
 	return slices.Compact(hosts)
 }
 
-// stranded returns the replicas that have been given up, and that some moves leave where they are.
-func (l *leadership) stranded(g *group, moves []placement.Move) (replicas []Replica) {
+// unreplaced returns the replicas that have been given up, and that some moves leave where they are.
+func (l *leadership) unreplaced(g *group, moves []placement.Move) (replicas []Replica) {
 	for _, r := range g.Roster.Replicas {
 		if g.tagErr == nil && !r.Leaving && r.Group != placement.GroupCover && l.whyGivenUp(g, r) != "" &&
 			!slices.ContainsFunc(moves, func(m placement.Move) bool { return m.Host == r.Host }) {

@@ -43,7 +43,7 @@ func (r Replica) dueWrite() string {
 // write starts a job that stores next and does what it calls for, and reports whether there is any.
 func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 	j, retries := &job{roster: next, changed: !next.equal(g.Roster)}, 0
-	due := map[string]bool{moveLeader: !next.moving() && !next.dissolved(), setRoster: j.changed}
+	due := map[string]bool{moveLeader: !next.moving() && !next.deletionBegun(), setRoster: j.changed}
 	for _, r := range next.Replicas {
 		name := r.dueWrite()
 		if name == "" || !p.up(r.Host) {
@@ -69,7 +69,7 @@ func (p *pass) write(ctx context.Context, g *group, next Roster) bool {
 	if !j.changed && len(j.replicas) == 0 || g.backsOff(setRoster, p.now) {
 		return false
 	}
-	if next.dissolved() && !p.budget.takeDeletion() {
+	if next.deletionBegun() && !p.budget.takeDeletion() {
 		p.markWaiting(g)
 		return false
 	}
@@ -99,7 +99,7 @@ func (p *pass) reasons(g *group) map[string]string {
 // start reports whether it has started the job. One that follows from an old State is dropped, and
 // the next pass decides again on a new one.
 func (l *leadership) start(ctx context.Context, g *group, j *job) bool {
-	g.wake()
+	g.askSoon()
 	if g.Roster.Revision > 0 && !g.fresh && !g.deleting() {
 		return false
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
@@ -14,7 +15,8 @@ import (
 // electionTime is how long a group may be without a leader before that is worth a report.
 const electionTime = 5 * time.Second
 
-// A pass decides what to do about each shard, once.
+// A pass decides what to do about each shard, once. It reads the fleet (observe.go), finds the replicas to give up
+// (failures.go), works out each next Roster (plan.go) within the limits (budget.go), and starts the writes (job.go).
 type pass struct {
 	*leadership
 	plan     plan
@@ -62,7 +64,7 @@ func (l *leadership) mostUrgentFirst(groups []*group) []*group {
 	for _, g := range groups {
 		for _, r := range g.Roster.Replicas {
 			switch {
-			case r.retired():
+			case r.beingRemoved():
 			case r.member() && (!l.up(r.Host) || r.Phase == PhaseActive && l.whyGivenUp(g, r) != ""):
 				urgency[g] += 1 << 20
 			case l.hosts[r.Host].Drain:
@@ -98,7 +100,7 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 		return false
 	case g.Roster.Revision == 0:
 		next = p.firstRoster(g)
-	case g.heard.IsZero():
+	case g.stateTime.IsZero():
 		p.markWaiting(g)
 		return false
 	case g.state == nil && !g.Roster.Bootstrapped:
@@ -115,13 +117,13 @@ func (p *pass) reconcileShard(ctx context.Context, g *group) (idle bool) {
 		p.hold(g, RuleAutopilot, "its autopilot changes nothing: %s", cmp.Or(g.state.Problem, "it is paused"))
 		return false
 	default:
-		p.noteHolds(g)
-		next = p.move(g, p.advance(g))
+		p.addHolds(g)
+		next = p.nextRoster(g, p.advancePhases(g))
 	}
 	if p.write(ctx, g, next) || next.moving() || g.state != nil && g.votesPending() {
 		p.markMoving(g)
 		if p.underWay(g) {
-			g.wake()
+			g.askSoon()
 		}
 		return false
 	}
@@ -136,8 +138,8 @@ func (p *pass) underWay(g *group) bool {
 
 const downWithReplica = "host %q is down, with a replica to delete; bring it back, or take it off the list"
 
-// noteHolds names the replicas that are not well, and the moves that the group's guard holds for long.
-func (p *pass) noteHolds(g *group) {
+// addHolds names the replicas that are not well, and the moves that the group's guard holds for long.
+func (p *pass) addHolds(g *group) {
 	for _, r := range g.Roster.Replicas {
 		srv, known := g.state.Server(r.ID)
 		switch {
@@ -149,10 +151,10 @@ func (p *pass) noteHolds(g *group) {
 			p.hold(g, RuleHostDown, downWithReplica, r.Host)
 		case p.up(r.Host) && known && !srv.Healthy && !r.Leaving && (r.Phase == PhaseActive || r.Phase == PhaseJoining && g.stalled(r)):
 			p.hold(g, RuleUnhealthy, "replica %q is not healthy: %s; %s", r.ID, srv.Reason,
-				cmp.Or(excuse(r, srv), "once that has lasted for DownWait, it is replaced if another host can take it"))
+				cmp.Or(whyNotReplaced(r, srv), "once that has lasted for DownWait, it is replaced if another host can take it"))
 		}
 	}
-	for _, r := range p.stranded(g, p.plan.moves[g.ID]) {
+	for _, r := range p.unreplaced(g, p.plan.moves[g.ID]) {
 		p.hold(g, RuleUnreplaceable, "replica %q has failed, and stays for want of a free host on which the shard has not; mend it, or add a host", r.ID)
 	}
 	for _, h := range g.state.Holds {
@@ -165,4 +167,78 @@ func (p *pass) noteHolds(g *group) {
 
 func silentFor(s *autopilot.State, srv autopilot.ServerState) time.Duration {
 	return s.Time.Sub(cmp.Or(srv.SilentSince, s.Time))
+}
+
+// markedForDeletion reports whether the shard's tags ask for its deletion.
+func (g *group) markedForDeletion() bool { return g.tagErr == nil && g.voters == 0 }
+
+func (g *group) deleting() bool { return g.markedForDeletion() || g.Roster.deletionBegun() }
+
+// deleteShard gives up all of a shard's replicas in one write. It needs no leader, and cannot be
+// undone: a group that has lost some replicas outside raft may have lost writes with them.
+func (p *pass) deleteShard(ctx context.Context, g *group) {
+	g.state, g.previousState = nil, nil
+	if !g.markedForDeletion() {
+		p.hold(g, RuleDeleted, "it was marked for deletion, which cannot be undone; take it off the list once its roster is empty")
+	}
+	next := Roster{Revision: g.Roster.Revision, Bootstrapped: true, Replicas: []Replica{}}
+	for _, r := range g.Roster.Replicas {
+		if r.Phase == PhaseQueued || p.lost(r) {
+			continue
+		}
+		r.Phase, r.Leaving = PhaseDeleting, true
+		next.Replicas = append(next.Replicas, r)
+	}
+	if i := slices.IndexFunc(next.Replicas, func(r Replica) bool { return !p.up(r.Host) }); i >= 0 {
+		p.hold(g, RuleHostDown, downWithReplica, next.Replicas[i].Host)
+	}
+	if p.write(ctx, g, next) {
+		p.markMoving(g)
+	}
+}
+
+// spreadLeaders moves the leadership of idle groups toward each host's share by capacity, and off
+// draining hosts. Like the planner it lowers the sum of load²/capacity, so it comes to rest.
+func (p *pass) spreadLeaders(ctx context.Context, idle []*group) {
+	leaders := map[string]int{}
+	for _, g := range p.groups {
+		switch {
+		case g.deleting() || g.leaderless():
+		case g.Roster.Bootstrapped && g.stateTime.IsZero():
+			return // the count would be wrong
+		default:
+			leaders[g.leader]++
+		}
+	}
+	cost := func(host string, nth int) float64 {
+		if h := p.hosts[host]; p.up(host) && !h.Drain {
+			return float64(2*nth-1) / cmp.Or(h.Capacity, 1)
+		}
+		return math.Inf(1)
+	}
+	for _, g := range idle {
+		var successor *Replica
+		least := cost(g.leader, leaders[g.leader])
+		for i, r := range g.Roster.Replicas {
+			srv := g.server(r.ID)
+			if c := cost(r.Host, leaders[r.Host]+1); c < least && r.member() && srv.Suffrage == autopilot.Voter && srv.Stable {
+				successor, least = &g.Roster.Replicas[i], c
+			}
+		}
+		switch {
+		case successor == nil:
+			delete(g.retries, moveLeader)
+		case g.state.FailureTolerance == 0 && !g.state.Healthy, g.backsOff(moveLeader, p.now):
+		case !p.budget.fits(successor.Host):
+			p.markWaiting(g)
+		default:
+			p.budget.take(successor.Host)
+			leaders[g.leader]--
+			leaders[successor.Host]++
+			p.markMoving(g)
+			if p.start(ctx, g, &job{roster: g.Roster, leader: successor}) {
+				g.leader = successor.Host
+			}
+		}
+	}
 }

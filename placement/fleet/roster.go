@@ -61,15 +61,15 @@ func (r Replica) copying() bool {
 // arriving reports whether r is wanted and not yet active.
 func (r Replica) arriving() bool { return r.copying() || r.Phase == PhaseQueued }
 
-// retired reports whether r is past the point at which it could be called back.
-func (r Replica) retired() bool { return r.Phase == PhaseRemoving || r.Phase == PhaseDeleting }
+// beingRemoved reports whether r is past the point at which it could be called back.
+func (r Replica) beingRemoved() bool { return r.Phase == PhaseRemoving || r.Phase == PhaseDeleting }
 
 // Deleted reports whether the shard was marked for deletion and has no replica left. It can then be
 // taken off the list.
-func (r Roster) Deleted() bool { return r.dissolved() && len(r.Replicas) == 0 }
+func (r Roster) Deleted() bool { return r.deletionBegun() && len(r.Replicas) == 0 }
 
-// dissolved reports whether the shard's deletion has begun.
-func (r Roster) dissolved() bool {
+// deletionBegun reports whether the shard's deletion has begun.
+func (r Roster) deletionBegun() bool {
 	return r.Bootstrapped && r.Voters == 0 && !slices.ContainsFunc(r.Replicas, func(r Replica) bool { return r.Phase != PhaseDeleting })
 }
 

@@ -15,7 +15,7 @@ import (
 
 	"github.com/autopilot/autopilot/route"
 	"github.com/autopilot/autopilot/route/internal/derived"
-	"github.com/autopilot/autopilot/route/internal/urn"
+	"github.com/autopilot/autopilot/route/internal/weighted"
 )
 
 // maxUDPSize fits in the smallest packet that IPv6 must carry, so that no answer is fragmented.
@@ -27,7 +27,7 @@ type responder struct {
 	addressLimit int
 	ttl          uint32
 	zone         *derived.Value[route.Table, *zone]
-	random       urn.Random
+	random       weighted.Random
 	hosts        *hosts
 }
 
@@ -56,7 +56,7 @@ func (r *responder) reply(query *dns.Msg, overTCP bool) *dns.Msg {
 	if overTCP {
 		size = dns.MaxMsgSize
 	}
-	m.Rcode = objection(query)
+	m.Rcode = errorCode(query)
 	if m.Rcode == dns.RcodeSuccess {
 		r.answer(m, size)
 	}
@@ -64,8 +64,8 @@ func (r *responder) reply(query *dns.Msg, overTCP bool) *dns.Msg {
 	return m
 }
 
-// objection returns the code for a query that cannot be answered whatever its name.
-func objection(query *dns.Msg) int {
+// errorCode returns the code for a query that cannot be answered whatever its name.
+func errorCode(query *dns.Msg) int {
 	edns := query.IsEdns0()
 	for _, rr := range query.Extra {
 		if opt, is := rr.(*dns.OPT); is && (opt != edns || opt.Hdr.Name != ".") {
@@ -98,7 +98,7 @@ func (r *responder) answer(m *dns.Msg, size int) {
 	z, err := r.zone.Load()
 	if err != nil {
 		m.Rcode = dns.RcodeServerFailure
-		explain(m, err)
+		addExtendedError(m, err)
 		return
 	}
 	m.Authoritative = true
@@ -114,7 +114,7 @@ func (r *responder) answer(m *dns.Msg, size int) {
 		resolved, err := r.resolve(z, rrtype, set)
 		if len(resolved) == 0 && err != nil {
 			m.Rcode, m.Authoritative = dns.RcodeServerFailure, false
-			explain(m, err)
+			addExtendedError(m, err)
 			return
 		}
 		r.draw(m, rrtype, slices.Values(resolved), len(resolved), size)
@@ -127,7 +127,7 @@ func (r *responder) answer(m *dns.Msg, size int) {
 }
 
 // resolve returns the A or AAAA records of some hosts, drawn by weight, and the error of any that failed.
-func (r *responder) resolve(z *zone, rrtype uint16, set *urn.Urn[endpoint]) (resolved []endpoint, err error) {
+func (r *responder) resolve(z *zone, rrtype uint16, set *weighted.Set[endpoint]) (resolved []endpoint, err error) {
 	var lookups []func() ([]net.IP, error)
 	for e := range set.Order(r.random) {
 		lookup := func() ([]net.IP, error) { return z.addresses(e.target, r.random), nil }
@@ -163,7 +163,7 @@ func (r *responder) owns(name string) bool {
 }
 
 // set returns the records that answer a type. One set is enough for ANY (RFC 8482).
-func (r *records) set(qtype uint16) (rrtype uint16, set *urn.Urn[endpoint]) {
+func (r *records) set(qtype uint16) (rrtype uint16, set *weighted.Set[endpoint]) {
 	switch every := qtype == dns.TypeANY; {
 	case r.hosts != nil && r.srv == nil: // a node, which has no other records, so it can be an alias whatever the type
 		return dns.TypeCNAME, r.hosts
@@ -273,8 +273,8 @@ func (r *responder) soa() dns.RR {
 	}
 }
 
-// explain gives a client that speaks EDNS the cause of a SERVFAIL (RFC 8914). Dig prints it.
-func explain(m *dns.Msg, err error) {
+// addExtendedError gives a client that speaks EDNS the cause of a SERVFAIL (RFC 8914). Dig prints it.
+func addExtendedError(m *dns.Msg, err error) {
 	const fits = 220 // in 512 bytes, with the longest question
 	if edns, text := m.IsEdns0(), err.Error(); edns != nil {
 		text = strings.ToValidUTF8(text[:min(len(text), fits)], "")

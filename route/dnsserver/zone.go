@@ -13,7 +13,7 @@ import (
 
 	"github.com/autopilot/autopilot/route"
 	"github.com/autopilot/autopilot/route/internal/hostname"
-	"github.com/autopilot/autopilot/route/internal/urn"
+	"github.com/autopilot/autopilot/route/internal/weighted"
 )
 
 // A zone has every name that exists for one Table, so that a query costs one look-up however many
@@ -25,9 +25,9 @@ type zone struct {
 
 // records are what one name has. An empty set is nil.
 type records struct {
-	srv, a, aaaa *urn.Urn[endpoint]
+	srv, a, aaaa *weighted.Set[endpoint]
 	// hosts stands in for a and aaaa where the instances, but for some of weight 0, have host names.
-	hosts *urn.Urn[endpoint]
+	hosts *weighted.Set[endpoint]
 }
 
 // noRecords is for a name that exists only because others are below it. NXDOMAIN would tell a
@@ -105,7 +105,7 @@ func (z *zone) defineServices(instances []route.Instance, endpoints []endpoint, 
 	forms := [3]map[string]*records{{}, {}, {}}
 	for g, all := range members {
 		r := addressRecords(all)
-		r.srv = fill(all, func(e endpoint) identity { return identity{e.target, e.port} })
+		r.srv = newRecordSet(all, func(e endpoint) recordKey { return recordKey{e.target, e.port} })
 		plain, underscored := g.service, "_"+g.service+"._tcp"
 		if g.tag != "" {
 			plain, underscored = g.tag+"."+g.service, "_"+g.service+"._"+g.tag
@@ -123,9 +123,9 @@ func (z *zone) defineServices(instances []route.Instance, endpoints []endpoint, 
 }
 
 // addresses returns those that a name of the zone has itself.
-func (z *zone) addresses(name string, random urn.Random) (ips []net.IP) {
+func (z *zone) addresses(name string, random weighted.Random) (ips []net.IP) {
 	r := cmp.Or(z.names[name], noRecords)
-	for _, set := range []*urn.Urn[endpoint]{r.a, r.aaaa} {
+	for _, set := range []*weighted.Set[endpoint]{r.a, r.aaaa} {
 		if set != nil {
 			for e := range set.Order(random) {
 				ips = append(ips, e.ip)
@@ -147,13 +147,13 @@ func (z *zone) define(name string, r *records) {
 }
 
 func addressRecords(all []endpoint) *records {
-	family := func(size int) *urn.Urn[endpoint] {
+	family := func(size int) *weighted.Set[endpoint] {
 		some := slices.DeleteFunc(slices.Clone(all), func(e endpoint) bool { return len(e.ip) != size })
-		return fill(some, func(e endpoint) identity {
+		return newRecordSet(some, func(e endpoint) recordKey {
 			if e.ip == nil {
-				return identity{name: e.target}
+				return recordKey{name: e.target}
 			}
-			return identity{name: string(e.ip)}
+			return recordKey{name: string(e.ip)}
 		})
 	}
 	r := &records{a: family(net.IPv4len), aaaa: family(net.IPv6len)}
@@ -166,19 +166,19 @@ func addressRecords(all []endpoint) *records {
 	return r
 }
 
-// An identity is what makes two records of a set the same.
-type identity struct {
+// A recordKey is what makes two records of a set the same.
+type recordKey struct {
 	name string
 	port uint16
 }
 
-// fill makes one record of the endpoints that are the same, with the sum of their weights: a set
+// newRecordSet makes one record of the endpoints that are the same, with the sum of their weights: a set
 // must not have a record twice (RFC 2181, section 5).
-func fill(all []endpoint, identify func(endpoint) identity) *urn.Urn[endpoint] {
+func newRecordSet(all []endpoint, identify func(endpoint) recordKey) *weighted.Set[endpoint] {
 	if len(all) == 0 {
 		return nil
 	}
-	distinct, position := make([]endpoint, 0, len(all)), make(map[identity]int, len(all))
+	distinct, position := make([]endpoint, 0, len(all)), make(map[recordKey]int, len(all))
 	for _, e := range all {
 		if i, seen := position[identify(e)]; seen {
 			distinct[i].weight += e.weight
@@ -186,7 +186,7 @@ func fill(all []endpoint, identify func(endpoint) identity) *urn.Urn[endpoint] {
 			position[identify(e)], distinct = len(distinct), append(distinct, e)
 		}
 	}
-	return urn.New(distinct, func(e endpoint) int { return e.weight })
+	return weighted.New(distinct, func(e endpoint) int { return e.weight })
 }
 
 // escape writes text as package dns writes it in a name, in lower case. Its dots part labels.

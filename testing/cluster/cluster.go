@@ -88,7 +88,7 @@ type Cluster struct {
 	net     *network
 	started time.Time
 
-	disks, machines brakes
+	diskFaults, fsmFaults faults
 
 	mu      sync.Mutex
 	nodes   map[raft.ServerID]*Node

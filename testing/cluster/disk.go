@@ -38,23 +38,23 @@ func (d *disk) latest() *raft.InmemSnapshotStore {
 type store struct {
 	*raft.InmemStore
 	node   *Node
-	brakes *brakes
+	faults *faults
 	stored func(id raft.ServerID, index, term uint64)
 	turn   chan struct{} // held for a write; a mutex would stop virtual time
 }
 
-func newStore(n *Node, b *brakes, stored func(raft.ServerID, uint64, uint64)) *store {
+func newStore(n *Node, f *faults, stored func(raft.ServerID, uint64, uint64)) *store {
 	if stored == nil {
 		stored = func(raft.ServerID, uint64, uint64) {}
 	}
-	return &store{InmemStore: n.disk.logs, node: n, brakes: b, stored: stored, turn: make(chan struct{}, 1)}
+	return &store{InmemStore: n.disk.logs, node: n, faults: f, stored: stored, turn: make(chan struct{}, 1)}
 }
 
 // write does one write after another, as a bolt file does. Those of a killed node are lost.
 func (s *store) write(needsRoom bool, do func() error) error {
 	s.turn <- struct{}{}
 	defer func() { <-s.turn }()
-	switch on := s.brakes.wait(s.node, 1); {
+	switch on := s.faults.wait(s.node, 1); {
 	case s.node.life.Err() != nil:
 		return raft.ErrRaftShutdown
 	case on.full && needsRoom:

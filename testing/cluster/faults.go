@@ -2,9 +2,12 @@ package cluster
 
 import (
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Partition cuts the given nodes off from all the others, both ways. Calls across the cut hang
@@ -63,47 +66,47 @@ func (c *Cluster) Freeze(id raft.ServerID, d time.Duration) {
 // Use it with Options.Pipes or TCP: on raft's in-memory transport heartbeats wait for the disk too.
 func (c *Cluster) HangDisk(ids ...raft.ServerID) {
 	c.t.Helper()
-	c.disks.set(brake{hung: true}, c.orAll(ids))
+	c.diskFaults.set(fault{hung: true}, c.orAll(ids))
 }
 
 // FillDisk has every write to the nodes' log and snapshot stores fail. The stable store still works,
 // as its few values need no new room. (Raft panics if it cannot write its term.)
 func (c *Cluster) FillDisk(ids ...raft.ServerID) {
 	c.t.Helper()
-	c.disks.set(brake{full: true}, c.orAll(ids))
+	c.diskFaults.set(fault{full: true}, c.orAll(ids))
 }
 
 // SlowDisk has every write to the nodes' log, stable and snapshot stores take a while, one after
 // another. A batch of entries is one write, and so is a snapshot.
 func (c *Cluster) SlowDisk(perWrite time.Duration, ids ...raft.ServerID) {
 	c.t.Helper()
-	c.disks.set(brake{delay: perWrite}, c.orAll(ids))
+	c.diskFaults.set(fault{delay: perWrite}, c.orAll(ids))
 }
 
 // MendDisk undoes HangDisk, FillDisk and SlowDisk.
 func (c *Cluster) MendDisk(ids ...raft.ServerID) {
 	c.t.Helper()
-	c.disks.set(brake{}, c.orAll(ids))
+	c.diskFaults.set(fault{}, c.orAll(ids))
 }
 
 // StickFSM has the nodes' state machines wait at the next entry or snapshot that raft gives them.
 // Raft gives them no barrier, so a barrier waits only behind something else.
 func (c *Cluster) StickFSM(ids ...raft.ServerID) {
 	c.t.Helper()
-	c.machines.set(brake{hung: true}, c.orAll(ids))
+	c.fsmFaults.set(fault{hung: true}, c.orAll(ids))
 }
 
 // SlowFSM has the nodes' state machines take a while for each entry, in a batch too, and as long to
 // restore a snapshot.
 func (c *Cluster) SlowFSM(perEntry time.Duration, ids ...raft.ServerID) {
 	c.t.Helper()
-	c.machines.set(brake{delay: perEntry}, c.orAll(ids))
+	c.fsmFaults.set(fault{delay: perEntry}, c.orAll(ids))
 }
 
 // MendFSM undoes StickFSM and SlowFSM.
 func (c *Cluster) MendFSM(ids ...raft.ServerID) {
 	c.t.Helper()
-	c.machines.set(brake{}, c.orAll(ids))
+	c.fsmFaults.set(fault{}, c.orAll(ids))
 }
 
 // orAll returns ids, which must be those of nodes, or every node's if there are none.
@@ -118,4 +121,56 @@ func (c *Cluster) orAll(ids []raft.ServerID) (all []raft.ServerID) {
 		}
 	}
 	return all
+}
+
+// A fault is what is wrong with a disk or a state machine. The zero value is nothing.
+type fault struct {
+	hung, full bool
+	delay      time.Duration
+}
+
+// faults has the faults of all disks, or of all state machines.
+type faults struct {
+	mu      sync.Mutex
+	on      map[raft.ServerID]fault
+	changed signal.Signal
+}
+
+func (f *faults) set(to fault, ids []raft.ServerID) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.on == nil {
+		f.on = map[raft.ServerID]fault{}
+	}
+	for _, id := range ids {
+		f.on[id] = to
+	}
+	f.changed.Raise()
+}
+
+// wait returns when a node has had the time for so many operations, or has been killed, with the
+// fault that it then has. A node that is starting does not wait, or the test would.
+func (f *faults) wait(n *Node, operations int) fault {
+	if !n.started.Load() {
+		return fault{}
+	}
+	for began := time.Now(); ; {
+		f.mu.Lock()
+		on, changed := f.on[n.ID], f.changed.Next()
+		f.mu.Unlock()
+		var done <-chan time.Time
+		if !on.hung {
+			left := time.Duration(operations)*on.delay - time.Since(began)
+			if left <= 0 {
+				return on
+			}
+			done = time.After(left)
+		}
+		select {
+		case <-done:
+		case <-changed:
+		case <-n.life.Done():
+			return on
+		}
+	}
 }

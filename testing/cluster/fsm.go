@@ -6,61 +6,61 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// A machine is a node's FSM behind its faults. Once the node is killed it holds nothing back, as raft
+// A faultyFSM is a node's FSM behind its faults. Once the node is killed it holds nothing back, as raft
 // cannot shut down before the FSM returns.
-type machine struct {
+type faultyFSM struct {
 	node   *Node
-	brakes *brakes
+	faults *faults
 }
 
-// newMachine returns an FSM with just the optional interfaces of the node's own.
-func newMachine(n *Node, b *brakes) raft.FSM {
-	m := machine{n, b}
+// newFaultyFSM returns an FSM with just the optional interfaces of the node's own.
+func newFaultyFSM(n *Node, f *faults) raft.FSM {
+	m := faultyFSM{n, f}
 	_, batches := n.FSM.(raft.BatchingFSM)
 	_, configures := n.FSM.(raft.ConfigurationStore)
 	switch {
 	case batches && configures:
 		return struct {
-			machine
+			faultyFSM
 			batcher
 			configurer
 		}{m, batcher(m), configurer(m)}
 	case batches:
 		return struct {
-			machine
+			faultyFSM
 			batcher
 		}{m, batcher(m)}
 	case configures:
 		return struct {
-			machine
+			faultyFSM
 			configurer
 		}{m, configurer(m)}
 	}
 	return m
 }
 
-func (m machine) Apply(entry *raft.Log) any {
-	m.brakes.wait(m.node, 1)
+func (m faultyFSM) Apply(entry *raft.Log) any {
+	m.faults.wait(m.node, 1)
 	return m.node.FSM.Apply(entry)
 }
 
-func (m machine) Snapshot() (raft.FSMSnapshot, error) { return m.node.FSM.Snapshot() }
+func (m faultyFSM) Snapshot() (raft.FSMSnapshot, error) { return m.node.FSM.Snapshot() }
 
-func (m machine) Restore(snapshot io.ReadCloser) error {
-	m.brakes.wait(m.node, 1)
+func (m faultyFSM) Restore(snapshot io.ReadCloser) error {
+	m.faults.wait(m.node, 1)
 	return m.node.FSM.Restore(snapshot)
 }
 
-type batcher machine
+type batcher faultyFSM
 
 func (b batcher) ApplyBatch(entries []*raft.Log) []any {
-	b.brakes.wait(b.node, len(entries))
+	b.faults.wait(b.node, len(entries))
 	return b.node.FSM.(raft.BatchingFSM).ApplyBatch(entries)
 }
 
-type configurer machine
+type configurer faultyFSM
 
 func (c configurer) StoreConfiguration(index uint64, configuration raft.Configuration) {
-	c.brakes.wait(c.node, 1)
+	c.faults.wait(c.node, 1)
 	c.node.FSM.(raft.ConfigurationStore).StoreConfiguration(index, configuration)
 }

@@ -90,7 +90,7 @@ func (n *network) attach(id raft.ServerID, address raft.ServerAddress) (l *link,
 		var able bool
 		l.transport, able = n.transport(l.socket).(transport)
 		if !able {
-			l.socket.sever()
+			l.socket.closeAll()
 			return nil, errors.New("the Transport must be a raft.WithPreVote and a raft.WithClose")
 		}
 	case l.socket != nil:
@@ -127,8 +127,8 @@ func (n *network) newAddress(id raft.ServerID) (raft.ServerAddress, error) {
 	}
 }
 
-// carry waits for as long as a message from one node to another takes.
-func (n *network) carry(from, to *link) error {
+// awaitDelivery waits for as long as a message from one node to another takes.
+func (n *network) awaitDelivery(from, to *link) error {
 	var deadline <-chan time.Time
 	for {
 		n.mu.Lock()
@@ -187,7 +187,7 @@ func (l *link) detach() {
 		l.down, l.frozen = true, false
 		delete(l.net.links, l.LocalAddr())
 		if l.socket != nil {
-			l.socket.sever()
+			l.socket.closeAll()
 			return
 		}
 		for _, other := range l.net.links {
@@ -230,13 +230,13 @@ func (l *link) call(address raft.ServerAddress, rpc func() error) error {
 
 	peer, err := l.peer(address)
 	if err == nil {
-		err = l.net.carry(l, peer)
+		err = l.net.awaitDelivery(l, peer)
 	}
 	if err == nil {
 		err = rpc()
 	}
 	if err == nil {
-		err = l.net.carry(peer, l)
+		err = l.net.awaitDelivery(peer, l)
 	}
 	return err
 }
@@ -283,10 +283,10 @@ type pipeline struct {
 }
 
 func (p pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (raft.AppendFuture, error) {
-	if err := p.from.net.carry(p.to, p.from); err != nil {
+	if err := p.from.net.awaitDelivery(p.to, p.from); err != nil {
 		return nil, err
 	}
-	if err := p.from.net.carry(p.from, p.to); err != nil {
+	if err := p.from.net.awaitDelivery(p.from, p.to); err != nil {
 		return nil, err
 	}
 	return p.AppendPipeline.AppendEntries(req, resp)

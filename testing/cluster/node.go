@@ -58,7 +58,7 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	if o.Raft != nil {
 		o.Raft(conf)
 	}
-	store := newStore(n, &c.disks, o.AfterStore)
+	store := newStore(n, &c.diskFaults, o.AfterStore)
 	w := &Wiring{Transport: link, Logs: store, Stable: store}
 	err = c.setUp(id, w)
 	if err == nil && d.recovers {
@@ -67,7 +67,7 @@ func (c *Cluster) start(id raft.ServerID, address raft.ServerAddress, d *disk) *
 	}
 	if err == nil {
 		n.Monitor = w.Monitor
-		n.Raft, err = raft.NewRaft(conf, newMachine(n, &c.machines), w.Logs, w.Stable, store, w.Transport)
+		n.Raft, err = raft.NewRaft(conf, newFaultyFSM(n, &c.fsmFaults), w.Logs, w.Stable, store, w.Transport)
 	}
 	if err != nil {
 		cancel()

@@ -1,5 +1,5 @@
-// Package urn draws items by weight, in a time that grows only with the logarithm of their number.
-package urn
+// Package weighted draws items by weight, in a time that grows only with the logarithm of their number.
+package weighted
 
 import (
 	"iter"
@@ -11,8 +11,8 @@ import (
 // Random returns a number from 0 to n-1, as rand.Uint64N does.
 type Random func(n uint64) uint64
 
-// An Urn is safe for concurrent use. Items of weight 0 have equal chances, once no other is left.
-type Urn[T any] struct {
+// A Set is safe for concurrent use. Items of weight 0 have equal chances, once no other is left.
+type Set[T any] struct {
 	// The items of weight 0 stand last and count as 1 in sums. A draw below total never reaches them.
 	items   []T
 	weights []uint64
@@ -22,61 +22,61 @@ type Urn[T any] struct {
 	spare sync.Pool // of *tree, each equal to sums, so that an Order need not copy them
 }
 
-// New returns an Urn of the items. No weight may be negative.
-func New[T any](items []T, weight func(T) int) *Urn[T] {
-	u := &Urn[T]{items: make([]T, 0, len(items)), weights: make([]uint64, 0, len(items)), sums: make(tree, len(items))}
+// New returns a Set of the items. No weight may be negative.
+func New[T any](items []T, weight func(T) int) *Set[T] {
+	s := &Set[T]{items: make([]T, 0, len(items)), weights: make([]uint64, 0, len(items)), sums: make(tree, len(items))}
 	var last []T
 	for _, item := range items {
 		if w := uint64(weight(item)); w > 0 {
-			u.items, u.weights, u.total = append(u.items, item), append(u.weights, w), u.total+w
+			s.items, s.weights, s.total = append(s.items, item), append(s.weights, w), s.total+w
 		} else {
 			last = append(last, item)
 		}
 	}
 	for _, item := range last {
-		u.items, u.weights = append(u.items, item), append(u.weights, 1)
+		s.items, s.weights = append(s.items, item), append(s.weights, 1)
 	}
-	for i, w := range u.weights {
-		u.sums.add(i, w)
+	for i, w := range s.weights {
+		s.sums.add(i, w)
 	}
-	return u
+	return s
 }
 
-// Len returns the number of items. A nil Urn has none.
-func (u *Urn[T]) Len() int {
-	if u == nil {
+// Len returns the number of items. A nil Set has none.
+func (s *Set[T]) Len() int {
+	if s == nil {
 		return 0
 	}
-	return len(u.items)
+	return len(s.items)
 }
 
 // Draw returns one item, and does not allocate. There must be one.
-func (u *Urn[T]) Draw(random Random) T {
-	return u.items[u.sums.draw(random, u.total, len(u.items))]
+func (s *Set[T]) Draw(random Random) T {
+	return s.items[s.sums.draw(random, s.total, len(s.items))]
 }
 
 // Order yields every item once, each drawn from those that are left. It costs only what is taken.
-func (u *Urn[T]) Order(random Random) iter.Seq[T] {
+func (s *Set[T]) Order(random Random) iter.Seq[T] {
 	return func(yield func(T) bool) {
-		sums, ok := u.spare.Get().(*tree)
+		sums, ok := s.spare.Get().(*tree)
 		if !ok {
 			sums = new(tree)
-			*sums = slices.Clone(u.sums)
+			*sums = slices.Clone(s.sums)
 		}
 		taken := make([]int, 0, 32)
-		for total := u.total; len(taken) < len(u.items); {
-			i := sums.draw(random, total, len(u.items)-len(taken))
-			sums.add(i, -u.weights[i])
-			total -= min(total, u.weights[i])
+		for total := s.total; len(taken) < len(s.items); {
+			i := sums.draw(random, total, len(s.items)-len(taken))
+			sums.add(i, -s.weights[i])
+			total -= min(total, s.weights[i])
 			taken = append(taken, i)
-			if !yield(u.items[i]) {
+			if !yield(s.items[i]) {
 				break
 			}
 		}
 		for _, i := range taken {
-			sums.add(i, u.weights[i])
+			sums.add(i, s.weights[i])
 		}
-		u.spare.Put(sums)
+		s.spare.Put(sums)
 	}
 }
 

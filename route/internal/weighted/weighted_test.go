@@ -1,4 +1,4 @@
-package urn_test
+package weighted_test
 
 import (
 	"math/rand/v2"
@@ -7,11 +7,11 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/route/internal/urn"
+	"github.com/autopilot/autopilot/route/internal/weighted"
 )
 
 // slowOrder is the obvious way to draw positions without putting them back.
-func slowOrder(weights []int, random urn.Random) (order []int) {
+func slowOrder(weights []int, random weighted.Random) (order []int) {
 	for _, zeros := range []bool{false, true} {
 		var tickets []int
 		for i, w := range weights {
@@ -31,13 +31,13 @@ func slowOrder(weights []int, random urn.Random) (order []int) {
 
 func TestDrawsAgreeWithTheSlowWay(t *testing.T) {
 	for seed := range uint64(300) {
-		seeded := func() urn.Random { return rand.New(rand.NewPCG(seed, 1)).Uint64N }
+		seeded := func() weighted.Random { return rand.New(rand.NewPCG(seed, 1)).Uint64N }
 		random := rand.New(rand.NewPCG(seed, 0))
 		var positions, weights []int
 		for i := range 1 + random.IntN(70) {
 			positions, weights = append(positions, i), append(weights, random.IntN(1+int(seed%9)))
 		}
-		u, want := urn.New(positions, func(i int) int { return weights[i] }), slowOrder(weights, seeded())
+		u, want := weighted.New(positions, func(i int) int { return weights[i] }), slowOrder(weights, seeded())
 
 		for range u.Order(random.Uint64N) { // an order that is cut short must leave no trace
 			if random.IntN(4) == 0 {
