@@ -17,8 +17,8 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
-// Client calls a Handler on any server of a cluster. A change that the guard refuses returns an
-// autopilot.Hold, and any other refusal an *Error.
+// Client calls a Handler on any server of a cluster, and AnyOf makes one for several. A change that the
+// guard refuses returns an autopilot.Hold, and any other refusal an *Error.
 type Client struct {
 	// URL is where the Handler is mounted, as in "http://127.0.0.1:8500".
 	URL   string
@@ -53,7 +53,7 @@ func (c Client) NextStatus(ctx context.Context, last Status, wait time.Duration)
 func (c Client) status(ctx context.Context, after string, wait time.Duration) (Status, error) {
 	s, err := get[Status](ctx, c, "state", url.Values{"after": {after}, "wait": {wait.String()}})
 	if err == nil && s.State == nil && s.Notice == "" {
-		err = fmt.Errorf("%s is no autopilot", c.URL)
+		err = fmt.Errorf("%s is no autopilot", c.Current().URL)
 	}
 	return s, err
 }
@@ -172,32 +172,43 @@ func call[T any](ctx context.Context, c Client, method, route string, query url.
 		return answer, err
 	}
 	if err := json.Unmarshal(body, &answer); err != nil {
-		return answer, fmt.Errorf("%s does not answer as an autopilot does: %w", c.URL, err)
+		return answer, fmt.Errorf("%s does not answer as an autopilot does: %w", c.Current().URL, err)
 	}
 	return answer, nil
 }
 
 var defaultClient = &http.Client{CheckRedirect: noRedirect}
 
-func (c Client) do(ctx context.Context, method, route string, query url.Values, body string) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.URL, "/")+"/v1/autopilot/"+route+"?"+query.Encode(), strings.NewReader(body))
-	if err != nil {
-		return nil, err
-	}
+func (c Client) http() *http.Client { return cmp.Or(c.HTTP, defaultClient) }
+
+// send makes a request, and reads the whole answer. Its error leaves out the URL, whose query may have a token in it.
+func (c Client) send(req *http.Request) (resp *http.Response, body []byte, err error) {
 	if c.Token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.Token)
 	}
 	if c.forwarded {
 		req.Header.Set(forwardedHeader, "1")
 	}
-	resp, err := cmp.Or(c.HTTP, defaultClient).Do(req)
+	resp, err = c.http().Do(req)
 	if withURL := new(url.Error); errors.As(err, &withURL) {
-		return nil, fmt.Errorf("asking %s: %w", req.URL.Host, withURL.Err)
+		return nil, nil, withURL.Err
 	}
 	defer resp.Body.Close()
-	answer, err := io.ReadAll(resp.Body)
-	if err != nil || resp.StatusCode/100 == 2 {
-		return answer, err
+	body, err = io.ReadAll(resp.Body)
+	return resp, body, err
+}
+
+func (c Client) do(ctx context.Context, method, route string, query url.Values, body string) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.URL, "/")+"/v1/autopilot/"+route+"?"+query.Encode(), strings.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	resp, answer, err := c.send(req)
+	if err != nil {
+		return nil, fmt.Errorf("asking %s: %w", req.URL.Host, err)
+	}
+	if resp.StatusCode/100 == 2 {
+		return answer, nil
 	}
 	var refusal apiError
 	if json.Unmarshal(answer, &refusal) != nil || refusal.Message == "" {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"io"
 	"net/http"
 	"net/url"
 	"strings"
@@ -46,13 +45,7 @@ func (h *Handler) forwardIf(x exchange, leader raft.ServerID, accept func(body [
 	for _, name := range []string{"Authorization", "X-Consul-Token", "X-Vault-Token", "Cookie"} {
 		req.Header[name] = x.Header[name]
 	}
-	req.Header.Set(forwardedHeader, "1")
-	resp, err := h.peers.Do(req)
-	if err != nil {
-		return unreachable(leader, err)
-	}
-	defer resp.Body.Close()
-	body, err := io.ReadAll(resp.Body)
+	resp, body, err := Client{HTTP: h.peers, forwarded: true}.send(req)
 	if err != nil {
 		return unreachable(leader, err)
 	}

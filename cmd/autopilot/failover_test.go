@@ -114,7 +114,7 @@ func TestSlowAnswerIsNotAskedForAgain(t *testing.T) {
 	slow := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if strings.HasSuffix(r.URL.Path, "forecast") {
 			asked.Add(1)
-			time.Sleep(patience * 3 / 2)
+			time.Sleep(1500 * time.Millisecond) // past the first probe
 		}
 		_, _ = io.WriteString(w, "{}")
 	})

@@ -49,27 +49,25 @@ func (r *remote) client() (operator.Client, error) {
 	if len(urls) == 0 {
 		return operator.Client{}, errors.New("--addr names no server")
 	}
-	for i, address := range urls {
+	web := &http.Client{
+		Timeout: 30 * time.Second, Transport: &http.Transport{TLSClientConfig: config, Proxy: http.ProxyFromEnvironment},
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
+	var servers []operator.Client
+	for _, address := range urls {
 		if !strings.Contains(address, "://") {
-			urls[i] = scheme + address
+			address = scheme + address
 		}
 		// A mistyped one must not wait to be noticed until the others are down.
-		if u, err := url.Parse(urls[i]); err != nil {
+		if u, err := url.Parse(address); err != nil {
 			return operator.Client{}, fmt.Errorf("--addr: %w", err)
 		} else if u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
 			return operator.Client{}, fmt.Errorf("--addr: %q is neither a host and port nor a URL with http or https", u.Redacted())
 		}
+		servers = append(servers, operator.Client{URL: address, HTTP: web})
 	}
-	client := operator.Client{
-		URL: urls[0], Token: strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")),
-		HTTP: &http.Client{
-			Timeout: 30 * time.Second, Transport: &http.Transport{TLSClientConfig: config, Proxy: http.ProxyFromEnvironment},
-			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		},
-	}
-	if len(urls) > 1 {
-		useAll(&client, urls)
-	}
+	client := operator.AnyOf(servers...)
+	client.Token = strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")) // set here, it stays out of the requests for a Consul's or Vault's routes
 	return client, nil
 }
 

@@ -31,20 +31,40 @@ type reply struct {
 	err    error
 }
 
-// askTimeout is well above the 3 s that a follower waits for its leader.
-const askTimeout = 5 * time.Second
+const (
+	// askTimeout is well above the 3 s that a follower waits for its leader.
+	askTimeout = 5 * time.Second
+	// failoverTime is how long operator.AnyOf takes to move on from a server that hangs.
+	failoverTime = 2 * time.Second
+)
 
 var errNoIP = errors.New("it has no IP")
 
-func (h *Handler) ask(ctx context.Context, pod *corev1.Pod) reply {
-	if !set.HasIP(pod) {
+func (h *Handler) servers(pods []*corev1.Pod) (servers []operator.Client) {
+	for _, pod := range pods {
+		if set.HasIP(pod) {
+			servers = append(servers, h.client(pod))
+		}
+	}
+	return servers
+}
+
+// ask returns the leader's State from any of the pods, the first if it can. Failing that it returns an
+// answer, if there is one.
+func (h *Handler) ask(ctx context.Context, pods ...*corev1.Pod) reply {
+	servers := h.servers(pods)
+	if len(servers) == 0 {
 		return reply{err: errNoIP}
 	}
-	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	timeout := askTimeout
+	if len(servers) > 1 {
+		timeout += failoverTime
+	}
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	r := reply{client: h.client(pod)}
-	r.status, r.err = r.client.Status(ctx)
-	return r
+	client := operator.AnyOf(servers...)
+	status, err := client.Status(ctx)
+	return reply{client.Current(), status, err}
 }
 
 func (r reply) fromLeader() bool { return r.err == nil && r.status.Notice == "" }
@@ -66,38 +86,19 @@ func (r reply) trouble() error {
 	return errors.New(r.status.Notice)
 }
 
-// askAll returns the first reply that has the leader's State. Failing that it returns an answer, if there is one.
-func (h *Handler) askAll(ctx context.Context, pods []*corev1.Pod) reply {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	replies := make(chan reply, len(pods))
-	for _, pod := range pods {
-		go func() { replies <- h.ask(ctx, pod) }()
-	}
-	best := reply{err: errNoIP}
-	for range pods {
-		r := <-replies
-		if r.fromLeader() {
-			return r
-		}
-		if best.silent() && !errors.Is(r.err, errNoIP) {
-			best = r
-		}
-	}
-	return best
-}
-
 // await polls the leader's State until done accepts it, and reports whether it did. It leaves time to answer.
 func (h *Handler) await(ctx context.Context, c *cluster, done func() bool) bool {
 	deadline, _ := ctx.Deadline()
 	ctx, cancel := context.WithDeadline(ctx, deadline.Add(-time.Second))
 	defer cancel()
+	// The same server is asked for as long as it serves, so that one that hangs does not hold up each poll.
+	servers := operator.AnyOf(append([]operator.Client{c.client}, h.servers(c.Pods)...)...)
 	for !done() {
 		if !pause(ctx, 100*time.Millisecond) {
 			return false
 		}
-		if r := h.askAll(ctx, c.Pods); r.fromLeader() {
-			c.state, c.client = *r.status.State, r.client
+		if status, err := servers.Status(ctx); err == nil && status.Notice == "" {
+			c.state, c.client = *status.State, servers.Current()
 		}
 	}
 	return true

@@ -30,7 +30,7 @@ func (h *Handler) decide(ctx context.Context, name string, dryRun bool) (reason 
 	own := h.ask(ctx, pod)
 	r := own
 	if !r.fromLeader() {
-		r = h.askAll(ctx, slices.DeleteFunc(slices.Clone(s.Pods), func(p *corev1.Pod) bool { return p == pod }))
+		r = h.ask(ctx, slices.DeleteFunc(slices.Clone(s.Pods), func(p *corev1.Pod) bool { return p == pod })...)
 	}
 	if !r.fromLeader() {
 		return withoutLeader(pod, own, r)

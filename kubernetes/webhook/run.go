@@ -48,7 +48,7 @@ func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending 
 	if err != nil {
 		return s, false, err
 	}
-	r := h.askAll(ctx, s.Pods)
+	r := h.ask(ctx, s.Pods...)
 	if !r.fromLeader() {
 		return s, false, fmt.Errorf("no leader answers: %w", r.trouble())
 	}

@@ -1,0 +1,243 @@
+package operator
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/autopilot/autopilot/internal/signal"
+)
+
+// AnyOf returns a Client for several servers of one cluster. It begins with the first, and stays with a
+// server for as long as that serves. A read moves on from a server that is down, hangs or knows no leader.
+// A change is sent once, to a server that has just answered.
+//
+// Each server is asked with its own HTTP and Token, or with the Token of the result if it has none.
+// The URL and HTTP of the result stand for all of the servers, so leave them as they are.
+func AnyOf(servers ...Client) Client {
+	switch len(servers) {
+	case 0:
+		return Client{URL: anyServer, HTTP: &http.Client{Transport: new(failover)}}
+	case 1:
+		return servers[0]
+	}
+	return Client{URL: anyServer, HTTP: &http.Client{
+		Transport: &failover{servers: slices.Clone(servers)}, Timeout: servers[0].http().Timeout, CheckRedirect: noRedirect,
+	}}
+}
+
+// Current returns a Client for only the server that c is using: after a read, the one that gave the
+// answer. It is c itself unless c comes from AnyOf.
+func (c Client) Current() Client {
+	f, several := c.http().Transport.(*failover)
+	if !several || len(f.servers) == 0 {
+		return c
+	}
+	server := f.servers[f.current.Load()]
+	server.Token = cmp.Or(server.Token, c.Token)
+	return server
+}
+
+const (
+	// anyServer is the URL of a Client with several servers. A failover replaces it in each request.
+	anyServer = "http://servers"
+	// probeWait is how long a server may take over a probe before another is preferred.
+	probeWait = time.Second
+)
+
+// A failover sends each request to one of several servers. It tells a hung server from a slow answer by
+// probing it meanwhile. As an http.RoundTripper it also carries what the command line asks a Consul or a Vault.
+type failover struct {
+	servers []Client
+	current atomic.Int64
+}
+
+func (f *failover) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.Body != nil {
+		defer req.Body.Close()
+	}
+	switch {
+	case len(f.servers) == 0:
+		return nil, errors.New("none was given")
+	case req.Method == http.MethodGet:
+		return f.read(req)
+	}
+	// A change is sent once, so the server is chosen first.
+	server, err := f.choose(req.Context(), req.Header, nil)
+	if err != nil {
+		return nil, err
+	}
+	a := f.send(req, server)
+	if a.err != nil {
+		return nil, fmt.Errorf("%w; the change may have been made, so look before you repeat it", a.err)
+	}
+	return a.resp, nil
+}
+
+// read repeats a request for as long as there is a better server for it. Any answer is better than none.
+func (f *failover) read(req *http.Request) (*http.Response, error) {
+	var (
+		last response
+		// A server whose mirror is fresh may yet fail to give the State, which another then must be asked for.
+		shown = map[int]fitness{}
+	)
+	for tries := len(f.servers); ; tries-- {
+		var a response
+		if server := int(f.current.Load()); tries > 0 {
+			a = f.sendWatched(req, server, shown)
+		} else {
+			a = f.send(req, server)
+		}
+		fitness := a.fitness()
+		if a.err == nil || last.resp == nil {
+			last = a
+		}
+		if fitness == informed || tries == 0 {
+			break
+		}
+		if a.err != nil && int(f.current.Load()) != a.server { // another was chosen meanwhile
+			continue
+		}
+		if a.err == nil && strings.HasSuffix(req.URL.Path, statePath) {
+			shown[a.server] = fitness
+		}
+		better, err := f.choose(req.Context(), req.Header, shown)
+		if err != nil && last.err != nil {
+			return nil, err
+		}
+		if err != nil || better == a.server && a.err == nil {
+			break
+		}
+	}
+	if last.err == nil {
+		f.current.Store(int64(last.server))
+	}
+	return last.resp, last.err
+}
+
+// sendWatched gives up on a server as soon as another is chosen.
+func (f *failover) sendWatched(req *http.Request, server int, shown map[int]fitness) response {
+	var watching sync.WaitGroup
+	defer watching.Wait()
+	ctx, cancel := context.WithCancel(req.Context())
+	defer cancel()
+	watching.Go(func() {
+		for signal.Sleep(ctx, probeWait) {
+			if better, err := f.choose(ctx, req.Header, shown); err == nil && better != server {
+				cancel()
+			}
+		}
+	})
+	return f.send(req.WithContext(ctx), server)
+}
+
+const statePath = "/v1/autopilot/state"
+
+// choose probes every server, and makes the fittest the current one. The probe waits for no leader.
+// No server counts as fitter than it has shown itself to be.
+func (f *failover) choose(ctx context.Context, header http.Header, shown map[int]fitness) (int, error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	probe, err := http.NewRequestWithContext(ctx, http.MethodGet, anyServer+statePath+"?local", http.NoBody)
+	if err != nil {
+		return 0, err
+	}
+	probe.Header = header.Clone()
+	responses := make(chan response, len(f.servers))
+	for server := range f.servers {
+		go func() { responses <- f.send(probe, server) }()
+	}
+
+	var (
+		last, best, bestFitness = int(f.current.Load()), 0, silent
+		lastHeard, late         bool
+		errs                    = make([]error, len(f.servers))
+		timeout                 = time.After(probeWait)
+	)
+	for pending := len(f.servers); pending > 0 && (bestFitness != informed || !lastHeard) && (bestFitness == silent || !late); {
+		select {
+		case <-timeout:
+			late = true
+		case a := <-responses:
+			pending, lastHeard, errs[a.server] = pending-1, lastHeard || a.server == last, a.err
+			fitness := min(a.fitness(), cmp.Or(shown[a.server], informed))
+			if fitness > bestFitness || fitness == bestFitness && a.server == last {
+				best, bestFitness = a.server, fitness
+			}
+		}
+	}
+	if bestFitness == silent {
+		err = errs[0]
+		for _, next := range errs[1:] {
+			err = fmt.Errorf("%w; %w", err, next)
+		}
+		return 0, err
+	}
+	if ctx.Err() == nil { // or the others were cut short
+		f.current.Store(int64(best))
+	}
+	return best, nil
+}
+
+// A response has been read whole, as a server can hang in the middle of one.
+type response struct {
+	server int
+	resp   *http.Response
+	body   []byte
+	err    error
+}
+
+func (f *failover) send(req *http.Request, server int) response {
+	a, to := response{server: server}, f.servers[server]
+	out, err := http.NewRequestWithContext(req.Context(), req.Method, strings.TrimSuffix(to.URL, "/")+req.URL.RequestURI(), req.Body)
+	if err != nil {
+		return response{server: server, err: err}
+	}
+	out.Header, out.ContentLength = req.Header.Clone(), req.ContentLength
+	a.resp, a.body, err = to.send(out)
+	if err != nil {
+		return response{server: server, err: fmt.Errorf("%s: %w", out.URL.Host, err)}
+	}
+	a.resp.Body = io.NopCloser(bytes.NewReader(a.body))
+	return a
+}
+
+// A fitness is how well a server can serve, by one of its answers.
+type fitness int
+
+const (
+	silent     fitness = iota
+	refuses            // as a Consul or a Vault does with our routes
+	leaderless         // it still tells what it knows by itself
+	follows            // raft knows a leader, whose State has not come
+	informed
+)
+
+func (a response) fitness() fitness {
+	var status struct {
+		Notice   string
+		Standing struct{ Reason string }
+	}
+	switch {
+	case a.err != nil:
+		return silent
+	case a.resp.StatusCode != http.StatusOK, json.Unmarshal(a.body, &status) != nil:
+		return refuses
+	case status.Notice == "":
+		return informed
+	case status.Standing.Reason == "":
+		return follows
+	default:
+		return leaderless
+	}
+}
