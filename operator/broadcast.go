@@ -85,7 +85,7 @@ func (b *broadcast) subscribe(ctx context.Context, latest *sighted) {
 		b.mu.Lock()
 		*latest = (sighted{yet: true})
 		if err == nil {
-			latest.cursor = current(s).Cursor
+			latest.cursor = cursorOf(s)
 		}
 		b.mu.Unlock()
 		b.changed.Raise()

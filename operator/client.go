@@ -52,9 +52,10 @@ func (c Client) NextStatus(ctx context.Context, last Status, wait time.Duration)
 
 func (c Client) status(ctx context.Context, after string, wait time.Duration) (Status, error) {
 	s, err := get[Status](ctx, c, "state", url.Values{"after": {after}, "wait": {wait.String()}})
-	if err == nil && s.State == nil && s.Notice == "" {
+	if err == nil && (s.Notice == "" && s.State == nil || s.Notice != "" && s.Standing == nil) {
 		err = fmt.Errorf("%s is no autopilot", c.Current().URL)
 	}
+	s.addVerdicts()
 	return s, err
 }
 

@@ -22,11 +22,11 @@ func (h *Handler) mayForward(x exchange, leader raft.ServerID) bool {
 
 // forward has the leader answer. If it returns an error it has written nothing.
 func (h *Handler) forward(x exchange, leader raft.ServerID) error {
-	return h.forwardIf(x, leader, func([]byte) error { return nil })
+	return h.forwardEdited(x, leader, func(body []byte) ([]byte, error) { return body, nil })
 }
 
-// forwardIf is forward for an answer that accept finds no fault with.
-func (h *Handler) forwardIf(x exchange, leader raft.ServerID, accept func(body []byte) error) error {
+// forwardEdited is forward for an answer that edit may change or refuse.
+func (h *Handler) forwardEdited(x exchange, leader raft.ServerID, edit func(body []byte) ([]byte, error)) error {
 	x.turn.end()
 	ctx := x.Context()
 	if !changes(x.Request) { // a transfer changes the leader, and its answer is still wanted
@@ -49,7 +49,8 @@ func (h *Handler) forwardIf(x exchange, leader raft.ServerID, accept func(body [
 	if err != nil {
 		return unreachable(leader, err)
 	}
-	if err = accept(body); err == nil {
+	body, err = edit(body)
+	if err == nil {
 		x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
 	}
 	return err

@@ -40,7 +40,9 @@ func checkTranscript(t *testing.T, name string, requests func(*transcript)) {
 		for _, s := range servers[3:] {
 			require.NoError(t, c.Leader().Raft.AddNonvoter(s.ID, c.Add(s).Address, 0, 0).Error())
 		}
-		stable := func(s autopilot.State) bool { return s.Healthy && len(s.With(autopilot.NonVoter)) == 4 && s.Servers[6].Stable }
+		stable := func(s autopilot.State) bool {
+			return s.Healthy && len(s.With(autopilot.NonVoter)) == 4 && s.Servers[6].Stable
+		}
 		c.Wait(time.Minute, stable)
 		require.NoError(t, c.Leader().Autopilot.Transfer(t.Context(), "a"))
 		c.Wait(time.Minute, stable)

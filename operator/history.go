@@ -2,8 +2,6 @@ package operator
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
@@ -102,16 +100,7 @@ func (c Client) History(ctx context.Context, f HistoryFilter) (History, error) {
 	if f.Last != 0 {
 		query.Set("last", strconv.Itoa(f.Last))
 	}
-	history, err := get[History](ctx, c, "history", query)
-	if lacksRoute(err) {
-		return history, fmt.Errorf("%w (Consul, Vault and servers of an earlier release keep no history)", err)
-	}
-	return history, err
-}
-
-func lacksRoute(err error) bool {
-	refusal := new(Error)
-	return errors.As(err, &refusal) && refusal.StatusCode == http.StatusNotFound
+	return get[History](ctx, c, "history", query)
 }
 
 // history is a Handler's part that records events, copies them between servers and stores them. The

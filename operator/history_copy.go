@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -72,7 +71,6 @@ type copier struct {
 	sources map[raft.ServerID]*source
 	leader  raft.ServerID // if this server follows one
 	alone   bool          // it knows of no leader
-	gapTerm uint64
 }
 
 // A source is a server that is being copied from.
@@ -139,7 +137,9 @@ func (c *copier) copyFrom(ctx context.Context, id raft.ServerID, from *source) {
 		if err == nil {
 			cursor, pause = next, shortest
 		}
-		c.note(id, from, err)
+		c.mu.Lock()
+		from.err, from.tried = err, time.Now()
+		c.mu.Unlock()
 		if !signal.Sleep(ctx, pause) {
 			return
 		}
@@ -173,24 +173,6 @@ func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (ne
 	}
 	c.log.merge(records)
 	return answer.Cursor, nil
-}
-
-// note keeps the outcome of a try. A leader that lacks the route records nothing, so the voters say that.
-func (c *copier) note(id raft.ServerID, from *source, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	from.err, from.tried = err, time.Now()
-	if id != c.leader || !lacksRoute(err) {
-		return
-	}
-	term, self := c.pilot.Standing().Term, c.options.ID
-	if term != c.gapTerm && !slices.ContainsFunc(c.pilot.Members(), func(m raft.Server) bool { return m.ID == self && m.Suffrage != raft.Voter }) {
-		c.gapTerm = term
-		c.log.write(term, Event{
-			Kind: EventGap, Servers: []raft.ServerID{id}, Summary: fmt.Sprintf("%s leads, and keeps no history", id),
-			Reason: fmt.Sprintf("it lacks the route, as an earlier release does, so nothing that it does in term %d is recorded", term),
-		})
-	}
 }
 
 func (c *copier) notices() []string {

@@ -220,19 +220,13 @@ func TestOnlyNewsIsCopied(t *testing.T) {
 	})
 }
 
-func TestALeaderThatKeepsNoHistoryLeavesAGap(t *testing.T) {
+func TestAServerSaysThatTheLeaderServesNoHistory(t *testing.T) {
 	overNight(t, three, func(n *night) {
 		n.hosts["b"].stop()
 		n.answer(http.NotFound, "b")
-		began := time.Now()
 		n.lead("b")
 		time.Sleep(20 * time.Second)
-		assert.Equal(n.t, []string{"transfer b", "b leads, and keeps no history"}, summaries(n.events("a", began))[:2])
-		assert.LessOrEqual(n.t, len(n.events("a", began, operator.EventGap)), 2, "one from each voter")
-		assert.Contains(n.t, n.notices("c"), "cannot copy from the leader b")
-
-		_, err := operator.Client{URL: "http://b", HTTP: &http.Client{Transport: n}}.History(n.t.Context(), operator.HistoryFilter{})
-		assert.ErrorContains(n.t, err, "an earlier release")
+		assert.Contains(n.t, n.notices("c"), "cannot copy from the leader b, which may have later events: b answered 404 Not Found; is an autopilot mounted there?")
 	})
 }
 

@@ -37,20 +37,6 @@ func TestPageShowsStallsAndBacklogs(t *testing.T) {
 	b.photograph(*screenshots, "stalled")
 }
 
-func TestPageGivesNoZeroForAThresholdThatIsNotSet(t *testing.T) {
-	program := findBrowser(t)
-	l := start(t, guarded, cluster.Servers("a")...)
-	b := openBrowser(t, program, l.Of("a").URL+"/ui")
-	b.shows("● live")
-	for config, want := range map[string]string{
-		`{}`: "StallThreshold (5s), DeadReplicaThreshold",
-		`{stall_threshold: "0s", dead_replica_threshold: "0s"}`: "StallThreshold (5s), DeadReplicaThreshold",
-		`{stall_threshold: "8s", dead_replica_threshold: "9s"}`: "StallThreshold (8s), DeadReplicaThreshold (9s)",
-	} {
-		assert.Equal(t, want, b.eval(`withValues(`+config+`, "StallThreshold, DeadReplicaThreshold")`), config)
-	}
-}
-
 func TestPageAgreesWithItself(t *testing.T) {
 	program := findBrowser(t)
 	l := start(t, guarded, cluster.Servers("n1", "n10", "n2", "n3")...)

@@ -28,6 +28,9 @@ type Status struct {
 	// ID and Standing are this server's own, given with a Notice. The ID is that in its Options.
 	ID       raft.ServerID       `json:"id,omitempty"`
 	Standing *autopilot.Standing `json:"standing,omitempty"`
+	// Diagnosis is given with a Notice, and Thresholds with a State.
+	Diagnosis  *Diagnosis        `json:"diagnosis,omitempty"`
+	Thresholds map[string]string `json:"thresholds,omitempty"`
 	// Cursor changes when more than a clock or a log index does.
 	Cursor string `json:"cursor"`
 }
@@ -40,8 +43,10 @@ type Member struct {
 }
 
 func current(s autopilot.State) Status {
-	return Status{State: &s, Cursor: fmt.Sprintf("%d.%d", s.Term, s.Revision)}
+	return Status{State: &s, Thresholds: Thresholds(s.Config), Cursor: cursorOf(s)}
 }
+
+func cursorOf(s autopilot.State) string { return fmt.Sprintf("%d.%d", s.Term, s.Revision) }
 
 const (
 	// mirrorWait is the longest that the mirror waits for a change before it takes fresh figures.
@@ -176,6 +181,7 @@ func (h *Handler) outdated(status Status, cause error) Status {
 		}
 	}
 	status.Members, status.ID, status.Standing = h.members(), h.options.ID, &standing
+	status.Diagnosis = diagnose(status)
 	return status
 }
 
@@ -237,9 +243,17 @@ func (h *Handler) forwardState(x exchange, leader raft.ServerID, after string, w
 	ctx, cancel := context.WithTimeoutCause(x.Context(), wait+leaderWait, errSilent)
 	defer cancel()
 	x.Request = x.WithContext(ctx)
-	return h.forwardIf(x, leader, func(body []byte) error {
-		var answer struct{ Notice string }
+	return h.forwardEdited(x, leader, func(body []byte) ([]byte, error) {
+		var answer struct {
+			Notice, Cursor string
+			Thresholds     map[string]string
+		}
 		_ = json.Unmarshal(body, &answer) // the client is told of any other answer
-		return noticeOf(leader, answer.Notice)
+		var status Status
+		if answer.Cursor != "" && answer.Notice == "" && answer.Thresholds == nil && json.Unmarshal(body, &status) == nil {
+			status.addVerdicts()
+			return json.Marshal(status)
+		}
+		return body, noticeOf(leader, answer.Notice)
 	})
 }

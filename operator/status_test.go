@@ -24,7 +24,7 @@ type hosts struct{ sync.Map }
 func (h *hosts) RoundTrip(r *http.Request) (*http.Response, error) {
 	if handler, up := h.Load(raft.ServerID(r.URL.Host)); up {
 		w := httptest.NewRecorder()
-		handler.(*operator.Handler).ServeHTTP(w, r)
+		handler.(http.Handler).ServeHTTP(w, r)
 		if r.Context().Err() == nil {
 			return w.Result(), nil
 		}

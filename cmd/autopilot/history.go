@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net/http"
 	"strings"
 	"time"
 
@@ -34,7 +35,9 @@ func (c historyCommand) Run(e *env, client operator.Client) (err error) {
 		}
 	}
 	history, err := client.History(e.ctx, filter)
-	if err != nil {
+	if refusal := new(operator.Error); errors.As(err, &refusal) && refusal.StatusCode == http.StatusNotFound {
+		return fmt.Errorf("%w (Consul and Vault keep no history)", err)
+	} else if err != nil {
 		return err
 	}
 	if c.JSON {

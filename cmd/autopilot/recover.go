@@ -85,10 +85,8 @@ func askSurvivor(e *env, r remote, address string) (survivor, error) {
 	switch status, err := client.Status(e.ctx); {
 	case err != nil:
 		return survivor{}, fmt.Errorf("%w; it may have the most recent log, so start it, or leave it out if it is lost for good", err)
-	case status.Notice == "" || status.Standing != nil && status.Standing.Reason == "":
+	case status.Notice == "" || status.Standing.Reason == "":
 		return survivor{}, fmt.Errorf("%s has a leader, so there is nothing to recover", address)
-	case status.Standing == nil:
-		return survivor{}, fmt.Errorf("%s does not tell its last entry; restart it with this release first", address)
 	case status.ID == "":
 		return survivor{}, fmt.Errorf("%s does not tell its ID; its program must set operator.Options.ID", address)
 	default:

@@ -81,7 +81,7 @@ func TestRecoverRefuses(t *testing.T) {
 		"a majority is there: a, b, c, of 3": {stranded("a", "ABC", 1, 1, startedEmpty), blank("b"), blank("c")},
 		"c may be there":                     {a(func(s *operator.Status) { s.Standing.Unreachable = []raft.ServerID{"b"} })},
 		"has a leader":                       {a(func(s *operator.Status) { s.Standing.Reason = "" })},
-		"restart it with this release":       {a(func(s *operator.Status) { s.Standing = nil })},
+		"is no autopilot":                    {a(func(s *operator.Status) { s.Standing = nil })},
 		"operator.Options.ID":                {a(func(s *operator.Status) { s.ID = "" })},
 		"logs cannot be compared":            {a(func(s *operator.Status) { s.Standing.Identity = "theirs" }), b},
 		"are both the server b":              {b, b},

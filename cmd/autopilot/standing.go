@@ -8,47 +8,37 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/operator"
 )
 
-// writeStanding shows what a server knows by itself. One of an earlier release tells only its members.
+// writeStanding shows what a server knows by itself.
 func writeStanding(w *bytes.Buffer, status operator.Status) {
-	var own autopilot.Standing
-	if status.Standing != nil {
-		own = *status.Standing
-		facts := [][]string{{"term", fmt.Sprint(own.Term)}, {"last entry", lastEntry(own)}}
-		if own.Identity != "" {
-			facts = append(facts, []string{"cluster", own.Identity})
-		}
-		if own.Unprotected != "" {
-			facts = append(facts, []string{"unprotected", own.Unprotected})
-		}
-		// The notice tells of a server that its own configuration leaves out.
-		removed := status.ID != "" && len(status.Members) > 0 && suffrageIn(status.Members, status.ID) == autopilot.NonMember
-		if own.Reason != "" && !removed {
-			facts = append(facts, []string{"no leader", own.Reason})
-			if voters := countVoters(status.Members); voters > 0 {
-				facts = append(facts, []string{"needed", fmt.Sprintf("%d of the %d with a vote, to elect a leader", quorum.Majority(voters), voters)})
-			}
-		}
-		if own.Reason != "" && suffrageIn(status.Members, status.ID) == autopilot.NonVoter {
-			facts = append(facts, []string{"reach", "not known: it has no vote, so it calls nobody"})
-		}
-		writeSection(w, "This server", facts)
+	own, d := *status.Standing, status.Diagnosis
+	facts := [][]string{{"term", fmt.Sprint(own.Term)}, {"last entry", lastEntry(own)}}
+	if own.Identity != "" {
+		facts = append(facts, []string{"cluster", own.Identity})
 	}
+	if own.Unprotected != "" {
+		facts = append(facts, []string{"unprotected", own.Unprotected})
+	}
+	if own.Reason != "" && !d.Removed { // the notice tells of a removal
+		facts = append(facts, []string{"no leader", own.Reason})
+	}
+	if d.Needed > 0 {
+		facts = append(facts, []string{"needed", fmt.Sprintf("%d of the %d with a vote, to elect a leader", d.Needed, d.Voters)})
+	}
+	if d.CallsNobody {
+		facts = append(facts, []string{"reach", "not known: it has no vote, so it calls nobody"})
+	}
+	writeSection(w, "This server", facts)
+
 	var rows [][]string
 	for _, m := range status.Members {
 		row := []string{string(m.ID), string(m.Address), string(m.Suffrage)}
-		switch {
-		case m.ID == status.ID:
+		if m.ID == status.ID {
 			row[2] += ", this server"
-		case slices.Contains(own.Unmet, m.ID):
-			row[2] += ", ✕ not met since this server moved"
-		case slices.Contains(own.Unreachable, m.ID):
-			row[2] += ", ✕ unreachable"
-		case slices.Contains(own.EmptyVoters, m.ID):
-			row[2] += ", ✕ started empty"
+		} else if fault := d.Faults[m.ID]; fault != "" {
+			row[2] += ", ✕ " + fault
 		}
 		rows = append(rows, row)
 	}

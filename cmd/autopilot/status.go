@@ -59,7 +59,9 @@ func (c statusCommand) show(e *env, status operator.Status, notes caveats) error
 	var w bytes.Buffer
 	if status.Notice != "" {
 		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", plain(status.Notice))
-		writeStanding(&w, status)
+		if status.Standing != nil { // a watch that has lost its server has none
+			writeStanding(&w, status)
+		}
 		if status.State != nil {
 			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", brief(time.Duration(status.Age*float64(time.Second))))
 		}
@@ -185,17 +187,16 @@ func lag(srv autopilot.ServerState) string {
 
 // withValues puts its value after each threshold that a reason names.
 func withValues(c autopilot.Config, reason string) string {
-	return thresholds.ReplaceAllStringFunc(reason, func(name string) string {
-		return fmt.Sprintf("%s (%s)", name, map[string]string{
-			"LastContactThreshold": c.LastContactThreshold.String(), "ServerStabilizationTime": c.ServerStabilizationTime.String(),
-			"DeadServerThreshold": c.DeadServerThreshold.String(), "DeadReplicaThreshold": c.DeadReplicaThreshold.String(),
-			"StallThreshold": cmp.Or(c.StallThreshold, autopilot.DefaultStallThreshold).String(),
-			"StaleGrace":     c.StaleGrace.String(), "MaxTrailingLogs": fmt.Sprint(c.MaxTrailingLogs),
-		}[name])
+	values := operator.Thresholds(c)
+	return settingName.ReplaceAllStringFunc(reason, func(name string) string {
+		if value, known := values[name]; known {
+			return fmt.Sprintf("%s (%s)", name, value)
+		}
+		return name
 	})
 }
 
-var thresholds = regexp.MustCompile(`\b((LastContact|DeadServer|DeadReplica|Stall)Threshold|ServerStabilizationTime|StaleGrace|MaxTrailingLogs)\b`)
+var settingName = regexp.MustCompile(`\b[A-Z]\w+`)
 
 func condition(s autopilot.State, srv autopilot.ServerState) string {
 	text := health(srv.Healthy)

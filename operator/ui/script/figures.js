@@ -7,7 +7,7 @@ const isVoter = x => x.suffrage === "voter";
 function headline({ state: s, live }) {
   const unhealthy = s.servers.filter(isUnhealthy).length;
   if (unhealthy) return { mood: "bad", sign: "✕", text: `${unhealthy} unhealthy` };
-  if (live && risksOf(s).length) return { mood: "warn", sign: "!", text: "Healthy, at risk" };
+  if (live && s.risks.length) return { mood: "warn", sign: "!", text: "Healthy, at risk" };
   return live ? { mood: "good", sign: "✓", text: "Healthy" } : { mood: "", sign: "?", text: "Was healthy" };
 }
 
@@ -21,6 +21,6 @@ function figures(view) {
     figure(spare ? "" : "bad", `${spare ? "" : "! "}${view.live ? "Can" : "Could"} lose ${spare || "none"}`,
       s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : spare ? "of its voters" : "the next voter lost stops it",
       reserved > 0 && `; ${reserved} reserved to stop`),
-    figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `${view.live ? "respond" : "responded"}; a majority is ${majorityOf(voters.length)}`),
+    figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `${view.live ? "respond" : "responded"}; a majority is ${Math.floor(voters.length / 2) + 1}`),
     figure("", s.leader, `${view.live ? "leads" : "led"}, in term ${s.term}, `, since(view, s.elected))));
 }

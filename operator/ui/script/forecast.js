@@ -54,7 +54,7 @@ function outlookParts(view, o) {
     !o.no_quorum && (e || o.steps.length > 0) && line("", `In the end${e ? `, if ${e.candidates[0]} wins,` : ""} ${end.leader} leads, the voters are ${voters}, and it can lose ${end.failure_tolerance || "none"}.`),
     byID(Object.entries(e?.otherwise ?? {}).map(([id, other]) => ({ id, steps: other.steps.slice(e.after) })))
       .map(({ id, steps }) => line("", `If ${id} wins: ${steps.map(x => `${x.action} ${x.id}`).join(", ") || "no step"}.`)),
-    risksOf(end).filter(() => ahead.choice || o.steps.length > 0).map(r => line("warn", `! Risk in the end: ${r.reason}.`)),
+    end.risks.filter(() => ahead.choice || o.steps.length > 0).map(r => line("warn", `! Risk in the end: ${r.reason}.`)),
     (o.assumptions ?? []).map(text => line("soft", text)),
     keyed("age", el("p", "soft", "Worked out ", ago(view, o.start), "."))];
 }
@@ -64,7 +64,7 @@ function course(view, o) {
   const e = o.election, after = (start, from, to) => between(from, to) < .5 ? start : `${start} + ${span(between(from, to))}`;
   const real = !ahead.choice && !view.state.config.paused;
   const when = time => real && between(view.state.time, time) > 0 ? until(view, time) : after("now", o.start, time);
-  const entry = (key, time, what, why) => row(key, el("span", "soft", time), el("b", "", what), el("span", "", withValues(view.state.config, why)));
+  const entry = (key, time, what, why) => row(key, el("span", "soft", time), el("b", "", what), el("span", "", withValues(view, why)));
   const list = o.steps.map((x, i) => entry(x.number, e && i >= e.after ? after("elected", e.time, x.time) : when(x.time), `${x.action} ${x.id}`, x.reason));
   return !e ? list : list.toSpliced(e.after, 0, entry("election", when(e.time), "election",
     `no forecast can know how long it takes, or which of ${e.candidates.join(", ")} wins; what follows is if ${e.candidates[0]} does`));

@@ -5,8 +5,8 @@ function doubt({ live, lost, status }) {
   if (live) return "";
   if (lost) return "Lost contact with this server";
   if (!status?.notice) return "Waiting for an answer";
-  if (removed(status)) return "No longer a member";
-  return status.standing && !status.standing.reason ? "No word from the leader" : "No leader";
+  if (status.diagnosis?.removed) return "No longer a member";
+  return status.standing.reason ? "No leader" : "No word from the leader";
 }
 
 function drawHeader(view) {

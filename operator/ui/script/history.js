@@ -17,20 +17,20 @@ async function followHistory(changed) {
   }
 }
 
-function historyPart({ state }) {
+function historyPart(view) {
   const events = past.history?.events ?? [];
   const notices = [past.lost && `this server's history cannot be brought up to date: ${past.lost}`, ...past.history?.notices ?? []];
   return (past.history || past.lost) && section("history", "History, newest first",
     notices.filter(Boolean).map(text => keyed(text, el("p", "warn", sentence(text)))),
-    past.history && rows(events.toReversed().map(event => eventRow(state?.config, event)), "Nothing yet."),
+    past.history && rows(events.toReversed().map(event => eventRow(view, event)), "Nothing yet."),
     events.length >= past.wanted && olderButton());
 }
 
-function eventRow(config, event) {
+function eventRow(view, event) {
   const trouble = ["unhealthy", "risk", "problem", "no-leader"].includes(event.kind);
   const day = new Date(event.time).toLocaleDateString([], { month: "short", day: "numeric" });
   return row(`${event.time} ${event.summary}`, el("span", "soft", `${day}, ${timeOfDay(event.time)}`),
-    el("b", !trouble ? "" : event.ended ? "good" : "bad", event.summary), el("span", "", withValues(config, event.reason, true)));
+    el("b", !trouble ? "" : event.ended ? "good" : "bad", event.summary), el("span", "", withValues(view, event.reason, true)));
 }
 
 function olderButton() {

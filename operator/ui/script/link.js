@@ -17,8 +17,8 @@ async function ask(route) {
   throw new Error(`it answers ${reply.status} ${reply.statusText}`.trim());
 }
 
-// link has the server's last status, or why it was lost, and the newest state with when it was current.
-const link = { status: null, lost: "", state: null, seen: -Infinity };
+// link has the server's last status, or why it was lost, and the newest state with its thresholds and when it was current.
+const link = { status: null, lost: "", state: null, thresholds: null, seen: -Infinity };
 
 async function follow(changed) {
   for (;;) {
@@ -26,7 +26,7 @@ async function follow(changed) {
       // The short wait keeps lags and clocks moving. A change ends it at once.
       const status = await ask(`state?wait=1s&after=${link.lost ? "" : link.status?.cursor ?? ""}`);
       const seen = Date.now() - status.age * 1000;
-      Object.assign(link, { status, lost: "" }, status.state && (!status.notice || seen > link.seen) && { state: status.state, seen });
+      Object.assign(link, { status, lost: "" }, status.state && (!status.notice || seen > link.seen) && { state: status.state, thresholds: status.thresholds, seen });
     } catch (error) {
       link.lost = error.message;
     }
@@ -37,6 +37,6 @@ async function follow(changed) {
 
 // currentView is all that a part draws from. It is live only while answers keep coming.
 function currentView() {
-  const { status, lost, state } = link, age = Math.max(0, Date.now() - link.seen) / 1000;
-  return { state, age, lost, status: lost ? null : status, live: Boolean(state) && !lost && !status.notice && age < liveSeconds };
+  const { status, lost, state, thresholds } = link, age = Math.max(0, Date.now() - link.seen) / 1000;
+  return { state, thresholds, age, lost, status: lost ? null : status, live: Boolean(state) && !lost && !status.notice && age < liveSeconds };
 }

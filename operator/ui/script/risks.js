@@ -1,12 +1,10 @@
 // What a cluster's health does not tell. It leads the page.
 
-const risksOf = s => s.risks ?? []; // a leader of an earlier release has none
-
 function risks({ state }) {
   const titles = {
     "below-min-quorum": "Too few voters", "no-tolerance": "No voter can be lost", "zone-holds-quorum": "One zone holds the quorum",
     "zone-down": "A zone is down", "tag-unused": "A tag is not used", "unprotected": "A protection is off",
   };
   const grave = r => r.kind === "no-tolerance" || r.kind === "zone-down";
-  return risksOf(state).map(r => notice(grave(r), `Risk: ${titles[r.kind] ?? r.kind}`, tag(r.kind), " ", r.reason));
+  return state.risks.map(r => notice(grave(r), `Risk: ${titles[r.kind] ?? r.kind}`, tag(r.kind), " ", r.reason));
 }

@@ -43,7 +43,7 @@ function role(s, x) {
 
 function health(view, x) {
   if (!isMember(x)) return x.retired ? el("p", "", x.reason) : el("p", "warn", `… ${x.reason}`);
-  if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), withValues(view.state.config, x.reason));
+  if (!x.healthy) return el("p", "bad", el("b", "", "✕ unhealthy: "), withValues(view, x.reason));
   const healthy = view.live ? "healthy" : "was healthy";
   if (x.stable) return el("p", "good", `${view.live ? "✓" : "?"} ${healthy}`);
   return el("p", "warn", `… ${healthy}, `, x.stable_at ? `stable ${until(view, x.stable_at)}` : "not yet stable");

@@ -2,7 +2,6 @@
 
 const count = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
 const sentence = text => `${text[0].toUpperCase()}${text.slice(1)}.`;
-const majorityOf = voters => Math.floor(voters / 2) + 1;
 
 // byName puts n2 before n10.
 const byName = new Intl.Collator("en", { numeric: true }).compare;
@@ -41,13 +40,6 @@ function inSeconds(duration) {
 }
 
 // withValues puts its value after each threshold that a reason names. It may have had another at a past step.
-function withValues(config, reason, past = false) {
-  const values = { ...config };
-  // For these two, zero means that they are not set.
-  if (config && (values.stall_threshold ?? "0s") === "0s") values.stall_threshold = "5s";
-  if (values.dead_replica_threshold === "0s") delete values.dead_replica_threshold;
-  return reason?.replace(/\b((LastContact|DeadServer|DeadReplica|Stall)Threshold|ServerStabilizationTime|StaleGrace|MaxTrailingLogs)\b/g, name => {
-    const value = values[name.replace(/\B[A-Z]/g, "_$&").toLowerCase()];
-    return value === undefined ? name : `${name} (${past ? "now " : ""}${value})`;
-  });
+function withValues({ thresholds }, reason, past = false) {
+  return reason?.replace(/\b[A-Z]\w+/g, name => thresholds?.[name] ? `${name} (${past ? "now " : ""}${thresholds[name]})` : name);
 }
