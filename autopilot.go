@@ -312,8 +312,8 @@ func (a *Autopilot) Standing() Standing { return observeStanding(a.raft, a.stand
 // any server, so it also has the transfer that ended this one's leadership.
 func (a *Autopilot) Steps() []Step { return slices.Clone(a.memory.recentSteps()) }
 
-// settle is how long a cause must last to be logged. Every new cluster's servers are empty at first.
-const settle = 5 * time.Second
+// standingLogDelay is how long a cause must last to be logged. Every new cluster's servers are empty at first.
+const standingLogDelay = 5 * time.Second
 
 // logStanding tells of strangers, and of an election that an empty disk or a move holds up, until ctx ends.
 func (a *Autopilot) logStanding(ctx context.Context) {
@@ -328,7 +328,7 @@ func (a *Autopilot) logStanding(ctx context.Context) {
 		}
 		told.Strangers = s.Strangers
 		if s.Reason != "" && s.Reason != told.Reason && (s.Empty || len(s.EmptyVoters) > 0 || len(s.Unmet) > 0) {
-			if signal.Sleep(ctx, settle) && a.Standing().Reason == s.Reason {
+			if signal.Sleep(ctx, standingLogDelay) && a.Standing().Reason == s.Reason {
 				a.log.Warn("no leader", "reason", s.Reason)
 				told.Reason = s.Reason
 			}

@@ -335,7 +335,7 @@ func (c *callbacks) startJoinHooks(o *observation) {
 	for i, w := range o.work {
 		srv := &s.Servers[i]
 		if srv.AwaitsJoinHook && srv.member() && !srv.ListConflict && !w.removal.leaving() &&
-			!w.join.Busy() && !w.join.Waiting(s.Time) && worthJoining(s, srv, c.requests) {
+			!w.join.Busy() && !w.join.Waiting(s.Time) && needsToJoin(s, srv, c.requests) {
 			c.callJoinHook(o, srv)
 		}
 	}
@@ -492,8 +492,8 @@ func (k callbackKind) hold(c *call.Callback, action Action, id raft.ServerID, no
 	return h, true
 }
 
-// worthJoining reports whether srv is wanted, and not about to be removed.
-func worthJoining(s *State, srv *ServerState, requests *requestQueue) bool {
+// needsToJoin reports whether srv is wanted, and not about to be removed.
+func needsToJoin(s *State, srv *ServerState, requests *requestQueue) bool {
 	threshold, _ := s.Config.deadThreshold(srv)
 	overdue := srv.Failed && !s.watchedTooBriefly(srv) && s.Time.Sub(srv.SilentSince) >= threshold
 	return srv.wanted() && !srv.Retired && !srv.Superseded && !overdue && !requests.has(ActionRemove, srv.ID)

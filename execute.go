@@ -121,7 +121,7 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 		e.enter(attemptIdle, s.Time)
 		return false
 	}
-	if !at.stillMatches(d, req) || o.stoodStill {
+	if !at.stillMatches(d, req) || o.wasSuspended {
 		e.begin(o, d, req)
 		return false
 	}

@@ -109,7 +109,7 @@ func (f *forecast) run() error {
 		d := reconcile(s, proposal)
 		ready, until := f.try(d)
 		switch next := sooner(sooner(d.deadline, until, s.Time), f.stopping.noticed, s.Time); {
-		case ready && f.leap(d.step):
+		case ready && f.pruneInBulk(d.step):
 		case ready:
 			for _, step := range d.steps() {
 				step.Number, step.Time = uint64(len(f.Steps)+1), s.Time
@@ -119,8 +119,8 @@ func (f *forecast) run() error {
 		case !next.IsZero():
 			s.Time = next
 		default:
-			f.End, f.NoQuorum = f.end(proposal.Upgrade, f.foresee(s, proposal, d.holds)), countVotes(s).tolerance() < 0
-			f.assumeOfTheCourse()
+			f.End, f.NoQuorum = f.end(proposal.Upgrade, f.holdsToShow(s, proposal, d.holds)), countVotes(s).tolerance() < 0
+			f.listAssumptions()
 			return nil
 		}
 	}
@@ -146,9 +146,9 @@ func (f *forecast) apply(step Step) {
 		srv.Suffrage, srv.Demoted = NonVoter, true
 	case ActionTransfer:
 		if old := s.find(s.Leader); confirmsMove(old) {
-			old.fallSilent()
+			old.markSilent()
 		}
-		f.handTo(srv.ID)
+		f.setLeader(srv.ID)
 	case ActionResign:
 		f.elect(func(srv *ServerState) bool { return srv.DiskWorks })
 	case ActionRemove:
@@ -163,7 +163,7 @@ func (f *forecast) apply(step Step) {
 // elect replaces a leader that has fallen silent, if the responsive voters that are able to vote are a majority.
 func (f *forecast) elect(able func(*ServerState) bool) {
 	s := &f.state
-	f.notice()
+	f.noticeStops()
 	deriveHealth(s)
 	e := Election{Time: s.Time, After: len(f.Steps)}
 	for i := range s.Servers {
@@ -178,14 +178,14 @@ func (f *forecast) elect(able func(*ServerState) bool) {
 		e.Candidates = slices.Concat([]raft.ServerID{f.winner}, e.Candidates[:i], e.Candidates[i+1:])
 	}
 	f.Election = &e
-	f.handTo(e.Candidates[0])
+	f.setLeader(e.Candidates[0])
 }
 
-// handTo makes a server the leader, with no more than its first observation would tell it: none of the
+// setLeader makes a server the leader, with no more than its first observation would tell it: none of the
 // last leader's clocks and memories, and no record of a server that is off the list.
-func (f *forecast) handTo(leader raft.ServerID) {
+func (f *forecast) setLeader(leader raft.ServerID) {
 	s := &f.state
-	f.notice()
+	f.noticeStops()
 	s.LastLeader, s.Leader, s.Elected = s.Leader, leader, s.Time
 	s.Blocked = slices.DeleteFunc(s.Blocked, func(h Hold) bool { return h.Rule == RuleRetry || h.Rule == RuleLeader })
 	for i := range s.Servers {
@@ -256,7 +256,7 @@ func (f *forecast) suppose(w WhatIf, down []raft.ServerID) error {
 	if err := f.stop(w.Stop, w.StayListed); err != nil {
 		return err
 	}
-	return f.list(w.Add)
+	return f.addServers(w.Add)
 }
 
 func (f *forecast) stop(ids []raft.ServerID, stayListed bool) error {
@@ -285,8 +285,8 @@ func (f *forecast) stop(ids []raft.ServerID, stayListed bool) error {
 	return nil
 }
 
-// list adds the servers that are yet to come.
-func (f *forecast) list(servers []Server) error {
+// addServers lists the servers that are yet to come.
+func (f *forecast) addServers(servers []Server) error {
 	s := &f.state
 	for _, record := range servers {
 		record.Address = cmp.Or(record.Address, freeAddress(record.ID))
@@ -322,16 +322,16 @@ func (f *forecast) assume(format string, args ...any) {
 	f.Assumptions = append(f.Assumptions, fmt.Sprintf(format, args...))
 }
 
-// assumeOfTheCourse names what the Steps and the End rest on.
-func (f *forecast) assumeOfTheCourse() {
-	var vouchedFor, ailing []raft.ServerID
+// listAssumptions names what the Steps and the End rest on.
+func (f *forecast) listAssumptions() {
+	var vouchedFor, behind []raft.ServerID
 	for i := range f.End.Servers {
 		switch srv := &f.End.Servers[i]; {
 		case !srv.member():
 		case !srv.Answering && !srv.Stale && srv.Status == StatusAlive:
 			vouchedFor = append(vouchedFor, srv.ID)
 		case srv.Answering && (!srv.Responsive || srv.Backlogged):
-			ailing = append(ailing, srv.ID)
+			behind = append(behind, srv.ID)
 		}
 	}
 	if together := addedTogether(f.Steps); len(together) > 1 {
@@ -344,8 +344,8 @@ func (f *forecast) assumeOfTheCourse() {
 	if len(vouchedFor) > 0 {
 		f.assume("The Delegate is taken to go on listing %s as alive. A silent server is pruned only if it does not.", quorum.List(vouchedFor))
 	}
-	if len(ailing) > 0 {
-		f.assume("The lag, stall or backlog of %s is taken to last.", quorum.List(ailing))
+	if len(behind) > 0 {
+		f.assume("The lag, stall or backlog of %s is taken to last.", quorum.List(behind))
 	}
 }
 
@@ -386,7 +386,7 @@ func (f *forecast) prepare(down []raft.ServerID) error {
 			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
 		}
 		f.down[id] = true
-		srv.fallSilent()
+		srv.markSilent()
 	}
 	switch leader := s.find(s.Leader); {
 	case leader == nil || !leader.voter():
@@ -415,7 +415,7 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	}
 	srv.Stalled = srv.Stalled || srv.DiskHung
 	if !srv.Answering && srv.ID != f.state.Leader {
-		srv.fallSilent()
+		srv.markSilent()
 		srv.UnresponsiveSince = cmp.Or(srv.UnresponsiveSince, srv.SilentSince)
 	}
 	srv.Lagging = srv.Lagging || srv.Empty
@@ -427,8 +427,8 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 	return nil
 }
 
-// fallSilent clears the facts that only a server that answers can have.
-func (s *ServerState) fallSilent() {
+// markSilent clears the facts that only a server that answers can have.
+func (s *ServerState) markSilent() {
 	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.CannotLoad = false, false, false, false, false
 	s.DiskHung, s.DiskWorks, s.Empty, s.Replaying = false, false, false, false
 }
@@ -501,7 +501,7 @@ func (f *forecast) try(d decision) (ready bool, until time.Time) {
 func (f *forecast) watchStopping() {
 	switch s, w := &f.state, &f.stopping; {
 	case !s.Time.Before(w.noticed):
-		f.notice()
+		f.noticeStops()
 	case !w.proved.IsZero() && s.Time.Sub(w.proved) >= s.Config.checkInterval():
 		for i := range s.Servers {
 			srv := &s.Servers[i]
@@ -510,14 +510,14 @@ func (f *forecast) watchStopping() {
 	}
 }
 
-// notice has the leader and the Delegate find the stopped servers silent.
-func (f *forecast) notice() {
+// noticeStops has the leader and the Delegate find the stopped servers silent.
+func (f *forecast) noticeStops() {
 	if f.stopping.noticed.IsZero() {
 		return
 	}
 	for i := range f.state.Servers {
 		if srv := &f.state.Servers[i]; f.down[srv.ID] && srv.Answering {
-			srv.fallSilent()
+			srv.markSilent()
 			srv.SilentSince = f.Start
 		}
 	}
@@ -533,15 +533,15 @@ func (f *forecast) notice() {
 // guesses a run of such removals, and has the planner confirm its last. It finds what the passes would:
 // the built-in Promoter does not change its mind and change it back as dead non-voters go.
 
-// shortestLeap is about as many passes as a leap costs.
-const shortestLeap = 8
+// minBulk is about as many passes as pruneInBulk costs.
+const minBulk = 8
 
-// leap takes all but the last of the removals that the planner's step begins. It reports whether there were any.
-func (f *forecast) leap(step Step) bool {
-	if !f.builtIn() || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !deadWeight(f.state.find(step.ID)) {
+// pruneInBulk takes all but the last of the removals that the planner's step begins. It reports whether there were any.
+func (f *forecast) pruneInBulk(step Step) bool {
+	if !f.builtIn() || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !prunableNonVoter(f.state.find(step.ID)) {
 		return false
 	}
-	for run := f.guessRun(); len(run) >= shortestLeap && run[0].ID == step.ID; run = run[:len(run)/2] {
+	for run := f.guessRemovals(); len(run) >= minBulk && run[0].ID == step.ID; run = run[:len(run)/2] {
 		taken, last := run[:len(run)-1], run[len(run)-1]
 		after := f.state.without(taken)
 		after.Time = last.Time
@@ -563,13 +563,13 @@ func (f *forecast) plan(s *State) decision {
 	return reconcile(s, f.propose(s))
 }
 
-// deadWeight reports whether srv is a silent non-voter that is on its way to being pruned.
-func deadWeight(srv *ServerState) bool {
+// prunableNonVoter reports whether srv is a silent non-voter that is on its way to being pruned.
+func prunableNonVoter(srv *ServerState) bool {
 	return pruneClass(srv) > 0 && !srv.voter() && !srv.HadVote && !srv.Answering && !srv.Superseded && !srv.Retired && !srv.claimsAddress()
 }
 
-// guessRun returns the removals of dead weight that the guard allows before anything else is due.
-func (f *forecast) guessRun() (run []Step) {
+// guessRemovals returns the removals of silent non-voters that the guard allows before anything else is due.
+func (f *forecast) guessRemovals() (run []Step) {
 	type removal struct {
 		move
 		due time.Time
@@ -587,13 +587,13 @@ func (f *forecast) guessRun() (run []Step) {
 	slices.SortStableFunc(queue, func(a, b removal) int { return cmp.Or(a.due.Compare(b.due), pruningOrder(a.server, b.server)) })
 	for _, r := range queue {
 		s.Time = r.due
-		if _, held := p.firstHold(r.move); held || !deadWeight(r.server) {
+		if _, held := p.firstHold(r.move); held || !prunableNonVoter(r.server) {
 			break
 		}
 		p.forget(r.move)
 		run = append(run, Step{Time: r.due, Action: ActionRemove, ID: r.server.ID, Reason: whyPruned(&s.Config, r.server)})
 	}
-	if len(run) < shortestLeap {
+	if len(run) < minBulk {
 		return nil
 	}
 	others := f.state.without(run)

@@ -48,7 +48,7 @@ func deriveHealth(s *State) {
 		}
 	}
 
-	startTogether(s)
+	alignStabilization(s)
 	s.FailureTolerance = max(0, votes.tolerance())
 	belowMinQuorum, lastLeaderDown, reserve := votes.voters < s.Config.MinQuorum, lastLeaderDown(s, votes), -votes.majority()
 	for i := range s.Servers {
@@ -68,7 +68,7 @@ func deriveHealth(s *State) {
 	}
 	s.OptimisticFailureTolerance = max(0, reserve)
 	if zoned || s.Config.ZoneTag != "" {
-		nameZoneRoles(s)
+		setZoneRoles(s)
 	}
 }
 
@@ -177,7 +177,7 @@ func stabilization(s *State, srv *ServerState, belowMinQuorum bool) time.Duratio
 
 // healthyVoterOrStandby reports whether srv is a healthy voter, or a healthy standby.
 func healthyVoterOrStandby(srv *ServerState) bool {
-	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.sidelined())
+	return srv.Healthy && (srv.voter() || srv.Eligible && !srv.drainingOrReserved())
 }
 
 // superseded reports whether srv is gone for good because one of the claimants has its address.
@@ -249,10 +249,10 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 	}
 }
 
-// startTogether has the waits of ServerStabilizationTime that begin with an election end together, with the
+// alignStabilization has the waits of ServerStabilizationTime that begin with an election end together, with the
 // last. The first replies come in the order of raft's timers, and the server that happened to be stable
 // first would take a vote that is meant for another, only to pass it on a moment later.
-func startTogether(s *State) {
+func alignStabilization(s *State) {
 	window := s.Config.LastContactThreshold / 2
 	if s.Time.Sub(s.Elected) > window || s.Config.ServerStabilizationTime <= window {
 		return
@@ -438,9 +438,9 @@ func zoneIsOwedVote(s *State, srv *ServerState) bool {
 	return most-votes[zoneOf(srv)] >= 2
 }
 
-// nameZoneRoles refines TypeVoter by what each server is to its zone. Of the voters beyond a zone's
+// setZoneRoles refines TypeVoter by what each server is to its zone. Of the voters beyond a zone's
 // even share, those that would be the first to give their votes back count as holding lent ones.
-func nameZoneRoles(s *State) {
+func setZoneRoles(s *State) {
 	share, voters := 0, map[string]int{}
 	if s.Config.ZoneTag != "" {
 		zones := max(1, countZones(s, (*ServerState).member))
@@ -451,7 +451,7 @@ func nameZoneRoles(s *State) {
 	}
 	for i := range s.Servers {
 		switch srv := &s.Servers[i]; {
-		case !mayVote(srv.NodeType):
+		case !isVotingType(srv.NodeType):
 		case srv.Zone == "":
 			srv.NodeType = TypeVoter
 		case !srv.voter():
@@ -567,7 +567,7 @@ func whyTagUnused(s *State) string {
 		{"VersionTag", s.Config.VersionTag, "no version is known"},
 	} {
 		has := func(srv ServerState) bool { return srv.Tags[setting.tag] != "" }
-		if setting.tag != "" && !slices.ContainsFunc(s.Servers, has) && !unlisted(s) {
+		if setting.tag != "" && !slices.ContainsFunc(s.Servers, has) && !awaitsFirstList(s) {
 			causes = append(causes, fmt.Sprintf("%s is %q, and no server has that tag, so %s", setting.name, setting.tag, setting.effect))
 		}
 	}
@@ -590,7 +590,7 @@ func whyUnprotected(s *State) string {
 	return strings.Join(causes, "; ")
 }
 
-// unlisted reports whether the State may lack every record, as the Delegate has yet to give a good list.
-func unlisted(s *State) bool {
+// awaitsFirstList reports whether the State may lack every record, as the Delegate has yet to give a good list.
+func awaitsFirstList(s *State) bool {
 	return s.Problem != "" && !slices.ContainsFunc(s.Servers, func(srv ServerState) bool { return len(srv.Tags) > 0 })
 }

@@ -52,13 +52,13 @@ func (l *leadership) pass() time.Time {
 
 	proposal := l.proposer.propose(state)
 	decision := reconcile(state, proposal)
-	decision.holds = l.proposer.foresee(state, proposal, decision.holds)
+	decision.holds = l.proposer.holdsToShow(state, proposal, decision.holds)
 	l.publisher.publish(o, proposal.Upgrade, l.executor.withProofHolds(state, decision), l.executor.submittedAt())
 	again := l.executor.execute(o, proposal, decision)
 	if l.publisher.published {
 		l.executor.callbacks.startJoinHooks(o)
 	}
-	if o.ailing { // so that a pause keeps it from giving way, even if the FSM never catches up
+	if o.mayGiveWay { // so that a pause keeps it from giving way, even if the FSM never catches up
 		l.reader.readConfigAlone(state.Config.checkInterval(), l.observer.acceptConfig)
 	}
 
@@ -95,10 +95,10 @@ func (l *leadership) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for news := true; ctx.Err() == nil && raftops.Leads(l.raft, l.leader.Term); news = l.await(ctx, timer) {
-		news = l.takeWhatWaits() || news
+		news = l.takePending() || news
 		began := time.Now()
 		wake := l.endOfRest(began)
-		if news || !l.restsOn(began, wake) {
+		if news || !l.canSkipPass(began, wake) {
 			wake = l.pass()
 			l.memory.countPass(time.Since(began))
 		}
@@ -127,9 +127,9 @@ func (l *leadership) await(ctx context.Context, timer *time.Timer) bool {
 	return true
 }
 
-// takeWhatWaits lets one pass serve for a result and a reading that came during the last, and reports
+// takePending lets one pass serve for a result and a reading that came during the last, and reports
 // whether there is news. It takes no more, so that nothing can keep the pass waiting.
-func (l *leadership) takeWhatWaits() (news bool) {
+func (l *leadership) takePending() (news bool) {
 	select {
 	case result := <-l.runner.Results():
 		result()
@@ -171,8 +171,8 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 	config, requests, proof := a.memory.lastConfig(), new(requestQueue), new(proof)
 	runner, contacts := call.NewRunner(ctx, calls), contact.NewTable(leader.Term, contactLimits(config))
 	reader := newDelegateReader(a.delegate, a.pollInterval, runner)
-	self := selfWatch{
-		ctx: ctx, gauge: a.gauge, pulse: new(raftops.Pulse), standing: a.standing, disk: a.disk,
+	self := leaderWatch{
+		ctx: ctx, gauge: a.gauge, probe: new(raftops.LoopProbe), standing: a.standing, disk: a.disk,
 		silent: new(atomic.Bool), unprotected: new(atomic.Pointer[string]),
 	}
 	self.unprotected.Store(new(string))
@@ -183,7 +183,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
 			proof: proof, self: self,
 			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, neverGivesWay: a.neverGivesWay, log: a.log,
-			observation: firstObservation(leader, a.lastLeader, config), lingering: map[raft.ServerID]*serverWork{},
+			observation: firstObservation(leader, a.lastLeader, config), departed: map[raft.ServerID]*serverWork{},
 		},
 		proposer:  proposer{Promoter: a.promoter},
 		publisher: publisher{memory: a.memory, changed: &a.changed, log: a.log},
@@ -206,22 +206,22 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 
 // idle reports whether only news or a deadline can change what the pass has found.
 func (l *leadership) idle(o *observation) bool {
-	return o.calm && o.state.Healthy && len(o.state.Blocked) == 0 && l.executor.idle(o) && l.publisher.shows(o)
+	return o.leaderIdle && o.state.Healthy && len(o.state.Blocked) == 0 && l.executor.idle(o) && l.publisher.shows(o)
 }
 
 // endOfRest comes a little after the leader's own raft is to be looked at, so that a poll of the Delegate
 // at the default interval serves for both.
 func (l *leadership) endOfRest(now time.Time) time.Time {
 	c := &l.observer.state.Config
-	return sooner(now.Add(max(c.pulseInterval()*5/4, c.checkInterval())), l.deadline, now)
+	return sooner(now.Add(max(c.probeInterval()*5/4, c.checkInterval())), l.deadline, now)
 }
 
-// restsOn reports whether a loop that was woken for no news can do without a pass until wake.
-func (l *leadership) restsOn(now, wake time.Time) bool {
+// canSkipPass reports whether a loop that was woken for no news can do without a pass until wake.
+func (l *leadership) canSkipPass(now, wake time.Time) bool {
 	// Another Promoter may go by the time. So does the forgiving of flaps, which is in no hurry.
 	const longest = 10 * time.Second
 	due := !l.deadline.IsZero() && !now.Before(l.deadline) || !l.proposer.builtIn() || now.Sub(l.observer.state.Time) >= longest
-	return !due && l.contacts.RestOn(now, wake) && l.observer.stillCalm(now)
+	return !due && l.contacts.RestOn(now, wake) && l.observer.leaderStillIdle(now)
 }
 
 // memory is all that a process carries from one of its terms to the next. It is safe for concurrent

@@ -83,8 +83,8 @@ func TestPassAllocatesTheSameFewAtEverySize(t *testing.T) {
 	assert.InDelta(t, small, testing.AllocsPerRun(20, steady(t, 2000)), 0)
 }
 
-// BenchmarkForesee is the dearest case: every non-voter waits to be stable, each until another time.
-func BenchmarkForesee(b *testing.B) {
+// BenchmarkHoldsToShow is the dearest case: every non-voter waits to be stable, each until another time.
+func BenchmarkHoldsToShow(b *testing.B) {
 	for _, servers := range []int{500, 5000} {
 		b.Run(fmt.Sprint(servers), func(b *testing.B) {
 			s, p := State{Time: time.Now(), Leader: "0000", Config: DefaultConfig()}, proposer{Promoter: DefaultPromoter{}}
@@ -102,7 +102,7 @@ func BenchmarkForesee(b *testing.B) {
 			holds := reconcile(&s, proposal).holds
 			require.Len(b, holds, servers-3)
 			for b.Loop() {
-				require.Empty(b, p.foresee(&s, proposal, slices.Clone(holds)))
+				require.Empty(b, p.holdsToShow(&s, proposal, slices.Clone(holds)))
 			}
 		})
 	}

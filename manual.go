@@ -18,7 +18,7 @@ import (
 // by Remove. It returns nil once raft has the server at that address, and a Hold if it refuses.
 // Only WithJoinsOnRequest makes it necessary.
 func (a *Autopilot) Add(ctx context.Context, id raft.ServerID) error {
-	return a.byHand(ctx, wish{action: ActionAdd, id: id})
+	return a.byHand(ctx, manualStep{action: ActionAdd, id: id})
 }
 
 // Remove takes a member out of raft's configuration now, also while the autopilot is paused. It
@@ -27,13 +27,13 @@ func (a *Autopilot) Add(ctx context.Context, id raft.ServerID) error {
 // and is kept if it stays listed as alive or unknown, since it would be added again, unless joins
 // are on request.
 func (a *Autopilot) Remove(ctx context.Context, id raft.ServerID) error {
-	return a.byHand(ctx, wish{action: ActionRemove, id: id})
+	return a.byHand(ctx, manualStep{action: ActionRemove, id: id})
 }
 
 // Transfer hands leadership to a voter that is fit to lead, or to the best placed one if id is empty,
 // also while the autopilot is paused. It returns nil once that server leads, and a Hold if it refuses.
 func (a *Autopilot) Transfer(ctx context.Context, id raft.ServerID) error {
-	return a.byHand(ctx, wish{action: ActionTransfer, id: id})
+	return a.byHand(ctx, manualStep{action: ActionTransfer, id: id})
 }
 
 // HandOver has this server give up leadership, as it should before it shuts down. It returns nil
@@ -49,7 +49,7 @@ func (a *Autopilot) HandOver(ctx context.Context) error {
 	)
 	for {
 		if before := a.memory.transferBackoff(); !time.Now().Before(next) {
-			err = a.byHand(ctx, wish{action: ActionTransfer, parting: true})
+			err = a.byHand(ctx, manualStep{action: ActionTransfer, handingOver: true})
 			if a.memory.transferBackoff() != before {
 				next = time.Now().Add(transferPace.First)
 			}
@@ -73,7 +73,7 @@ func (a *Autopilot) HandOver(ctx context.Context) error {
 }
 
 // byHand gives a request to the loop, and waits for its answer.
-func (a *Autopilot) byHand(ctx context.Context, w wish) error {
+func (a *Autopilot) byHand(ctx context.Context, w manualStep) error {
 	r := newRequest(ctx, w)
 	for ctx.Err() == nil {
 		changed := a.changed.Next()
@@ -101,21 +101,21 @@ func (a *Autopilot) byHand(ctx context.Context, w wish) error {
 	return fmt.Errorf("%s %q: %w", w.action, w.id, ctx.Err())
 }
 
-// A wish is a step that is asked for by hand.
-type wish struct {
-	action  Action
-	id      raft.ServerID
-	parting bool // a transfer by a leader that is about to stop
+// A manualStep is a step that is asked for by hand.
+type manualStep struct {
+	action      Action
+	id          raft.ServerID
+	handingOver bool // a transfer by a leader that is about to stop
 
-	// For a Reservation. keep stores it, if the others are still those that it was judged beside.
-	holder string
-	keep   func(ctx context.Context, judged []Reservation) error
+	// For a Reservation. storeReservation stores it, if the others are still those that it was judged beside.
+	holder           string
+	storeReservation func(ctx context.Context, judged []Reservation) error
 }
 
 // A request is a step asked for by hand.
 type request struct {
 	ctx context.Context
-	wish
+	manualStep
 
 	arrived  time.Time
 	reading  uint64               // it is judged on a reading of the Delegate that began after that
@@ -124,8 +124,8 @@ type request struct {
 	result   chan error
 }
 
-func newRequest(ctx context.Context, w wish) *request {
-	return &request{ctx: ctx, wish: w, result: make(chan error, 1)}
+func newRequest(ctx context.Context, w manualStep) *request {
+	return &request{ctx: ctx, manualStep: w, result: make(chan error, 1)}
 }
 
 func (r *request) open() bool { return !r.answered.Load() && r.ctx.Err() == nil }
@@ -182,7 +182,7 @@ func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, dec
 			unlisting = unlisting || removes && w != nil && w.removal.unlist.Busy()
 			continue
 		}
-		d, err := planByHand(s, proposal, r.wish)
+		d, err := planByHand(s, proposal, r.manualStep)
 		if d.step.Action != "" {
 			return r, d
 		}
@@ -201,16 +201,16 @@ func (e *executor) refuseRequests(err error) {
 }
 
 // planByHand puts a requested step before the guard. With no step and no error, there is nothing to do.
-func planByHand(s *State, proposal Proposal, w wish) (decision, error) {
+func planByHand(s *State, proposal Proposal, w manualStep) (decision, error) {
 	p, action, id := newPlanner(s, proposal), w.action, w.id
-	m := move{action: action, server: s.find(id), byHand: true, parting: w.parting}
+	m := move{action: action, server: s.find(id), byHand: true, handingOver: w.handingOver}
 	switch {
 	case action == ActionAdd:
 		return p.addByHand(id)
 	case action == ActionTransfer && id == "":
 		// For a leader that is about to stop, any backlog is better than an election.
 		may := func(srv *ServerState) bool {
-			return p.stays(srv) && (p.noWorseThanLeader(srv) || w.parting && srv.Responsive && srv.wanted())
+			return p.stays(srv) && (p.noWorseThanLeader(srv) || w.handingOver && srv.Responsive && srv.wanted())
 		}
 		m.server = p.nextLeader(may)
 		if m.server == nil {

@@ -22,14 +22,14 @@ type observation struct {
 	state State
 	work  []*serverWork // by position in state.Servers
 
-	list       *listing  // the Delegate's latest good one; nil before the first
-	reading    uint64    // the number of its latest reading
-	readAt     time.Time // when that came
-	ailing     bool      // the leader may have to give way soon
-	merges     uint64    // counts the changes of the list and of raft's members
-	stoodStill bool      // this process did so since the last pass
-	deadline   time.Time // when the first answering server turns silent unless it replies
-	calm       bool      // the leader has written nothing since the last pass, and waits for nothing of its own
+	list         *listing  // the Delegate's latest good one; nil before the first
+	reading      uint64    // the number of its latest reading
+	readAt       time.Time // when that came
+	mayGiveWay   bool      // the leader may have to give way soon
+	merges       uint64    // counts the changes of the list and of raft's members
+	wasSuspended bool      // this process stood still for a time since the last pass
+	deadline     time.Time // when the first answering server turns silent unless it replies
+	leaderIdle   bool      // the leader has written nothing since the last pass, and waits for nothing of its own
 }
 
 // workFor returns the work for a server, or nil if the server is gone.
@@ -65,17 +65,17 @@ type observer struct {
 	memory         *memory
 	requests       *requestQueue
 	proof          *proof
-	self           selfWatch
+	self           leaderWatch
 	joinHook       bool // whether there is one
 	neverGivesWay  bool
 	joinsOnRequest bool
 	log            hclog.Logger
 
 	observation
-	merged    *listing                      // the list that is in the State
-	members   []raft.Server                 // likewise, in raft's order
-	sorted    []raft.Server                 // the same by ID
-	lingering map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
+	merged   *listing                      // the list that is in the State
+	members  []raft.Server                 // likewise, in raft's order
+	sorted   []raft.Server                 // the same by ID
+	departed map[raft.ServerID]*serverWork // of servers that are gone while a callback for them still runs
 }
 
 // firstObservation is where a new leader starts from.
@@ -114,7 +114,7 @@ func (o *observer) observe() *observation {
 		o.merge(members)
 	}
 	othersKeepUp := o.readReplies(lastIndex)
-	o.readSelf(lastIndex, othersKeepUp)
+	o.readLeader(lastIndex, othersKeepUp)
 	o.readProof()
 	o.readWork()
 	deriveHealth(&o.state)
@@ -129,8 +129,8 @@ func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
 	gap := max(0, now.Sub(later(s.Time, o.contacts.Awake())))
 	// The last pass set its timer by the Config that it had.
-	s.Time, o.stoodStill = now, gap > 2*o.contacts.Limits().Interval
-	if o.stoodStill {
+	s.Time, o.wasSuspended = now, gap > 2*o.contacts.Limits().Interval
+	if o.wasSuspended {
 		o.log.Warn("this process stood still; nobody is demoted for silence until it has watched again", "for", gap)
 	} else if !o.self.silent.Load() {
 		return
@@ -190,7 +190,7 @@ func (o *observer) merge(members []raft.Server) {
 			id, member, sorted = sorted[0].ID, &sorted[0], sorted[1:]
 		}
 		for len(old) > 0 && old[0].ID < id {
-			o.retire(old[0].ID, oldWork[0])
+			o.dropWork(old[0].ID, oldWork[0])
 			old, oldWork = old[1:], oldWork[1:]
 		}
 		if len(old) > 0 && old[0].ID == id {
@@ -204,26 +204,26 @@ func (o *observer) merge(members []raft.Server) {
 		o.mergeServer(&servers[len(servers)-1], o.work[len(servers)-1], listed, member)
 	}
 	for i, w := range oldWork {
-		o.retire(old[i].ID, w)
+		o.dropWork(old[i].ID, w)
 	}
-	maps.DeleteFunc(o.lingering, func(_ raft.ServerID, w *serverWork) bool { return !w.busy(ActionRemove) })
+	maps.DeleteFunc(o.departed, func(_ raft.ServerID, w *serverWork) bool { return !w.busy(ActionRemove) })
 	o.state.Servers, o.merged, o.members = servers, o.list, members
 	o.merges++
 	o.memory.retain(&o.state)
 }
 
-// newWork takes up one that lingers, so that no two callbacks for a server overlap.
+// newWork reuses the work of a server that has departed, so that no two callbacks for a server overlap.
 func (o *observer) newWork(id raft.ServerID) *serverWork {
-	w := cmp.Or(o.lingering[id], new(serverWork))
-	delete(o.lingering, id)
+	w := cmp.Or(o.departed[id], new(serverWork))
+	delete(o.departed, id)
 	w.reset()
 	w.flapRecord, w.wasHealthy = o.memory.flapRecord(id), false
 	return w
 }
 
-func (o *observer) retire(id raft.ServerID, w *serverWork) {
+func (o *observer) dropWork(id raft.ServerID, w *serverWork) {
 	w.reset()
-	o.lingering[id] = w
+	o.departed[id] = w
 }
 
 func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, member *raft.Server) {
@@ -355,11 +355,11 @@ func (s *ServerState) setFigures(at time.Time, term, index, leaderIndex uint64) 
 	s.LastContact, s.Term, s.LastIndex, s.Lag = at, term, index, leaderIndex-min(leaderIndex, index)
 }
 
-// A selfWatch is what a leader knows of its own disk, loop and FSM.
-type selfWatch struct {
+// A leaderWatch is what a leader knows of its own disk, loop and FSM.
+type leaderWatch struct {
 	ctx         context.Context // of the term
 	gauge       *backlog.Gauge
-	pulse       *raftops.Pulse
+	probe       *raftops.LoopProbe
 	standing    StandingMonitor
 	disk        DiskMonitor
 	silent      *atomic.Bool            // it has gone silent to give way
@@ -368,13 +368,13 @@ type selfWatch struct {
 	checksDisks bool
 
 	lastIndex uint64
-	pulsed    time.Time // when the Pulse was last taken
-	excused   time.Time // until then, raft's loop had another reason to leave the Pulse waiting
+	probed    time.Time // when the probe was last sent
+	excused   time.Time // until then, raft's loop had another reason to leave the probe waiting
 	resumed   time.Time // when this process last stood still
 }
 
-// readSelf sets the leader's own facts, and those of the others that only it can ask for.
-func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
+// readLeader sets the leader's own facts, and those of the others that only it can ask for.
+func (o *observer) readLeader(lastIndex uint64, othersKeepUp bool) {
 	s, w := &o.state, &o.self
 	strangers, unprotected := w.readStanding()
 	s.Strangers = strangers
@@ -382,10 +382,10 @@ func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	if leader == nil {
 		return
 	}
-	if o.stoodStill {
+	if o.wasSuspended {
 		w.resumed = s.Time
 	}
-	asked, wrote := w.pulse.WaitingSince(), lastIndex != w.lastIndex
+	asked, wrote := w.probe.WaitingSince(), lastIndex != w.lastIndex
 	hasAll := func(srv *ServerState) bool { return srv.LastIndex >= lastIndex }
 	if wrote || !asked.IsZero() && !majorityOf(s, hasAll) {
 		w.lastIndex, w.excused = lastIndex, s.Time
@@ -398,50 +398,50 @@ func (o *observer) readSelf(lastIndex uint64, othersKeepUp bool) {
 	level := w.gauge.Level(w.ctx)
 	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
 	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), unprotected
-	o.ailing = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
-	o.calm = !wrote && w.waitsForNothing()
+	o.mayGiveWay = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
+	o.leaderIdle = !wrote && w.waitsForNothing()
 	o.checkDisks(leader)
-	o.takePulse(s.Time)
+	o.probeLoop(s.Time)
 }
 
-func (w *selfWatch) readStanding() (strangers []Stranger, unprotected string) {
+func (w *leaderWatch) readStanding() (strangers []Stranger, unprotected string) {
 	own := w.standing.Standing()
 	return own.Strangers, cmp.Or(own.Unprotected, *w.unprotected.Load())
 }
 
-func (w *selfWatch) waitsForNothing() bool {
-	return w.pulse.WaitingSince().IsZero() && w.disk.WritingSince().IsZero() && w.gauge.Idle() && !w.silent.Load()
+func (w *leaderWatch) waitsForNothing() bool {
+	return w.probe.WaitingSince().IsZero() && w.disk.WritingSince().IsZero() && w.gauge.Idle() && !w.silent.Load()
 }
 
-// stillCalm is readSelf for a leader at rest. A change of raft's members is a write too.
-func (o *observer) stillCalm(now time.Time) bool {
+// leaderStillIdle is readLeader for a leader at rest. A change of raft's members is a write too.
+func (o *observer) leaderStillIdle(now time.Time) bool {
 	w := &o.self
-	if !o.calm || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() {
+	if !o.leaderIdle || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() {
 		return false
 	}
 	strangers, unprotected := w.readStanding()
 	if !slices.Equal(strangers, o.state.Strangers) || unprotected != o.state.find(o.state.Leader).Unprotected {
 		return false
 	}
-	o.takePulse(now)
+	o.probeLoop(now)
 	return true
 }
 
-func (o *observer) takePulse(now time.Time) {
-	if w := &o.self; now.Sub(later(w.pulsed, o.state.Elected)) >= o.state.Config.pulseInterval()*9/10 { // polls drift
-		w.pulsed = now
-		w.pulse.Take(o.raft)
+func (o *observer) probeLoop(now time.Time) {
+	if w := &o.self; now.Sub(later(w.probed, o.state.Elected)) >= o.state.Config.probeInterval()*9/10 { // polls drift
+		w.probed = now
+		w.probe.Send(o.raft)
 	}
 }
 
-// pulseInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
-func (c Config) pulseInterval() time.Duration { return c.stallThreshold() / 5 }
+// probeInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
+func (c Config) probeInterval() time.Duration { return c.stallThreshold() / 5 }
 
 // checkDisks asks the others for a durable write, for as long as the leader might go silent.
 func (o *observer) checkDisks(leader *ServerState) {
 	w := &o.self
-	_, barred := o.barredFromGivingWay()
-	if leader.DiskHung && !barred {
+	_, held := o.giveWayHold()
+	if leader.DiskHung && !held {
 		w.checksDisks = true
 		w.disk.CheckDisks(o.state.Config.LastContactThreshold)
 	} else if w.checksDisks {
@@ -453,8 +453,8 @@ func (o *observer) checkDisks(leader *ServerState) {
 // giveWayInterval keeps leadership from going round and round where whoever leads is slow.
 const giveWayInterval = 10 * time.Minute
 
-// barredFromGivingWay returns the Hold that would keep this leader from giving way.
-func (o *observer) barredFromGivingWay() (Hold, bool) {
+// giveWayHold returns the Hold that would keep this leader from giving way.
+func (o *observer) giveWayHold() (Hold, bool) {
 	h := Hold{Action: ActionResign, ID: o.state.Leader, Rule: RuleLeader}
 	switch until := o.memory.lastGaveWay().Add(giveWayInterval); {
 	case o.neverGivesWay:
@@ -531,17 +531,17 @@ func (o *observer) reviewWork() {
 				srv.Leaving, srv.HadVote = w.removal.leaving(), w.removal.hadVote
 			}
 		}
-		if w.join.Busy() && !worthJoining(s, srv, o.requests) {
+		if w.join.Busy() && !needsToJoin(s, srv, o.requests) {
 			w.join.Drop() // it would keep the removal waiting
 		}
 		if h, held := w.blocked(srv, s.Time); held {
 			s.Blocked = append(s.Blocked, h)
 		}
 	}
-	if !o.ailing {
+	if !o.mayGiveWay {
 		return
 	}
-	if h, barred := o.barredFromGivingWay(); barred {
+	if h, held := o.giveWayHold(); held {
 		s.Blocked = sortedHolds(append(s.Blocked, h))
 	}
 }

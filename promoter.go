@@ -57,13 +57,13 @@ func (DefaultPromoter) NodeType(s Server) NodeType {
 }
 
 // IsPotentialVoter accepts TypeVoter and the zone types.
-func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return mayVote(t) }
+func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return isVotingType(t) }
 
 // Propose chooses among the eligible servers that vote already, or are stable and neither draining nor reserved.
 func (DefaultPromoter) Propose(s State) Proposal {
 	candidates := make([]int, 0, len(s.Servers)) // positions in s.Servers
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.sidelined()) {
+		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.drainingOrReserved()) {
 			candidates = append(candidates, i)
 		}
 	}
@@ -93,7 +93,7 @@ func preferredLeader(s *State, chosen []int, m *migration) (id raft.ServerID) {
 	highest := leader.LeaderPriority
 	for _, i := range chosen {
 		srv := &s.Servers[i]
-		if srv.LeaderPriority < highest || !srv.voter() || !srv.Stable && srv.StableAt.IsZero() || srv.sidelined() || m.outgoing(srv.ID) {
+		if srv.LeaderPriority < highest || !srv.voter() || !srv.Stable && srv.StableAt.IsZero() || srv.drainingOrReserved() || m.outgoing(srv.ID) {
 			continue
 		}
 		if srv.LeaderPriority > highest {
@@ -163,9 +163,9 @@ func choose(s *State, candidates []int, size int, m *migration) []int {
 // A rank orders servers by preference. Lower is better.
 type rank int64
 
-// prefer ranks by a list of wishes, of which each outweighs all that follow.
-func prefer(wishes ...bool) (r rank) {
-	for _, met := range wishes {
+// prefer ranks by a list of conditions, of which each outweighs all that follow.
+func prefer(conditions ...bool) (r rank) {
+	for _, met := range conditions {
 		r <<= 1
 		if !met {
 			r |= 1
@@ -179,7 +179,7 @@ func prefer(wishes ...bool) (r rank) {
 type proposer struct {
 	Promoter
 	scratch  []ServerState
-	supposed []ServerState // for foresee
+	supposed []ServerState // for holdsToShow
 }
 
 func (p *proposer) builtIn() bool {
@@ -248,7 +248,7 @@ func planMigration(s *State, size int) (m migration) {
 		m.Reason = "UpgradeMigration needs a number of voters to move: set TargetVoters or ZoneTag"
 		return m
 	}
-	m.sort(s)
+	m.findGenerations(s)
 	shortfall := m.shortfall(s, votesToReplace(s, size))
 	m.ready = shortfall == ""
 
@@ -286,9 +286,9 @@ func votesToReplace(s *State, size int) int {
 	return max(countZones(s, func(srv *ServerState) bool { return !srv.zoneUnknown() }), s.Config.MinQuorum)
 }
 
-// sort finds the target version, and which members are on it. Parsing and comparing are slow and
+// findGenerations finds the target version, and which members are on it. Parsing and comparing are slow and
 // versions are few, so it takes up each text once.
-func (m *migration) sort(s *State) {
+func (m *migration) findGenerations(s *State) {
 	var target *version.Version
 	compared := map[string]bool{}
 	for i := range s.Servers {

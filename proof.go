@@ -61,7 +61,7 @@ func (t trial) unproven(s *State, p *proof) string {
 	}
 	var missing []raft.ServerID
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) && !t.doesWithout(srv) {
+		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) && !t.countsAsStopped(srv) {
 			missing = append(missing, srv.ID)
 		}
 	}
@@ -124,7 +124,7 @@ func (o *observer) readProof() {
 	if p.index == 0 {
 		return
 	}
-	if o.stoodStill {
+	if o.wasSuspended {
 		p.expires = s.Time // there is no telling when they stored it
 	}
 	for i := range s.Servers {

@@ -175,16 +175,16 @@ func logRisks(log hclog.Logger, old, risks []Risk) {
 	}
 }
 
-// foresee returns a decision's Holds as they are to be shown. The planner notes every wait, whether or not a
+// holdsToShow returns a decision's Holds as they are to be shown. The planner notes every wait, whether or not a
 // step will follow it, and whoever reads a countdown expects the step. It decides nothing.
-func (p *proposer) foresee(s *State, proposal Proposal, holds []Hold) []Hold {
+func (p *proposer) holdsToShow(s *State, proposal Proposal, holds []Hold) []Hold {
 	if len(holds) == 0 {
 		return holds
 	}
 	var stabilizing, unready []int // positions in s.Servers, of non-voters with a StableAt and without
 	var graces []*Hold
 	// With potential voters to spare for every Hold, the guard keeps no non-voter that has failed.
-	roomy := newVoterRegistry(s).potential-len(holds) >= s.Config.MinQuorum
+	enoughToSpare := newVoterRegistry(s).potential-len(holds) >= s.Config.MinQuorum
 	i := -1
 	for n := range holds {
 		h := &holds[n]
@@ -197,7 +197,7 @@ func (p *proposer) foresee(s *State, proposal Proposal, holds []Hold) []Hold {
 			unready = append(unready, i)
 		case awaitsStability(h):
 			stabilizing = append(stabilizing, i)
-		case h.Action == ActionRemove && h.Rule == RuleGrace && !srv.Retired && (!roomy || srv.voter() || srv.Stale):
+		case h.Action == ActionRemove && h.Rule == RuleGrace && !srv.Retired && (!enoughToSpare || srv.voter() || srv.Stale):
 			graces = append(graces, h)
 		}
 		if s.countsFromElection(&s.Servers[i], h) {
@@ -211,11 +211,11 @@ func (p *proposer) foresee(s *State, proposal Proposal, holds []Hold) []Hold {
 	future, wanted := *s, make([]bool, len(s.Servers))
 	p.supposed = append(p.supposed[:0], s.Servers...)
 	future.Servers = p.supposed
-	future.grant(proposal, wanted)
+	future.supposeVotes(proposal, wanted)
 	for _, group := range byStableAt(s, stabilizing) {
 		p.supposeStable(&future, group, wanted)
 	}
-	foreseeRefusals(&future, graces) // before the unready get votes, which they may never do
+	explainLastingHolds(&future, graces) // before the unready get votes, which they may never do
 	p.supposeStable(&future, unready, wanted)
 	return slices.DeleteFunc(holds, func(h Hold) bool {
 		i = s.indexAfter(i, h.ID)
@@ -241,8 +241,8 @@ func (s *State) countsFromElection(srv *ServerState, h *Hold) bool {
 	return !since.IsZero() && since.Sub(s.Elected) < s.Config.LastContactThreshold
 }
 
-// grant gives the votes as proposed, in a State that is only supposed, and marks the servers that get one.
-func (s *State) grant(proposal Proposal, wanted []bool) {
+// supposeVotes gives the votes as proposed, in a State that is only supposed, and marks the servers that get one.
+func (s *State) supposeVotes(proposal Proposal, wanted []bool) {
 	for i := range s.Servers {
 		if srv := &s.Servers[i]; srv.voter() && srv.ID != s.Leader {
 			srv.Suffrage = NonVoter
@@ -289,12 +289,12 @@ func (p *proposer) supposeStable(future *State, servers []int, wanted []bool) {
 		srv.HealthySince = future.Time.Add(-max(flapLimit, future.Config.ServerStabilizationTime))
 	}
 	deriveHealth(future)
-	future.grant(p.propose(future), wanted)
+	future.supposeVotes(p.propose(future), wanted)
 }
 
-// foreseeRefusals takes the end off each grace after which the guard will keep the server, and says so
+// explainLastingHolds takes the end off each grace after which the guard will keep the server, and says so
 // instead. Each removal that it allows leaves less room for the next.
-func foreseeRefusals(future *State, graces []*Hold) {
+func explainLastingHolds(future *State, graces []*Hold) {
 	if len(graces) == 0 {
 		return
 	}

@@ -22,7 +22,7 @@ import (
 var planning = []string{
 	"deriveHealth", "listRisks", "listZones", "State.SafeToStop",
 	"DefaultPromoter.NodeType", "DefaultPromoter.IsPotentialVoter", "DefaultPromoter.Propose", "proposer.propose",
-	"reconcile", "planByHand", "proposer.foresee", "Forecast",
+	"reconcile", "planByHand", "proposer.holdsToShow", "Forecast",
 }
 
 // Planning may use these packages, and of any other only the names that follow.

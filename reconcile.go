@@ -194,7 +194,7 @@ func (p *planner) firstHold(m move) (Hold, bool) {
 	if h, held := p.check(m); held {
 		return h, true
 	}
-	if m.parting {
+	if m.handingOver {
 		return Hold{}, false // the back-off of a failed transfer may be minutes, and HandOver has its own
 	}
 	return p.blocked(m)
@@ -324,12 +324,12 @@ func (p *planner) keepVotes() {
 			m.successor = replacement(func(*ServerState) bool { return true })
 		}
 		if until, reason := p.state.voteKept(m); p.state.Time.Before(until) {
-			p.setAside(m, until, reason)
+			p.keepVote(m, until, reason)
 		}
 	}
 }
 
-func (p *planner) setAside(m move, until time.Time, reason string) {
+func (p *planner) keepVote(m move, until time.Time, reason string) {
 	h := m.hold(RuleGrace, reason)
 	h.Until = until
 	p.note(h)
@@ -726,17 +726,17 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 	if pruneClass(leader) > 0 || leader.Retired {
 		consider(ActionRemove, "the leader is to be removed")
 	}
-	if leader.sidelined() {
-		reason = "the leader is " + whySidelined(leader)
+	if leader.drainingOrReserved() {
+		reason = "the leader is " + whyDrainingOrReserved(leader)
 		if len(waiting) == 0 {
 			waiting = []Hold{{Action: ActionTransfer, ID: leader.ID, Rule: RuleLeader,
-				Reason: "it is " + whySidelined(leader) + ", and no healthy voter that stays can take over yet"}}
+				Reason: "it is " + whyDrainingOrReserved(leader) + ", and no healthy voter that stays can take over yet"}}
 		}
 	}
 	return reason, waiting
 }
 
-func whySidelined(srv *ServerState) string {
+func whyDrainingOrReserved(srv *ServerState) string {
 	switch {
 	case srv.Retired:
 		return "retired"
@@ -749,7 +749,7 @@ func whySidelined(srv *ServerState) string {
 
 // stays reports whether srv is to keep its vote, and to keep running.
 func (p *planner) stays(srv *ServerState) bool {
-	return p.proposed[p.state.index(srv.ID)] && !srv.sidelined()
+	return p.proposed[p.state.index(srv.ID)] && !srv.drainingOrReserved()
 }
 
 // nextLeader returns the best placed of the voters that may take over from the leader, or nil. It is
@@ -785,7 +785,7 @@ func (p *planner) unfitToLead(id raft.ServerID, fit func(*ServerState) bool) (Ho
 	case !fit(&p.state.Servers[i]):
 		h.Rule, h.Reason = RuleNotStable, "its FSM has a backlog, so it would serve no writes yet"
 	case p.state.Servers[i].Draining:
-		h.Reason = "it is named as leader, but is " + whySidelined(&p.state.Servers[i])
+		h.Reason = "it is named as leader, but is " + whyDrainingOrReserved(&p.state.Servers[i])
 	case p.state.Servers[i].Reserved:
 		h = p.state.reservedHold(ActionTransfer, id)
 	case !p.proposed[i]:

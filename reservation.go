@@ -32,7 +32,7 @@ func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.Serv
 		return Reservation{}, fmt.Errorf("reserve %q: the time must be positive, not %s", id, d)
 	}
 	granted := make(chan Reservation, 1)
-	keep := func(ctx context.Context, judged []Reservation) error {
+	write := func(ctx context.Context, judged []Reservation) error {
 		r := Reservation{ID: id, Until: time.Now().Add(d).UTC(), Holder: holder}
 		err := editReservations(ctx, store, func(stored []Reservation) ([]Reservation, error) {
 			if !slices.EqualFunc(stored, judged, Reservation.equal) {
@@ -46,7 +46,7 @@ func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.Serv
 		return err
 	}
 	for range storeTries {
-		switch err := a.byHand(ctx, wish{action: ActionReserve, id: id, holder: holder, keep: keep}); {
+		switch err := a.byHand(ctx, manualStep{action: ActionReserve, id: id, holder: holder, storeReservation: write}); {
 		case err == nil:
 			return <-granted, nil
 		case !errors.Is(err, errReservationsChanged):
@@ -171,7 +171,7 @@ func (e *executor) reserve(s *State, step Step, req *request) {
 	}
 	judged := s.Config.Reserved
 	e.runner.Go(func(ctx context.Context) {
-		err := e.runner.Bounded(ctx, func(ctx context.Context) error { return req.keep(ctx, judged) })
+		err := e.runner.Bounded(ctx, func(ctx context.Context) error { return req.storeReservation(ctx, judged) })
 		e.reader.ask()
 		switch {
 		case err == nil:

@@ -226,8 +226,8 @@ func (s *ServerState) member() bool { return s.Suffrage != NonMember }
 // wanted reports whether the application wants s in the cluster.
 func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
 
-// sidelined reports whether s is to get neither a vote nor the lead.
-func (s *ServerState) sidelined() bool { return s.Draining || s.Reserved }
+// drainingOrReserved reports whether s is to get neither a vote nor the lead.
+func (s *ServerState) drainingOrReserved() bool { return s.Draining || s.Reserved }
 
 // fitToLead reports whether s would serve writes at once if it led.
 func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }

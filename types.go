@@ -110,7 +110,7 @@ const (
 	TypeZoneExtraVoter NodeType = "zone-extra-voter" // it holds a vote lent by another zone
 )
 
-func mayVote(t NodeType) bool {
+func isVotingType(t NodeType) bool {
 	return t == TypeVoter || t == TypeZoneVoter || t == TypeZoneStandby || t == TypeZoneExtraVoter
 }
 

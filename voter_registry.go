@@ -11,12 +11,12 @@ import (
 
 // A move is a step that has yet to pass the guard.
 type move struct {
-	action    Action
-	server    *ServerState
-	address   raft.ServerAddress // for add and readdress
-	successor *ServerState       // makes a demotion a swap: the successor gets the vote straight after
-	byHand    bool
-	parting   bool // a transfer by a leader that is about to stop
+	action      Action
+	server      *ServerState
+	address     raft.ServerAddress // for add and readdress
+	successor   *ServerState       // makes a demotion a swap: the successor gets the vote straight after
+	byHand      bool
+	handingOver bool // a transfer by a leader that is about to stop
 }
 
 // prunes reports whether m is a removal that the autopilot itself decided on.
@@ -267,7 +267,7 @@ func (r *voterRegistry) liveQuorum(m move) string {
 		return "the leader is stalled, so nothing can commit; see to its disk or its FSM, or restart it"
 	}
 	if m.action == ActionReaddress {
-		return r.risksTheMajority(m)
+		return r.addressRisksMajority(m)
 	}
 	if r.tolerance() < 0 {
 		return fmt.Sprintf("only %d of %d voters are responsive, which is no majority; bring voters back", r.responsive, r.voters)
@@ -276,12 +276,12 @@ func (r *voterRegistry) liveQuorum(m move) string {
 		return fmt.Sprintf("only %d of %d voters would be responsive, which is no majority; bring back or remove the others first",
 			v.responsive, v.voters)
 	}
-	return r.leansOnBacklog(m)
+	return r.dependsOnBacklog(m)
 }
 
-// leansOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck. That one
+// dependsOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck. That one
 // stores, and so passes a proof, but only until raft's queue for its FSM is full.
-func (r *voterRegistry) leansOnBacklog(m move) string {
+func (r *voterRegistry) dependsOnBacklog(m move) string {
 	keepsUp := func(srv *ServerState) bool { return srv.Responsive && srv.BackloggedSince.IsZero() }
 	weakens := m.dropsVoter() && keepsUp(m.server) || m.action == ActionPromote && !keepsUp(m.server)
 	if !weakens || m.majorityAfter(r.state, keepsUp) {
@@ -290,9 +290,9 @@ func (r *voterRegistry) leansOnBacklog(m move) string {
 	return "a majority would then need a voter whose FSM has a backlog; see to that one first"
 }
 
-// risksTheMajority covers the two changes of a voter's address that may be no repair. Both can be
+// addressRisksMajority covers the two changes of a voter's address that may be no repair. Both can be
 // told only from replies that say who sent them.
-func (r *voterRegistry) risksTheMajority(m move) string {
+func (r *voterRegistry) addressRisksMajority(m move) string {
 	if r.state.moveUnconfirmed(m.server) && r.tolerance() < 0 {
 		return "nothing confirms that it has moved, and there is no responsive majority to undo a wrong address; bring voters back"
 	}
@@ -349,7 +349,7 @@ func (r *voterRegistry) reserved(m move) string {
 	}
 	var stopping []raft.ServerID
 	for i := range r.state.Servers {
-		if srv := &r.state.Servers[i]; srv.voter() && m.doesWithout(srv) {
+		if srv := &r.state.Servers[i]; srv.voter() && m.countsAsStopped(srv) {
 			stopping = append(stopping, srv.ID)
 		}
 	}
@@ -389,8 +389,8 @@ func (m move) votesAfter(srv *ServerState) bool {
 	return srv.voter()
 }
 
-// doesWithout reports whether m must leave a majority even if srv stops.
-func (m move) doesWithout(srv *ServerState) bool {
+// countsAsStopped reports whether m must leave a majority even if srv stops.
+func (m move) countsAsStopped(srv *ServerState) bool {
 	if m.action == ActionReserve {
 		return srv.Reserved || srv == m.server
 	}
@@ -399,7 +399,7 @@ func (m move) doesWithout(srv *ServerState) bool {
 
 // backedBy reports whether the gainer and a majority of those that vote afterwards are witnesses.
 func (m move) backedBy(s *State, witness func(*ServerState) bool) bool {
-	counts := func(srv *ServerState) bool { return witness(srv) && !m.doesWithout(srv) }
+	counts := func(srv *ServerState) bool { return witness(srv) && !m.countsAsStopped(srv) }
 	return m.majorityAfter(s, counts) && (m.gainer() == nil || witness(m.gainer()))
 }
 

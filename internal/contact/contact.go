@@ -1,4 +1,4 @@
-// Package contact keeps the books on what a leader hears from the other members. Replies go in, from
+// Package contact records what a leader hears from the other members. Replies go in, from
 // any goroutine. Out come a verdict on each member, which is silent, stalled, lagging or
 // responsive, and the time at which the first of them changes unless more is heard.
 package contact

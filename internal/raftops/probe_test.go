@@ -12,16 +12,16 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-func TestPulseWritesNothingAndWaitsOnlyWhileTheLoopIsBlocked(t *testing.T) {
+func TestLoopProbeWritesNothingAndWaitsOnlyWhileTheLoopIsBlocked(t *testing.T) {
 	bare(t, func(t *testing.T, c *cluster.Cluster, _ func()) {
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
-		var pulse raftops.Pulse
+		var probe raftops.LoopProbe
 		leader := c.Leader()
 		last := leader.Raft.LastIndex()
 		go func() {
 			for signal.Sleep(ctx, time.Second) {
-				pulse.Take(leader.Raft)
+				probe.Send(leader.Raft)
 			}
 		}()
 		time.Sleep(time.Minute + time.Second/2)
@@ -29,16 +29,16 @@ func TestPulseWritesNothingAndWaitsOnlyWhileTheLoopIsBlocked(t *testing.T) {
 
 		leader.Raft.Apply(nil, 0)
 		time.Sleep(10 * time.Second)
-		assert.Zero(t, pulse.WaitingSince(), "an FSM that is stuck does not block the loop yet")
+		assert.Zero(t, probe.WaitingSince(), "an FSM that is stuck does not block the loop yet")
 
 		c.HangDisk(leader.ID)
 		leader.Raft.Apply(nil, 0)
 		hung := time.Now()
 		time.Sleep(10 * time.Second)
-		assert.WithinRange(t, pulse.WaitingSince(), hung, hung.Add(time.Second))
+		assert.WithinRange(t, probe.WaitingSince(), hung, hung.Add(time.Second))
 
 		c.MendDisk()
 		time.Sleep(100 * time.Millisecond)
-		assert.Zero(t, pulse.WaitingSince())
+		assert.Zero(t, probe.WaitingSince())
 	})
 }

@@ -5,15 +5,15 @@ import (
 	"time"
 )
 
-// A Pulse tells whether a leader's main loop turns. Nothing else shows it: heartbeats go past the loop,
+// A LoopProbe tells whether a leader's main loop turns. Nothing else shows it: heartbeats go past the loop,
 // and LastIndex has no entry that is still being written. It is safe for concurrent use.
-type Pulse struct {
+type LoopProbe struct {
 	mu    sync.Mutex
 	since time.Time
 }
 
-// Take asks the loop a question that writes and sends nothing, unless the last is still open. It does not wait.
-func (p *Pulse) Take(r Configurer) {
+// Send asks the loop a question that writes and sends nothing, unless the last is still open. It does not wait.
+func (p *LoopProbe) Send(r Configurer) {
 	if p.WaitingSince().IsZero() {
 		p.set(time.Now())
 		go func() { // it lasts until raft answers or shuts down
@@ -25,13 +25,13 @@ func (p *Pulse) Take(r Configurer) {
 
 // WaitingSince returns when the question that is still open was asked, or zero. The loop also leaves
 // it open while a configuration, or the first entry of its term, is not committed.
-func (p *Pulse) WaitingSince() time.Time {
+func (p *LoopProbe) WaitingSince() time.Time {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.since
 }
 
-func (p *Pulse) set(since time.Time) {
+func (p *LoopProbe) set(since time.Time) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.since = since
