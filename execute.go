@@ -20,10 +20,9 @@ import (
 // An attempt is a step on its way to raft. It goes on only for as long as each pass plans that step
 // again.
 type attempt struct {
-	action        Action
-	id, successor raft.ServerID
-	request       *request // nil unless it was asked for by hand
-	givesWay      bool
+	stepKey
+	request  *request // nil unless it was asked for by hand
+	givesWay bool
 
 	phase   attemptPhase
 	since   time.Time // when it entered the phase
@@ -31,8 +30,8 @@ type attempt struct {
 	askedAt time.Time // when it last asked for one
 	index   uint64    // of raft's configuration, once that is known
 
-	dismissWitness func()    // nil unless one was asked
-	witnessed      time.Time // when that vouched for the step
+	stopProver     func()    // nil unless a commitProver was asked
+	provedByCommit time.Time // when that said yes
 }
 
 // An attemptPhase is how far an attempt has come. From any phase it may end as idle.
@@ -61,8 +60,8 @@ func (p attemptPhase) String() string {
 
 // stillMatches reports whether the attempt is for this decision, and can still lead to it.
 func (at *attempt) stillMatches(d decision, req *request) bool {
-	return at.action == d.step.Action && at.id == d.step.ID && at.successor == d.successor && at.request == req &&
-		at.givesWay == d.givesWay && (at.phase == attemptReading || at.phase == attemptProving)
+	return at.stepKey == d.key() && at.request == req && at.givesWay == d.givesWay &&
+		(at.phase == attemptReading || at.phase == attemptProving)
 }
 
 // stillWanted reports whether the planner's decision, or a request, still calls for the attempt.
@@ -78,14 +77,6 @@ func (at *attempt) readsDelegate() bool {
 	return at.action != ActionTransfer || at.request == nil && !at.givesWay
 }
 
-func (at *attempt) trial(s *State) trial {
-	t := trial{move: move{action: at.action, server: s.find(at.id)}, since: at.since, configIndex: at.index}
-	if at.successor != "" {
-		t.successor = s.find(at.successor)
-	}
-	return t
-}
-
 // An executor takes one step at a time through the phases of an attempt. Only the loop uses it.
 type executor struct {
 	callbacks callbacks
@@ -96,7 +87,7 @@ type executor struct {
 	memory    *memory
 	runner    *call.Runner
 	log       hclog.Logger
-	witness   witness // nil for most
+	prover    commitProver // nil for most
 
 	attempt         *attempt // the latest; never nil
 	proof           *proof   // the latest; the observer notes who stores it
@@ -159,8 +150,8 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 	}
 	if at.phase == attemptProving {
 		e.contacts.SetEager(false)
-		if at.dismissWitness != nil {
-			at.dismissWitness()
+		if at.stopProver != nil {
+			at.stopProver()
 		}
 	}
 	at.phase, at.since = phase, now
@@ -170,7 +161,7 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 // begin replaces the attempt, and has the Delegate and the index of raft's configuration read.
 func (e *executor) begin(o *observation, d decision, req *request) {
 	e.enter(attemptIdle, o.state.Time)
-	at, w := &attempt{action: d.step.Action, id: d.step.ID, successor: d.successor, request: req, givesWay: d.givesWay}, o.workFor(d.step.ID)
+	at, w := &attempt{stepKey: d.key(), request: req, givesWay: d.givesWay}, o.workFor(d.step.ID)
 	e.attempt = at
 	e.enter(attemptReading, o.state.Time)
 	if at.readsDelegate() {
@@ -399,26 +390,10 @@ var commands = map[Action]raft.ConfigurationChangeCommand{
 
 func (s submitter) leads() bool { return raftops.Leads(s.raft, s.term) }
 
-func (s submitter) triggerHeartbeats() { raftops.TriggerHeartbeats(s.raft.VerifyLeader) }
-
 func (s submitter) configurationIndex(ctx context.Context) (uint64, error) {
 	ctx, cancel := call.WithTimeout(ctx)
 	defer cancel()
 	return raftops.ConfigurationIndex(ctx, s.raft)
-}
-
-func (s submitter) provesByConfiguration() bool { return raftops.LacksBarriers(s.raft) }
-
-// writeBarrier may wait for good, as raft answers only once the FSM has the entry.
-func (s submitter) writeBarrier(ctx context.Context) error {
-	return raftops.Await(ctx, func() raft.Future { return s.raft.Barrier(0) })
-}
-
-// rewriteConfiguration commits the configuration at index once more, and returns its new index.
-func (s submitter) rewriteConfiguration(ctx context.Context, index uint64) (uint64, error) {
-	ctx, cancel := call.WithTimeout(ctx)
-	defer cancel()
-	return raftops.Commit(ctx, s.raft, raftops.Change{Command: raft.RemoveServer}, index)
 }
 
 // keepSilent has the monitor send nothing until another leads, or has had the time to be elected.
@@ -482,7 +457,7 @@ func (s submitter) commit(ctx context.Context, action Action, to contact.Endpoin
 	if action == ActionPromote {
 		// Raft sends the entry before it counts the new voter, and drops an acknowledgement that comes in
 		// between. If the majority needs that one, the change commits only with the next entry.
-		defer time.AfterFunc(time.Second, func() { _ = s.writeBarrier(ctx) }).Stop()
+		defer time.AfterFunc(time.Second, func() { _ = raftops.Barrier(ctx, s.raft.Barrier) }).Stop()
 	}
 	return raftops.Commit(ctx, s.raft, raftops.Change{Command: command, ID: to.ID, Address: to.Address}, index)
 }

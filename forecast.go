@@ -93,7 +93,9 @@ type forecast struct {
 	winner raft.ServerID          // of an election; empty for the first candidate
 
 	stopping stopping
-	attempt  forecastAttempt
+
+	planned      stepKey // the step that has been planned without a break
+	plannedSince time.Time
 }
 
 func (f *forecast) run() error {
@@ -131,7 +133,7 @@ func (f *forecast) run() error {
 func (f *forecast) apply(step Step) {
 	s := &f.state
 	i := s.index(step.ID)
-	f.attempt, f.stopping.missedChange = forecastAttempt{}, true
+	f.planned, f.stopping.missedChange = stepKey{}, true
 	switch srv := &s.Servers[i]; step.Action {
 	case ActionAdd, ActionReaddress:
 		if !srv.member() {
@@ -451,61 +453,48 @@ func (f *forecast) prepareCallbacks() {
 	}
 }
 
-// These are the waits that the planner knows nothing of. They are short, but they decide what it sees next.
-
 // stopping is the time between a supposed stop and the leader's noticing it. The leader goes on planning
 // with the servers that have stopped, and only a proof shows that something is amiss.
 type stopping struct {
 	noticed      time.Time       // when it ends; zero once it has
 	failing      []raft.ServerID // the Delegate lists them as failed from then on
-	proved       time.Time       // when the first proof was committed without them
+	proof        proof           // the first to be committed without them
 	missedChange bool            // raft's configuration has changed without them
 }
 
-// A forecastAttempt is the step that has been planned without a break since some time.
-type forecastAttempt struct {
-	action        Action
-	id, successor raft.ServerID
-	since         time.Time
-}
-
-// try does what execute does with a decision. It reports whether the step is made now and, if not, when to
-// look again at the latest.
+// try reports whether a decision's step is made now and, if not, when to look again at the latest. It
+// waits as the executor does, with servers that reply and store at once unless they are down.
 func (f *forecast) try(d decision) (ready bool, until time.Time) {
-	s, at := &f.state, &f.attempt
-	if at.action != d.step.Action || at.id != d.step.ID || at.successor != d.successor {
-		*at = forecastAttempt{d.step.Action, d.step.ID, d.successor, s.Time}
+	s := &f.state
+	if d.key() != f.planned {
+		f.planned, f.plannedSince = d.key(), s.Time
 	}
-	if at.action == "" || f.down[s.Leader] {
+	if d.step.Action == "" || f.down[s.Leader] {
 		return false, until
 	}
-	t := trial{move: move{action: at.action, server: s.find(at.id), successor: s.find(at.successor)}, since: at.since}
-	ready, until = t.backlogHeard(s), at.since.Add(s.Config.checkInterval())
-	if f.stopping.noticed.IsZero() {
-		return ready, until
-	}
-
 	up := func(srv *ServerState) bool { return srv.Responsive && !f.down[srv.ID] }
-	if t.needsProof() && majorityOf(s, up) {
-		f.stopping.proved = cmp.Or(f.stopping.proved, s.Time)
+	hasConfig := func(srv *ServerState) bool { return !f.stopping.missedChange || up(srv) }
+	m, e := f.planned.move(s), evidence{since: f.plannedSince, confirms: up, hasConfig: hasConfig}
+	ready, until = e.shortWaitsOver(s, m)
+	if f.stopping.noticed.IsZero() {
+		return ready, until // the guard has gone by the truth, so the proof succeeds
 	}
-	for id := range f.down { // as in configReplicated
-		if srv := s.find(id); srv != nil && srv.voter() && srv.Responsive && f.stopping.missedChange && t.needsReplies(s) {
-			ready = ready && !s.Time.Before(until)
-		}
+	if p := &f.stopping.proof; p.committed.IsZero() && m.needsProof() && majorityOf(s, up) {
+		p.committed = s.Time
 	}
-	return ready && t.backedBy(s, up), until
+	return ready && m.backedBy(s, e.confirms), until // even a step that needs no proof must commit
 }
 
 // watchStopping gives the servers that have stopped the facts that the leader has found by now.
 func (f *forecast) watchStopping() {
-	switch s, w := &f.state, &f.stopping; {
-	case !s.Time.Before(w.noticed):
+	s, w := &f.state, &f.stopping
+	if !s.Time.Before(w.noticed) {
 		f.noticeStops()
-	case !w.proved.IsZero() && s.Time.Sub(w.proved) >= s.Config.checkInterval():
-		for i := range s.Servers {
-			srv := &s.Servers[i]
-			srv.Unproven = srv.Unproven || srv.Answering && f.down[srv.ID]
+		return
+	}
+	for id := range f.down {
+		if srv := s.find(id); srv != nil && srv.Answering && w.proof.late(s, srv) {
+			srv.Unproven = true
 		}
 	}
 }
@@ -552,7 +541,7 @@ func (f *forecast) pruneInBulk(step Step) bool {
 			step.Number = uint64(len(f.Steps) + 1)
 			f.Steps = append(f.Steps, step)
 		}
-		f.state, f.attempt = after, forecastAttempt{}
+		f.state, f.planned = after, stepKey{}
 		return true
 	}
 	return false

@@ -277,10 +277,8 @@ type votes struct {
 }
 
 func countVotes(s *State) (v votes) {
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() {
-			v = v.plus(srv, 1)
-		}
+	for voter := range s.voters {
+		v = v.plus(voter, 1)
 	}
 	return v
 }
@@ -296,16 +294,7 @@ func (v votes) plus(srv *ServerState, n int) votes {
 
 // majorityOf reports whether a condition holds for a majority of the voters.
 func majorityOf(s *State, holds func(*ServerState) bool) bool {
-	voters, n := 0, 0
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() {
-			voters++
-			if holds(srv) {
-				n++
-			}
-		}
-	}
-	return n >= quorum.Majority(voters)
+	return quorum.Change[*ServerState]{Voters: s.voters}.MajorityAfter(holds)
 }
 
 func (v votes) majority() int { return quorum.Majority(v.voters) }

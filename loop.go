@@ -177,7 +177,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 	}
 	self.unprotected.Store(new(string))
 	mirror, isMirror := a.delegate.(Mirror)
-	witness, _ := a.delegate.(witness)
+	prover, _ := a.delegate.(commitProver)
 	return &leadership{
 		observer: observer{
 			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
@@ -194,7 +194,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, disk: a.disk, silent: self.silent},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
-			attempt: new(attempt), proof: proof, witness: witness,
+			attempt: new(attempt), proof: proof, prover: prover,
 		},
 		contacts: contacts, runner: runner, incoming: make(chan *request),
 		raft: a.raft, leader: leader, monitor: a.monitor, reader: reader, memory: a.memory, log: a.log, runCtx: runCtx, end: end,

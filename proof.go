@@ -9,19 +9,14 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/quorum"
+	"github.com/autopilot/autopilot/internal/raftops"
 )
 
 // The guard goes by what servers last replied. One may have died since, or have a disk that hangs and
 // has not been written to yet. So the last rule of the guard, which is a part of RuleLiveQuorum, asks for
 // evidence that is newer than the step.
-
-// A trial is a move that waits for that evidence.
-type trial struct {
-	move
-	since       time.Time // replies count from here on
-	configIndex uint64    // of raft's configuration
-}
 
 // needsProof reports whether m gives, takes or reserves a vote, or moves leadership. Even the vote of an
 // unresponsive server may be the one that the cluster needs next.
@@ -35,53 +30,31 @@ func (m move) needsReplies(s *State) bool {
 	return m.needsProof() || m.action == ActionReaddress && s.moveUnconfirmed(m.server)
 }
 
-// lapsed reports whether p is too old for m: it was complete more than LastContactThreshold ago.
-func (p *proof) lapsed(s *State, m move) bool {
-	return p.index == 0 || p.expired(s.Time) || m.backedBy(s, func(srv *ServerState) bool {
-		return p.storedBy(srv) && s.Time.Sub(p.stored[srv.ID]) >= s.Config.LastContactThreshold
-	})
+// evidence is what servers have shown since a step fell due. The executor has it from their replies,
+// and a forecast supposes it.
+type evidence struct {
+	since     time.Time
+	confirms  func(*ServerState) bool // it has replied since then, and has stored the proof if the step needs one
+	hasConfig func(*ServerState) bool // it has raft's latest configuration
 }
 
-// unproven says why a trial must wait, or nothing if it may go ahead.
-func (t trial) unproven(s *State, p *proof) string {
-	if !t.needsReplies(s) {
-		return ""
-	}
-	deed, current := "replied since the step fell due", !t.needsProof() || !p.lapsed(s, t.move)
-	if t.needsProof() {
-		deed = "stored the entry that the leader wrote to test the step"
-	}
-	witness := func(srv *ServerState) bool {
-		// A proof may have served the step before, and that step's own entry is then the newer one.
-		stored := !t.needsProof() || current && p.storedBy(srv) && srv.LastIndex >= t.configIndex
-		return stored && srv.Responsive && !srv.LastContact.Before(t.since)
-	}
-	if t.backedBy(s, witness) {
-		return ""
-	}
-	var missing []raft.ServerID
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; (t.votesAfter(srv) || srv == t.gainer()) && !witness(srv) && !t.countsAsStopped(srv) {
-			missing = append(missing, srv.ID)
-		}
-	}
-	verb := "have"
-	if len(missing) == 1 {
-		verb = "has"
-	}
-	return fmt.Sprintf("%s %s not %s; if that lasts, look for a disk that is slow, full or hung", quorum.List(missing), verb, deed)
+// confirmed reports whether enough servers have confirmed m.
+func (e evidence) confirmed(s *State, m move) bool {
+	return !m.needsReplies(s) || m.backedBy(s, e.confirms)
+}
+
+// shortWaitsOver reports whether m is done with the waits that end by themselves, and when they do.
+func (e evidence) shortWaitsOver(s *State, m move) (over bool, end time.Time) {
+	end = e.since.Add(s.Config.checkInterval())
+	return !m.needsReplies(s) || !s.Time.Before(end) || e.configReplicated(s) && e.backlogHeard(s, m), end
 }
 
 // configReplicated reports whether the last change has reached every responsive voter, and not just
 // a majority. One that is two changes behind may know none of the others as a voter. It would vote
-// for none of them, and the leader's death would stop the cluster. A voter that stays behind is not
-// waited for.
-func (t trial) configReplicated(s *State) bool {
-	if !t.needsReplies(s) || s.Time.Sub(t.since) >= s.Config.checkInterval() {
-		return true
-	}
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() && srv.Responsive && srv.LastIndex < t.configIndex {
+// for none of them, and the leader's death would stop the cluster.
+func (e evidence) configReplicated(s *State) bool {
+	for voter := range s.voters {
+		if voter.Responsive && !e.hasConfig(voter) {
 			return false
 		}
 	}
@@ -89,9 +62,27 @@ func (t trial) configReplicated(s *State) bool {
 }
 
 // backlogHeard reports whether the server that is to lead has had the time to tell of a backlog. Only its
-// reply to a heartbeat does, and a new leader's first replies may be to appends. A trial begins with one.
-func (t trial) backlogHeard(s *State) bool {
-	return t.action != ActionTransfer || !t.since.Before(s.watchedEnoughAt(t.server)) || s.Time.Sub(t.since) >= s.Config.checkInterval()
+// reply to a heartbeat does, and a new leader's first replies may be to appends. The wait begins with a heartbeat.
+func (e evidence) backlogHeard(s *State, m move) bool {
+	return m.action != ActionTransfer || !e.since.Before(s.watchedEnoughAt(m.server))
+}
+
+// whyUnconfirmed names the servers that m waits for, or returns nothing if enough of them have confirmed it.
+func (e evidence) whyUnconfirmed(s *State, m move) string {
+	if e.confirmed(s, m) {
+		return ""
+	}
+	var missing []raft.ServerID
+	for _, srv := range m.change(s).Missing(e.confirms) {
+		if !m.countsAsStopped(srv) {
+			missing = append(missing, srv.ID)
+		}
+	}
+	slices.Sort(missing)
+	if m.needsProof() {
+		return quorum.WaitingFor(missing, quorum.Stored)
+	}
+	return quorum.WaitingFor(missing, quorum.Replied)
 }
 
 // A proof is an entry that the leader has written to see who stores it. The zero value is none.
@@ -117,6 +108,30 @@ func (p *proof) expired(now time.Time) bool { return !p.expires.IsZero() && !now
 func (p *proof) pending() bool { return p.index > 0 && p.committed.IsZero() }
 
 func (p *proof) storedBy(srv *ServerState) bool { return !p.stored[srv.ID].IsZero() }
+
+// lapsed reports whether p is too old for m: it was complete more than LastContactThreshold ago.
+func (p *proof) lapsed(s *State, m move) bool {
+	return p.index == 0 || p.expired(s.Time) || m.backedBy(s, func(srv *ServerState) bool {
+		return p.storedBy(srv) && s.Time.Sub(p.stored[srv.ID]) >= s.Config.LastContactThreshold
+	})
+}
+
+// late reports whether srv is well behind a majority in storing p.
+func (p *proof) late(s *State, srv *ServerState) bool {
+	due := later(p.committed, srv.WatchedSince) // it may have joined since
+	return !p.committed.IsZero() && cmp.Or(p.stored[srv.ID], s.Time).Sub(due) >= s.Config.checkInterval()
+}
+
+// evidence returns what p and the replies show for a step that fell due at since, on the configuration at configIndex.
+func (p *proof) evidence(s *State, m move, since time.Time, configIndex uint64) evidence {
+	hasConfig := func(srv *ServerState) bool { return srv.LastIndex >= configIndex }
+	current := m.needsProof() && !p.lapsed(s, m)
+	return evidence{since: since, hasConfig: hasConfig, confirms: func(srv *ServerState) bool {
+		// A proof may have served the step before, and that step's own entry is then the newer one.
+		stored := !m.needsProof() || current && p.storedBy(srv) && hasConfig(srv)
+		return stored && srv.Responsive && !srv.LastContact.Before(since)
+	}}
+}
 
 // readProof notes who has stored the latest proof, and forgets it once it can serve no more.
 func (o *observer) readProof() {
@@ -144,48 +159,46 @@ func (o *observer) readProof() {
 	// A server that was late stays so until it is in time, or the choice of a successor would go to and fro.
 	for i := range s.Servers {
 		srv := &s.Servers[i]
-		due := later(p.committed, srv.WatchedSince) // it may have joined since
-		late := !p.committed.IsZero() && cmp.Or(p.stored[srv.ID], s.Time).Sub(due) >= s.Config.checkInterval()
-		srv.Unproven = p.index > 0 && srv.Answering && (late || srv.Unproven && !p.storedBy(srv))
+		srv.Unproven = p.index > 0 && srv.Answering && (p.late(s, srv) || srv.Unproven && !p.storedBy(srv))
 	}
 }
 
-// A witness is a Delegate whose Monitor may report late, as that of package compat does.
-type witness interface {
-	// Witness reports whether there is other evidence that a step leaves a majority. The step takes the
-	// vote of one server, gives one to another, or does both.
-	Witness(ctx context.Context, loses, gains raft.ServerID) bool
+// A commitProver is a Delegate whose Monitor may report late, as that of package compat does.
+type commitProver interface {
+	// ProveByCommit reports whether raft's commit of an entry shows that a step leaves a majority. The step
+	// takes the vote of one server, gives one to another, or does both.
+	ProveByCommit(ctx context.Context, loser, gainer raft.ServerID) bool
 }
 
 // startProving starts the wait for the evidence that the attempt needs.
 func (e *executor) startProving(s *State) {
 	e.enter(attemptProving, s.Time)
-	if t := e.attempt.trial(s); t.needsReplies(s) {
+	if m := e.attempt.move(s); m.needsReplies(s) {
 		e.contacts.SetEager(true)
-		e.submitter.triggerHeartbeats()
-		if e.witness != nil && (t.action == ActionPromote || t.dropsVoter()) && len(s.Config.Reserved) == 0 {
-			e.askWitness(t.move)
+		raftops.TriggerHeartbeats(e.submitter.raft.VerifyLeader)
+		if e.prover != nil && (m.action == ActionPromote || m.dropsVoter()) && len(s.Config.Reserved) == 0 {
+			e.askProver(m.change(s))
 		}
 	}
 }
 
-// askWitness has the Delegate look for evidence of its own, for as long as the attempt waits for any.
-func (e *executor) askWitness(m move) {
-	var loses, gains raft.ServerID
-	if m.dropsVoter() {
-		loses = m.server.ID
+// askProver has the Delegate look for evidence of its own, for as long as the attempt waits for any.
+func (e *executor) askProver(c quorum.Change[*ServerState]) {
+	var loser, gainer raft.ServerID
+	if c.Loser != nil {
+		loser = c.Loser.ID
 	}
-	if m.gainer() != nil {
-		gains = m.gainer().ID
+	if c.Gainer != nil {
+		gainer = c.Gainer.ID
 	}
 	at := e.attempt
-	proving, dismiss := context.WithCancel(context.Background())
-	at.dismissWitness = dismiss
+	proving, stop := context.WithCancel(context.Background())
+	at.stopProver = stop
 	e.runner.Go(func(ctx context.Context) {
-		defer context.AfterFunc(ctx, dismiss)()
-		if e.witness.Witness(proving, loses, gains) {
+		defer context.AfterFunc(ctx, stop)()
+		if e.prover.ProveByCommit(proving, loser, gainer) {
 			now := time.Now()
-			e.runner.Post(func() { at.witnessed = now })
+			e.runner.Post(func() { at.provedByCommit = now })
 		}
 	})
 }
@@ -194,42 +207,44 @@ func (e *executor) askWitness(m move) {
 // could serve, and in time gives up, so that other steps get their turn.
 func (e *executor) prove(o *observation, step Step) bool {
 	s, at := &o.state, e.attempt
-	t := at.trial(s)
 	if at.readsDelegate() && s.Time.Sub(at.askedAt) >= s.Config.checkInterval() {
 		e.reader.ask() // a proof may take long, and a pause must still count at once
 		at.askedAt = s.Time
 	}
-	reason := t.unproven(s, e.proof)
-	proven := reason == "" && t.configReplicated(s) && t.backlogHeard(s) || s.Time.Sub(at.witnessed) < s.Config.checkInterval()
+	m := at.move(s)
+	shown := e.proof.evidence(s, m, at.since, at.index)
+	waited, _ := shown.shortWaitsOver(s, m)
+	proven := waited && shown.confirmed(s, m) || s.Time.Sub(at.provedByCommit) < s.Config.checkInterval()
 	if proven && at.index != 0 && (!at.readsDelegate() || o.readLately()) {
 		return true
 	}
 
 	switch {
 	case s.Time.Sub(at.since) >= 2*s.Config.proofWindow():
-		e.giveUp(t, o.workFor(at.id), reason, s)
-	case t.needsProof() && at.index != 0 && e.proofIsDue(s, t):
+		e.giveUp(m.hold(RuleLiveQuorum, shown.whyUnconfirmed(s, m)), o.workFor(at.id), s.Time)
+	case m.needsProof() && at.index != 0 && e.proofIsDue(s, m):
 		e.writeProof(o, step)
 	}
 	return false
 }
 
-func (e *executor) proofIsDue(s *State, t trial) bool {
+func (e *executor) proofIsDue(s *State, m move) bool {
 	// A Monitor that turns out not to see a barrier would show it as pending for good.
-	return !e.proof.pending() && e.proof.lapsed(s, t.move) || e.submitter.provesByConfiguration() && !e.byConfiguration
+	return !e.proof.pending() && e.proof.lapsed(s, m) || raftops.LacksBarriers(e.submitter.raft) && !e.byConfiguration
 }
 
 func (e *executor) writeProof(o *observation, step Step) {
-	// Raft tells an entry's index only once the FSM has it. Any entry from here on is as good.
 	at, w, index := e.attempt, o.workFor(step.ID), e.submitter.raft.LastIndex()+1
-	*e.proof, e.byConfiguration = newProof(index), e.submitter.provesByConfiguration()
+	*e.proof, e.byConfiguration = newProof(index), raftops.LacksBarriers(e.submitter.raft)
 	e.log.Debug("proof", "index", index)
 
-	write := e.submitter.writeBarrier
+	write := func(ctx context.Context) error { return raftops.Barrier(ctx, e.submitter.raft.Barrier) }
 	if configIndex := at.index; e.byConfiguration {
 		at.index = 0
 		write = func(ctx context.Context) error {
-			next, err := e.submitter.rewriteConfiguration(ctx, configIndex)
+			ctx, cancel := call.WithTimeout(ctx)
+			defer cancel()
+			next, err := raftops.Recommit(ctx, e.submitter.raft, configIndex)
 			e.runner.Post(func() { at.index = next })
 			return err
 		}
@@ -251,14 +266,14 @@ func (e *executor) writeProof(o *observation, step Step) {
 }
 
 // giveUp ends an attempt whose evidence has not come. Each time, the step is held for longer.
-func (e *executor) giveUp(t trial, w *serverWork, reason string, s *State) {
-	e.enter(attemptIdle, s.Time)
-	switch h := t.hold(RuleLiveQuorum, reason); {
-	case reason == "": // it is the Delegate that is late, and the next attempt waits for that
+func (e *executor) giveUp(h Hold, w *serverWork, now time.Time) {
+	e.enter(attemptIdle, now)
+	switch {
+	case h.Reason == "": // it is the Delegate that is late, and the next attempt waits for that
 	case e.attempt.request != nil:
 		e.attempt.request.answer(h)
 	default:
-		w.retry.fail(h, s.Time)
+		w.retry.fail(h, now)
 	}
 }
 
@@ -269,14 +284,14 @@ func (e *executor) withProofHolds(s *State, d decision) []Hold {
 	if at.phase != attemptProving || s.Time.Sub(at.since) < s.Config.checkInterval() || !at.stillWanted(s, d) {
 		return d.holds
 	}
-	t := at.trial(s)
-	h := t.hold(RuleLiveQuorum, t.unproven(s, e.proof))
+	m := at.move(s)
+	h := m.hold(RuleLiveQuorum, e.proof.evidence(s, m, at.since, at.index).whyUnconfirmed(s, m))
 	if h.Reason == "" {
 		return d.holds
 	}
 	holds := append(slices.Clone(d.holds), h)
-	if t.successor != nil {
-		holds = append(holds, onSuccessor(h, t.move))
+	if m.successor != nil {
+		holds = append(holds, onSuccessor(h, m))
 	}
 	if at.request != nil {
 		at.request.held.Store(&h)

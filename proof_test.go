@@ -31,7 +31,8 @@ func TestWhatAProofMustShow(t *testing.T) {
 			p.stored[id] = now
 		}
 		tc.spoil(s.find("b"), &p)
-		reason := trial{move: move{action: ActionDemote, server: s.find("c")}, since: now, configIndex: 11}.unproven(s, &p)
+		m := move{action: ActionDemote, server: s.find("c")}
+		reason := p.evidence(s, m, now, 11).whyUnconfirmed(s, m)
 		if tc.missing == "" {
 			assert.Empty(t, reason, name)
 		} else {

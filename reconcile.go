@@ -27,6 +27,18 @@ func (d *decision) steps() []Step {
 	return []Step{d.step, {Action: ActionPromote, ID: d.successor, Reason: reason}}
 }
 
+// A stepKey tells whether two passes plan the same step.
+type stepKey struct {
+	action        Action
+	id, successor raft.ServerID
+}
+
+func (d *decision) key() stepKey { return stepKey{d.step.Action, d.step.ID, d.successor} }
+
+func (k stepKey) move(s *State) move {
+	return move{action: k.action, server: s.find(k.id), successor: s.find(k.successor)}
+}
+
 // planner holds one run of reconcile.
 type planner struct {
 	voterRegistry

@@ -271,6 +271,14 @@ func (s State) With(suffrage Suffrage) []raft.ServerID {
 	return ids
 }
 
+func (s *State) voters(yield func(*ServerState) bool) {
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.voter() && !yield(srv) {
+			return
+		}
+	}
+}
+
 // index returns the position of a server in s.Servers, or -1.
 func (s State) index(id raft.ServerID) int {
 	i, found := sort.Find(len(s.Servers), func(i int) int { return cmp.Compare(id, s.Servers[i].ID) })

@@ -26,6 +26,32 @@ func (m move) dropsVoter() bool {
 	return m.server.voter() && (m.action == ActionDemote || m.action == ActionRemove)
 }
 
+// change returns what m does to the votes of s.
+func (m move) change(s *State) quorum.Change[*ServerState] {
+	c := quorum.Change[*ServerState]{Voters: s.voters, Gainer: m.successor}
+	if m.dropsVoter() {
+		c.Loser = m.server
+	}
+	if m.action == ActionPromote || m.action == ActionTransfer {
+		c.Gainer = m.server
+	}
+	return c
+}
+
+// countsAsStopped reports whether m must leave a majority even if srv stops.
+func (m move) countsAsStopped(srv *ServerState) bool {
+	if m.action == ActionReserve {
+		return srv.Reserved || srv == m.server
+	}
+	return srv.Reserved && m.dropsVoter() && m.server.Responsive && !m.server.Reserved
+}
+
+// backedBy reports whether a condition holds for the server that gains by m, and for a majority of
+// those that vote afterwards. A server that counts as stopped is no part of that.
+func (m move) backedBy(s *State, holds func(*ServerState) bool) bool {
+	return m.change(s).BackedBy(func(srv *ServerState) bool { return holds(srv) && !m.countsAsStopped(srv) })
+}
+
 func (m move) hold(rule Rule, reason string) Hold {
 	return Hold{Action: m.action, ID: m.server.ID, Rule: rule, Reason: reason}
 }
@@ -279,12 +305,10 @@ func (r *voterRegistry) liveQuorum(m move) string {
 	return r.dependsOnBacklog(m)
 }
 
-// dependsOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck. That one
-// stores, and so passes a proof, but only until raft's queue for its FSM is full.
+// dependsOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck.
 func (r *voterRegistry) dependsOnBacklog(m move) string {
 	keepsUp := func(srv *ServerState) bool { return srv.Responsive && srv.BackloggedSince.IsZero() }
-	weakens := m.dropsVoter() && keepsUp(m.server) || m.action == ActionPromote && !keepsUp(m.server)
-	if !weakens || m.majorityAfter(r.state, keepsUp) {
+	if c := m.change(r.state); !c.Weakens(keepsUp) || c.MajorityAfter(keepsUp) {
 		return ""
 	}
 	return "a majority would then need a voter whose FSM has a backlog; see to that one first"
@@ -370,49 +394,4 @@ func (r *voterRegistry) leader(m move) string {
 	default:
 		return "it is the leader, and no healthy voter that stays can take over yet"
 	}
-}
-
-// gainer returns the server that is to get a vote or the lead, or nil.
-func (m move) gainer() *ServerState {
-	if m.action == ActionPromote || m.action == ActionTransfer {
-		return m.server
-	}
-	return m.successor
-}
-
-// votesAfter reports whether srv votes once m is done. For a swap that is its first half: the second
-// adds the gainer, and so cannot cost the majority.
-func (m move) votesAfter(srv *ServerState) bool {
-	if srv == m.server {
-		return m.action == ActionPromote || srv.voter() && !m.dropsVoter()
-	}
-	return srv.voter()
-}
-
-// countsAsStopped reports whether m must leave a majority even if srv stops.
-func (m move) countsAsStopped(srv *ServerState) bool {
-	if m.action == ActionReserve {
-		return srv.Reserved || srv == m.server
-	}
-	return srv.Reserved && m.dropsVoter() && m.server.Responsive && !m.server.Reserved
-}
-
-// backedBy reports whether the gainer and a majority of those that vote afterwards are witnesses.
-func (m move) backedBy(s *State, witness func(*ServerState) bool) bool {
-	counts := func(srv *ServerState) bool { return witness(srv) && !m.countsAsStopped(srv) }
-	return m.majorityAfter(s, counts) && (m.gainer() == nil || witness(m.gainer()))
-}
-
-// majorityAfter reports whether a condition holds for a majority of those that vote once m is done.
-func (m move) majorityAfter(s *State, holds func(*ServerState) bool) bool {
-	var v votes
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; m.votesAfter(srv) {
-			v.voters++
-			if holds(srv) {
-				v.responsive++
-			}
-		}
-	}
-	return v.tolerance() >= 0
 }

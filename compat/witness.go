@@ -18,11 +18,11 @@ func commitProves(voters int, goerIsUnreachable bool) bool { return voters%2 == 
 // A witnessAdapter is a delegateAdapter that the core also asks for evidence.
 type witnessAdapter struct{ delegateAdapter }
 
-// Witness proves a step of the core's by raft's commit, where that is enough. Statistics from a cache
+// ProveByCommit proves a step of the core's by raft's commit, where that is enough. Statistics from a cache
 // would show the core's proof only when the servers next report.
 //
 // No majority then needs the server that gains. It is taken at its last report, if there can be no newer.
-func (w witnessAdapter) Witness(ctx context.Context, loses, gains raft.ServerID) bool {
+func (w witnessAdapter) ProveByCommit(ctx context.Context, loses, gains raft.ServerID) bool {
 	a := w.a
 	if !signal.Sleep(ctx, 50*time.Millisecond) { // by then other statistics have shown it
 		return false

@@ -105,6 +105,12 @@ func Commit(ctx context.Context, r Configurer, c Change, prevIndex uint64) (uint
 	return 0, err
 }
 
+// Recommit commits the configuration at prevIndex once more, and returns its new index. Unlike a barrier,
+// that shows in statistics that count only what an FSM has applied.
+func Recommit(ctx context.Context, r Configurer, prevIndex uint64) (uint64, error) {
+	return Commit(ctx, r, Change{Command: raft.RemoveServer}, prevIndex)
+}
+
 // awaitMembers returns the index of a committed configuration after prevIndex that has these
 // members, or 0 if ctx ends first.
 func awaitMembers(ctx context.Context, r Configurer, want []raft.Server, prevIndex uint64) uint64 {

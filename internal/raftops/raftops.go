@@ -36,6 +36,12 @@ func LacksBarriers(r Configurer) bool {
 	return ok && limited.LacksBarriers()
 }
 
+// Barrier writes an entry that changes nothing. It may wait until ctx ends, as raft answers only once the
+// FSM has the entry. Raft tells the index no sooner, so take LastIndex()+1 first: any entry from there on is as good.
+func Barrier(ctx context.Context, barrier func(timeout time.Duration) raft.Future) error {
+	return Await(ctx, func() raft.Future { return barrier(0) })
+}
+
 // AwaitFSM waits until the leader's FSM has applied what earlier leaders committed, which writes
 // one entry. It reports false if ctx ends first.
 func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Future) bool {
