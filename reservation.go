@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/cas"
 )
 
 // A Reservation is the leader's promise that the cluster can spare a server for a while. The server
@@ -45,7 +47,7 @@ func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.Serv
 		}
 		return err
 	}
-	for range storeTries {
+	for range cas.Tries {
 		switch err := a.byHand(ctx, manualStep{action: ActionReserve, id: id, holder: holder, storeReservation: write}); {
 		case err == nil:
 			return <-granted, nil
@@ -73,29 +75,16 @@ func (a *Autopilot) Release(ctx context.Context, store ConfigStore, id raft.Serv
 	return nil
 }
 
-const storeTries = 10
-
 var errReservationsChanged = errors.New("the store's reservations are not those in the Delegate's Config")
 
-// editReservations stores an edit, and makes it again if the Config has changed meanwhile.
+// editReservations gives edit the stored Reservations, sorted, and stores its result if that differs.
 func editReservations(ctx context.Context, store ConfigStore, edit func([]Reservation) ([]Reservation, error)) error {
-	for range storeTries {
-		stored, index, err := store.Load(ctx)
-		if err != nil {
-			return fmt.Errorf("loading the Config: %w", err)
-		}
-		c := stored.clone()
+	return cas.Edit(ctx, store, func(c *Config, _ uint64) (write bool, err error) {
+		stored := *c
+		*c = stored.clone()
 		c.Reserved, err = edit(c.Reserved)
-		if err != nil || c.Equal(stored) {
-			return err
-		}
-		if set, err := store.CompareAndSet(ctx, c, index); err != nil {
-			return fmt.Errorf("storing the Config: %w", err)
-		} else if set {
-			return nil
-		}
-	}
-	return errors.New("the Config keeps changing")
+		return !c.Equal(stored), err
+	})
 }
 
 // without also drops the Reservations that have expired.

@@ -16,11 +16,12 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/clusterfile"
+	"github.com/autopilot/autopilot/internal/cas"
 	"github.com/autopilot/autopilot/internal/document"
 )
 
 // ErrConfigChanged means that a compare-and-set found another index, and changed nothing.
-var ErrConfigChanged = errors.New("the Config has changed since it was read")
+var ErrConfigChanged = cas.ErrChanged
 
 // StoredConfig is the Config with its index for compare-and-set.
 type StoredConfig struct {
@@ -134,37 +135,37 @@ func (h *Handler) config(x exchange, local bool) (c StoredConfig, err error) {
 // makes the edit again on whatever has changed meanwhile.
 func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) error {
 	query := x.URL.Query()
-	cas, err := strconv.ParseUint(query.Get("cas"), 10, 64)
+	wanted, err := strconv.ParseUint(query.Get("cas"), 10, 64)
 	if err != nil && query.Has("cas") {
 		return badRequest("cas must be an index, not %q", query.Get("cas"))
 	}
-	for range 10 {
-		stored, err := h.config(x, false)
-		if err != nil {
-			return err
-		}
-		c := stored.Config
+	if _, err := h.state(x.Context()); err != nil {
+		return err
+	}
+	x.turn.end()
+	var edited autopilot.Config
+	err = cas.Edit(x.Context(), h.options.Store, func(c *autopilot.Config, index uint64) (bool, error) {
+		reserved := c.Reserved
 		c.Drained, c.Retired = slices.Clone(c.Drained), slices.Clone(c.Retired)
-		if err = edit(&c); err == nil {
+		err := edit(c)
+		if err == nil {
 			err = c.Validate()
 		}
-		if err != nil {
-			return badRequest("%w", err)
+		switch {
+		case err != nil:
+			return false, badRequest("%w", err)
+		case query.Has("cas") && wanted != index:
+			return false, ErrConfigChanged
+		case !(autopilot.Config{Reserved: c.Reserved}).Equal(autopilot.Config{Reserved: reserved}):
+			return false, badRequest("reserved is no setting; use reserve, which checks that the server can be spared, and release")
 		}
-		if query.Has("cas") && cas != stored.Index {
-			break
-		}
-		if !(autopilot.Config{Reserved: c.Reserved}).Equal(autopilot.Config{Reserved: stored.Config.Reserved}) {
-			return badRequest("reserved is no setting; use reserve, which checks that the server can be spared, and release")
-		}
-		if set, err := h.options.Store.CompareAndSet(x.Context(), c, stored.Index); err != nil {
-			return fmt.Errorf("storing the Config: %w", err)
-		} else if set {
-			h.await(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(c) })
-			return nil
-		}
+		edited = *c
+		return true, nil // even if nothing differs, as the copy that was loaded may be out of date
+	})
+	if err == nil {
+		h.await(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(edited) })
 	}
-	return ErrConfigChanged
+	return err
 }
 
 // await gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.

@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/cas"
 	"github.com/autopilot/autopilot/internal/document"
 	"github.com/autopilot/autopilot/internal/signal"
 )
@@ -74,15 +75,15 @@ func (h *Handler) dropEnded(ctx context.Context, s autopilot.State) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	c, index, err := h.options.Store.Load(ctx)
-	if err != nil || !slices.ContainsFunc(c.Reserved, ended) {
-		return err
-	}
-	c.Reserved = slices.DeleteFunc(slices.Clone(c.Reserved), ended)
 	ctx = because(ctx, "the reservation has expired, or its server has been removed")
-	if set, err := h.options.Store.CompareAndSet(ctx, c, index); err != nil || !set {
-		return cmp.Or(err, ErrConfigChanged)
+	dropped := false
+	err := cas.Edit(ctx, h.options.Store, func(c *autopilot.Config, _ uint64) (bool, error) {
+		dropped = slices.ContainsFunc(c.Reserved, ended)
+		c.Reserved = slices.DeleteFunc(slices.Clone(c.Reserved), ended)
+		return dropped, nil
+	})
+	if dropped {
+		h.pilot.Refresh()
 	}
-	h.pilot.Refresh()
-	return nil
+	return err
 }
