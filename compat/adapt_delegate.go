@@ -28,8 +28,8 @@ func (d delegateAdapter) Attach(local core.Local) error {
 // application stores the Config.
 func (a *Autopilot) ConfigStore() core.ConfigStore { return a.delegate() }
 
-func (d delegateAdapter) Load(ctx context.Context) (core.Config, uint64, error) {
-	c, err := d.Config(ctx)
+func (d delegateAdapter) Load(context.Context) (core.Config, uint64, error) {
+	c, err := d.translate(d.a.readConfig())
 	index := fnv.New32a() // small enough for JSON's numbers
 	_, _ = fmt.Fprint(index, c)
 	return c, uint64(index.Sum32()), err
@@ -39,8 +39,12 @@ func (delegateAdapter) CompareAndSet(context.Context, core.Config, uint64) (bool
 	return false, errors.New("the application keeps the autopilot's settings; change them there")
 }
 
+// Config returns the one that KnownServers has read, which the core calls just before.
 func (d delegateAdapter) Config(context.Context) (core.Config, error) {
-	config := d.a.readConfig()
+	return d.translate(d.a.config.Load())
+}
+
+func (d delegateAdapter) translate(config *Config) (core.Config, error) {
 	if config == nil {
 		return core.Config{}, errNoConfig
 	}
@@ -61,10 +65,11 @@ func (c *Config) minQuorum() int { return int(min(max(c.MinQuorum, 1), math.MaxI
 
 // KnownServers gives each member the address that raft has, whatever the application lists, which
 // may be that of another port or none. Only a call of AddServer puts a server at a new one.
-func (d delegateAdapter) KnownServers(context.Context) ([]core.Server, error) {
-	c := d.a.takeCensus()
-	if len(c.listed) == 0 {
-		return nil, nil
+func (d delegateAdapter) KnownServers(ctx context.Context) ([]core.Server, error) {
+	r := d.a.readForCore(ctx)
+	c := r.list
+	if c == nil || len(c.listed) == 0 {
+		return nil, r.err
 	}
 	addresses := make(map[raft.ServerID]raft.ServerAddress, len(c.records))
 	for id := range c.listed {
@@ -76,7 +81,7 @@ func (d delegateAdapter) KnownServers(context.Context) ([]core.Server, error) {
 		}
 	}
 
-	barred := d.barred(c)
+	barred := d.barred(r.config, c)
 	servers := make([]core.Server, 0, len(c.records))
 	for id, address := range addresses {
 		if record := c.records[id]; address != "" {
@@ -89,14 +94,10 @@ func (d delegateAdapter) KnownServers(context.Context) ([]core.Server, error) {
 }
 
 // barred returns the non-voters that the Promoter has no vote in mind for, which the core calls read
-// replicas. One that it asks to promote is not among them, whatever it says of its type.
-func (d delegateAdapter) barred(c *census) map[raft.ServerID]bool {
+// replicas. One that it asks to promote, or will by the next reading, is not among them, whatever its type.
+func (d delegateAdapter) barred(config *Config, c *census) map[raft.ServerID]bool {
 	a := d.a
-	if !slices.ContainsFunc(c.members, func(m raft.Server) bool { return m.Suffrage != raft.Voter }) {
-		return nil
-	}
-	config := a.readConfig()
-	if config == nil {
+	if config == nil || !slices.ContainsFunc(c.members, func(m raft.Server) bool { return m.Suffrage != raft.Voter }) {
 		return nil
 	}
 	s, barred := a.stateOf(config, c, a.surveyor.sample.Load()), map[raft.ServerID]bool{}
@@ -104,6 +105,7 @@ func (d delegateAdapter) barred(c *census) map[raft.ServerID]bool {
 	defer a.promoting.Unlock()
 	for id, srv := range s.Servers {
 		barred[id] = !srv.HasVotingRights() && !a.promoter.IsPotentialVoter(cmp.Or(srv.Server.NodeType, NodeVoter))
+		srv.Health.StableSince = srv.Health.StableSince.Add(-a.updateInterval)
 	}
 	for _, id := range a.promoter.CalculatePromotionsAndDemotions(config, s).Promotions {
 		delete(barred, id)

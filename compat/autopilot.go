@@ -38,6 +38,7 @@ type Autopilot struct {
 	promoting sync.Mutex // the core and the updates would otherwise be in the Promoter at once
 	surveyor  surveyor
 	arrivals  arrivals
+	awaited   atomic.Pointer[chan reading] // gets the next reading that the core begins
 
 	// For AddServer and RemoveServer.
 	turn       chan struct{} // has one at work
@@ -156,7 +157,7 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	}
 	coreOptions := []core.Option{
 		core.WithJoinsOnRequest(), core.WithPromoter(promoterAdapter{a: a}), core.WithLogger(a.log),
-		core.WithPollInterval(min(a.updateInterval, a.reconcileInterval)),
+		core.WithPollInterval(min(a.sampleLife(), a.reconcileInterval)), // each update has it read, and so puts off its poll
 	}
 	if !a.givesWay {
 		coreOptions = append(coreOptions, core.WithoutGivingWay())
@@ -166,7 +167,7 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 		adapter = witnessAdapter{a.delegate()}
 	}
 	var err error
-	a.core, err = core.New(surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}, adapter, monitor, coreOptions...)
+	a.core, err = core.New(a.raftForCore(), adapter, monitor, coreOptions...)
 	if err != nil {
 		panic(err) // only the monitor can be at fault, and there is no error to return
 	}

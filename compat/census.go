@@ -2,7 +2,12 @@ package autopilot
 
 import (
 	"cmp"
+	"context"
+	"errors"
+	"fmt"
 	"maps"
+	"slices"
+	"time"
 
 	"github.com/hashicorp/raft"
 )
@@ -20,10 +25,19 @@ type census struct {
 }
 
 // takeCensus asks the application and raft.
-func (a *Autopilot) takeCensus() *census {
+func (a *Autopilot) takeCensus() (*census, error) {
+	if polled, ok := a.raft.(polledRaft); ok {
+		if _, err := polled.term(); err != nil {
+			return nil, err
+		}
+	}
 	// In this order, a server that is listed and then added is not taken for stale.
+	members, err := a.members()
+	if err != nil {
+		return nil, fmt.Errorf("reading raft's configuration: %w", err)
+	}
 	c := &census{
-		members: a.core.Members(),
+		members: slices.SortedFunc(slices.Values(members), func(x, y raft.Server) int { return cmp.Compare(x.ID, y.ID) }),
 		listed:  map[raft.ServerID]bool{}, records: map[raft.ServerID]Server{}, supplied: map[raft.ServerID]bool{},
 		failed: map[raft.ServerID]bool{},
 	}
@@ -50,7 +64,7 @@ func (a *Autopilot) takeCensus() *census {
 		}
 	}
 	a.census.Store(c)
-	return c
+	return c, nil
 }
 
 // record returns a copy for the application or its Promoter to keep.
@@ -75,4 +89,74 @@ func (a *Autopilot) readConfig() *Config {
 	}
 	a.config.Store(config)
 	return config
+}
+
+var errNoConfig = errors.New("AutopilotConfig returned nil")
+
+// A reading is what a sample and a State begin with. Nothing else in it counts if it has an error.
+type reading struct {
+	config *Config
+	list   *census
+	err    error
+}
+
+// read asks the application and raft.
+func (a *Autopilot) read() reading {
+	r := reading{config: a.readConfig(), err: errNoConfig}
+	if r.config != nil {
+		r.list, r.err = a.takeCensus()
+	}
+	return r
+}
+
+// coreDelay is how long the core has to begin a reading. It begins none until the FSM has caught up.
+const coreDelay = 50 * time.Millisecond
+
+// readWithCore is read, but a leader's core makes the calls, so that one reading serves both.
+// It cannot be the other way round: the reading before a step must be new, and looks like any other.
+func (a *Autopilot) readWithCore(ctx context.Context) reading {
+	if _, err := a.core.State(); err != nil {
+		return a.read()
+	}
+	answer := make(chan reading, 1)
+	a.awaited.Store(&answer)
+	a.core.Refresh()
+	for late := time.After(coreDelay); ; {
+		select {
+		case r, finished := <-answer:
+			if !finished && ctx.Err() == nil { // the core has given up
+				return a.read()
+			}
+			r.err = cmp.Or(r.err, ctx.Err())
+			return r
+		case <-late:
+			untaken := a.awaited.CompareAndSwap(&answer, nil)
+			if untaken {
+				return a.read()
+			}
+		case <-ctx.Done():
+			return reading{err: ctx.Err()}
+		}
+	}
+}
+
+// readForCore asks for the Config last, so that a slow list does not leave it old.
+func (a *Autopilot) readForCore(ctx context.Context) reading {
+	answer := a.awaited.Swap(nil)
+	if answer != nil {
+		defer close(*answer)
+	}
+	var r reading
+	r.list, r.err = a.takeCensus()
+	if err := ctx.Err(); err != nil { // no callback may begin after Stop
+		return reading{err: err}
+	}
+	r.config = a.readConfig()
+	if r.config == nil {
+		r.err = errNoConfig
+	}
+	if answer != nil {
+		*answer <- r
+	}
+	return r
 }

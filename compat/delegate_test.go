@@ -161,3 +161,55 @@ func TestATimeProviderStampsStatesAndHastensNothing(t *testing.T) {
 		assert.Equal(t, &autopilot.ServerHealth{Healthy: true, StableSince: then}, pilot.GetServerHealth("d"))
 	})
 }
+
+func TestTheListAndTheConfigAreReadOncePerUpdate(t *testing.T) {
+	for _, monitored := range []bool{false, true} {
+		virtual(t, "abc", func(t *testing.T, a *app) {
+			var options []autopilot.Option
+			if monitored {
+				options = append(options, autopilot.WithMonitor(a.Leader().Monitor))
+			}
+			a.called = func(string) { time.Sleep(100 * time.Millisecond) }
+			a.start(t, options...)
+			time.Sleep(5 * time.Second) // between two updates
+			lists, configs := a.count("KnownServers"), a.count("AutopilotConfig")
+			time.Sleep(20 * time.Second)
+			assert.Equal(t, lists+10, a.count("KnownServers"))
+			assert.Equal(t, configs+10, a.count("AutopilotConfig"))
+		})
+	}
+}
+
+func TestAStepGoesByTheListAndTheConfigOfItsOwnMoment(t *testing.T) {
+	for name, withdraw := range map[string]func(*app){
+		"list":   func(a *app) { a.List.Drop("d") },
+		"config": func(a *app) { a.set(func() { a.config = nil }) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, "abc", func(t *testing.T, a *app) {
+				a.config.ServerStabilizationTime = 11 * time.Second // halfway between two updates
+				pilot := a.start(t)
+				require.NoError(t, pilot.AddServer(a.launch("d")))
+				time.Sleep(5 * time.Second)
+				outlook, err := pilot.Core().Forecast()
+				require.NoError(t, err)
+				require.Equal(t, []string{"promote d"}, describe(outlook.Steps))
+				time.Sleep(time.Until(outlook.Steps[0].Time) - time.Millisecond)
+				withdraw(a)
+				assert.Equal(t, []string{"add d"}, trace(t, pilot))
+			})
+		})
+	}
+}
+
+func TestUpdatesGoOnWhileTheCoreWaitsForTheFSM(t *testing.T) {
+	virtual(t, "abc", func(t *testing.T, a *app) {
+		a.StickFSM(a.Leader().ID)
+		a.Leader().Raft.Apply([]byte("x"), 0)
+		pilot, id := a.start(t), a.Followers()[0]
+		time.Sleep(15 * time.Second)
+		require.True(t, pilot.GetServerHealth(id).Healthy)
+		a.List.SetStatus(core.StatusFailed, id)
+		await(t, 2200*time.Millisecond, func() bool { return !pilot.GetServerHealth(id).Healthy })
+	})
+}

@@ -39,8 +39,7 @@ func (q *inquiry) ask(ctx context.Context) {
 	}
 	go func() {
 		if status, _ := a.IsRunning(); first && status != Running {
-			a.readConfig()
-			a.takeCensus()
+			a.read() // after an error the last ones stand
 		}
 		r := &round{sample: new(sample), began: time.Now()}
 		if config, c := a.config.Load(), a.census.Load(); config != nil && c != nil && ctx.Err() == nil {

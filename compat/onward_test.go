@@ -56,3 +56,19 @@ func TestTheOperatorHandlerMountsOnTheCore(t *testing.T) {
 		assert.NotEqual(t, before, after)
 	})
 }
+
+func TestWithAMonitorAJoinerIsHealthyBeforeItsFirstReport(t *testing.T) {
+	for _, monitored := range []bool{false, true} {
+		virtual(t, "abc", func(t *testing.T, a *app) {
+			a.cache(t, false) // the next reports come in 700 ms
+			options := []autopilot.Option{autopilot.WithUpdateInterval(100 * time.Millisecond)}
+			if monitored {
+				options = append(options, autopilot.WithMonitor(a.Leader().Monitor))
+			}
+			pilot := a.start(t, options...)
+			require.NoError(t, pilot.AddServer(a.launch("d")))
+			took := await(t, 3*time.Second, func() bool { return pilot.GetServerHealth("d").IsStable(time.Now(), 0) })
+			assert.Equal(t, monitored, took < 500*time.Millisecond, took)
+		})
+	}
+}

@@ -1,6 +1,7 @@
 package autopilot_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -79,4 +80,18 @@ func TestSortServersPutsUnknownIDsLast(t *testing.T) {
 	assert.Equal(t, []raft.ServerID{"z", "x", "y"}, ids)
 	assert.True(t, autopilot.ServerLessThan("z", "x", s))
 	assert.False(t, autopilot.ServerLessThan("z", "z", s))
+}
+
+func TestAJoinerIsPromotedAsSoonAsItIsStable(t *testing.T) {
+	for name, promoter := range map[string]autopilot.Promoter{"default": autopilot.DefaultPromoter(), "no reserves": new(strict)} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, "abc", func(t *testing.T, a *app) {
+				a.fetched = func(_ context.Context, all stats) stats { time.Sleep(10 * time.Millisecond); return all }
+				pilot := a.start(t, autopilot.WithPromoter(promoter))
+				require.NoError(t, pilot.AddServer(a.launch("d")))
+				await(t, 2100*time.Millisecond, func() bool { return pilot.GetServerHealth("d").IsStable(time.Now(), 0) })
+				await(t, 10100*time.Millisecond, voters(pilot, 4))
+			})
+		})
+	}
 }

@@ -1,6 +1,9 @@
 package autopilot
 
 import (
+	"cmp"
+	"errors"
+	"strconv"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -11,7 +14,7 @@ import (
 )
 
 // Raft is the least that New needs of a *raft.Raft. A wrapper should embed the *raft.Raft: with
-// only these methods, a change of leader has to be polled for.
+// only these methods, a change of leader has to be polled for. Stats must have "term" or "last_log_term".
 type Raft interface {
 	State() raft.RaftState
 	Stats() map[string]string
@@ -59,7 +62,21 @@ func (polledRaft) DeregisterObserver(*raft.Observer) {}
 // VerifyLeader only hastens heartbeats for the core, which does not look at the answer.
 func (polledRaft) VerifyLeader() raft.Future { return answered{} }
 
-func (r polledRaft) CurrentTerm() uint64 { return raftops.Figure(r.Stats(), "term") }
+// term falls back on that of the last entry. A leader begins its term by writing an entry, so on a leader
+// the two differ only until that is stored, and then runCore starts the core again.
+func (r polledRaft) term() (uint64, error) {
+	stats := r.Stats()
+	term, err := strconv.ParseUint(cmp.Or(stats["term"], stats["last_log_term"]), 10, 64)
+	if err != nil {
+		return 0, errors.New(`raft's Stats has no number for "term" or "last_log_term"`)
+	}
+	return term, nil
+}
+
+func (r polledRaft) CurrentTerm() uint64 {
+	term, _ := r.term() // each reading reports the error
+	return term
+}
 
 func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
 	address := r.Leader()
@@ -69,6 +86,12 @@ func (r polledRaft) LeaderWithID() (raft.ServerAddress, raft.ServerID) {
 		}
 	}
 	return address, ""
+}
+
+// showsFSM reports whether Stats tells how far the FSM is. A mock's may have only the term.
+func (r polledRaft) showsFSM() bool {
+	stats := r.Stats()
+	return stats["commit_index"] != "" && stats["applied_index"] != "" && stats["fsm_pending"] != ""
 }
 
 func (r polledRaft) AppliedIndex() uint64 { return raftops.Figure(r.Stats(), "applied_index") }
@@ -82,6 +105,9 @@ func (polledRaft) ReloadableConfig() raft.ReloadableConfig {
 
 // Barrier waits until the FSM has taken every entry that the log has now.
 func (r polledRaft) Barrier(timeout time.Duration) raft.Future {
+	if !r.showsFSM() {
+		return r.RemoveServer("", 0, timeout) // changes nothing, and is answered once the FSM has it
+	}
 	last := r.LastIndex()
 	for end := time.Now().Add(timeout); time.Now().Before(end); time.Sleep(raftPoll / 10) {
 		if stats := r.Stats(); raftops.Figure(stats, "applied_index") >= last && raftops.Figure(stats, "fsm_pending") == 0 {
@@ -95,7 +121,19 @@ type answered struct{ err error }
 
 func (f answered) Error() error { return f.err }
 
-// A surveyedRaft is the raft that the core gets.
+// raftForCore hides gauges that have no figures from a monitor, which would have its server replay for ever.
+func (a *Autopilot) raftForCore() core.Raft {
+	if polled, ok := a.raft.(polledRaft); ok && a.monitor != nil && !polled.showsFSM() {
+		return ungaugedRaft{polled}
+	}
+	return surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}
+}
+
+type ungaugedRaft struct{ core.Raft }
+
+func (ungaugedRaft) LacksBarriers() bool { return true }
+
+// A surveyedRaft is the raft that the core usually gets.
 type surveyedRaft struct {
 	core.Raft
 	gauges

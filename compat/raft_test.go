@@ -11,14 +11,23 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	core "github.com/autopilot/autopilot"
 	autopilot "github.com/autopilot/autopilot/compat"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
+
+// A terseRaft has only the methods of the interface, and the one figure in Stats that raft-autopilot reads.
+type terseRaft struct{ autopilot.Raft }
+
+func (r terseRaft) Stats() map[string]string {
+	return map[string]string{"last_log_term": r.Raft.Stats()["last_log_term"]}
+}
 
 func TestStartedEverywhereItFollowsLeadership(t *testing.T) {
 	for name, wrap := range map[string]func(*raft.Raft) autopilot.Raft{
 		"whole raft":         func(r *raft.Raft) autopilot.Raft { return r },
 		"only the interface": func(r *raft.Raft) autopilot.Raft { return struct{ autopilot.Raft }{r} },
+		"only last_log_term": func(r *raft.Raft) autopilot.Raft { return terseRaft{r} },
 	} {
 		t.Run(name, func(t *testing.T) {
 			virtual(t, "abc", func(t *testing.T, a *app) {
@@ -51,9 +60,10 @@ type configuredFSM struct {
 func (f *configuredFSM) StoreConfiguration(index uint64, _ raft.Configuration) { f.index.Store(index) }
 
 func TestStepsAreProvenWhateverTheRaftAndTheStatisticsShow(t *testing.T) {
-	for name, c := range map[string]struct{ bare, applied bool }{
+	for name, c := range map[string]struct{ bare, terse, applied bool }{
 		"whole raft":                        {},
 		"only the interface":                {bare: true},
+		"only last_log_term":                {terse: true},
 		"statistics of what an FSM applied": {applied: true},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -73,6 +83,9 @@ func TestStepsAreProvenWhateverTheRaftAndTheStatisticsShow(t *testing.T) {
 				r, f := autopilot.Raft(a.Leader().Raft), a.Followers()
 				if c.bare {
 					r = struct{ autopilot.Raft }{r}
+				}
+				if c.terse {
+					r = terseRaft{r}
 				}
 				require.NoError(t, r.RemoveServer("nobody", 0, 0).Error()) // so that every FSM has had an entry
 				pilot := a.pilot(t, r)
@@ -107,4 +120,58 @@ func TestLeaderGivesWayOnlyIfAnOptionAsks(t *testing.T) {
 			assert.Equal(t, options != nil, a.Leader() != leader)
 		})
 	}
+}
+
+// An electedRaft is in a term of which its log has no entry yet.
+type electedRaft struct{ autopilot.Raft }
+
+func (r electedRaft) Stats() map[string]string {
+	stats := r.Raft.Stats()
+	stats["term"] += "0"
+	return stats
+}
+
+func TestTheCurrentTermCountsWhereStatsHasBoth(t *testing.T) {
+	virtual(t, "abc", func(t *testing.T, a *app) {
+		s, err := a.pilot(t, electedRaft{a.Leader().Raft}).ComputeState(t.Context())
+		require.NoError(t, err)
+		assert.False(t, s.Servers[a.Followers()[0]].Health.Healthy, "it has not heard of that term")
+	})
+}
+
+func TestWithOnlyLastLogTermNoStepComesBeforeTheFSMHasCaughtUp(t *testing.T) {
+	virtual(t, "abcd", func(t *testing.T, a *app) {
+		leader := a.Leader()
+		a.StickFSM(leader.ID)
+		leader.Raft.Apply([]byte("x"), 0)
+		a.List.SetStatus(core.StatusLeft, a.Followers()[0])
+		pilot := a.pilot(t, terseRaft{leader.Raft})
+		pilot.Start(t.Context())
+		time.Sleep(15 * time.Second)
+		require.True(t, voters(pilot, 4)())
+		a.MendFSM()
+		await(t, 5*time.Second, voters(pilot, 3))
+	})
+}
+
+// An attachedMonitor keeps what the core tells a monitor of its server.
+type attachedMonitor struct {
+	core.Monitor
+	local core.Local
+}
+
+func (m *attachedMonitor) Attach(local core.Local) error {
+	m.local = local
+	return nil
+}
+
+func TestWithOnlyLastLogTermAMonitorIsToldNothingOfTheFSM(t *testing.T) {
+	virtual(t, "abc", func(t *testing.T, a *app) {
+		m := &attachedMonitor{Monitor: a.Leader().Monitor}
+		a.pilot(t, terseRaft{a.Leader().Raft}, autopilot.WithMonitor(m)).Start(t.Context())
+		time.Sleep(5 * time.Second)
+		assert.False(t, m.local.Replaying())
+		_, known := m.local.Backlog()
+		assert.False(t, known)
+	})
 }

@@ -20,7 +20,7 @@ type sample struct {
 
 type reply struct {
 	ServerStats
-	inTouch  bool          // with the leader, within LastContactThreshold
+	inTouch  bool          // with the leader, within LastContactThreshold; figures that are all zero do not show that
 	caughtUp bool          // in the leader's term, and within MaxTrailingLogs
 	gone     bool          // by the application's word, whatever the figures say
 	pace     time.Duration // between the last two contacts that the samples have shown; 0 if not known
@@ -81,7 +81,7 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census, l
 	s := &sample{at: time.Now(), replies: map[raft.ServerID]reply{}, trails: leads, empty: len(fetched) == 0}
 	s.slow = s.at.Sub(began) >= roundLimit
 	if leads {
-		s.replies[leader] = reply{ServerStats: *standard, inTouch: true, caughtUp: true}
+		s.replies[leader] = reply{ServerStats: *standard, inTouch: true, caughtUp: standard.hasEntry()}
 	} else {
 		standard = fetched[leader]
 	}
@@ -92,8 +92,8 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census, l
 		s.trails = s.trails && stats.LastIndex < committed
 		s.replies[id] = reply{
 			ServerStats: *stats, pace: last.paceAfter(id, s.at, stats.LastContact),
-			inTouch: stats.LastContact >= 0 && stats.LastContact <= config.LastContactThreshold,
-			caughtUp: standard != nil && stats.LastTerm == standard.LastTerm &&
+			inTouch: *stats != ServerStats{} && stats.LastContact >= 0 && stats.LastContact <= config.LastContactThreshold,
+			caughtUp: standard.hasEntry() && stats.LastTerm == standard.LastTerm &&
 				standard.LastIndex-min(standard.LastIndex, stats.LastIndex) <= config.MaxTrailingLogs,
 		}
 	}
@@ -108,6 +108,9 @@ func (a *Autopilot) takeSample(ctx context.Context, config *Config, c *census, l
 	}
 	return s
 }
+
+// hasEntry reports whether s, which may be nil, names a log entry, as the figures of any leader do.
+func (s *ServerStats) hasEntry() bool { return s != nil && s.LastTerm > 0 && s.LastIndex > 0 }
 
 // toAsk returns the servers for FetchServerStats. A member that has left is among them, as its vote counts.
 func (c *census) toAsk() map[raft.ServerID]*Server {

@@ -2,7 +2,6 @@ package autopilot
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -13,21 +12,19 @@ import (
 	"github.com/autopilot/autopilot/internal/quorum"
 )
 
-var errNoConfig = errors.New("AutopilotConfig returned nil")
-
 // ComputeState asks the delegate and the Promoter, and returns the State that an update would make
-// of their answers. GetState and NotifyState do not see it. It needs no Start.
+// of their answers. GetState and NotifyState do not see it. It needs no Start. It fails if the Config is
+// nil, or if raft does not tell its configuration or its term.
 func (a *Autopilot) ComputeState(ctx context.Context) (*State, error) {
-	config := a.readConfig()
-	if config == nil {
-		return nil, errNoConfig
+	r := a.read()
+	if r.err != nil {
+		return nil, r.err
 	}
-	c := a.takeCensus()
-	latest := a.takeSample(ctx, config, c, a.fetchLimit())
+	latest := a.takeSample(ctx, r.config, r.list, a.fetchLimit())
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	return a.stateOf(config, c, latest), nil
+	return a.stateOf(r.config, r.list, latest), nil
 }
 
 // update makes a State of each sample that is due, until ctx ends. It has a goroutine of its own,
@@ -42,6 +39,10 @@ func (a *Autopilot) update(ctx context.Context, updated func()) {
 	for {
 		select {
 		case <-s.finished:
+			if s.failed.Load() { // the last State stands until its sample is overdue
+				updated()
+				continue
+			}
 			overdue.Reset(a.sampleLife())
 		case <-overdue.C:
 			overdue.Reset(a.updateInterval)

@@ -248,3 +248,16 @@ func TestACommitProvesNoStepThatNeedsMore(t *testing.T) {
 		})
 	}
 }
+
+func TestAServerWhoseFiguresAreAllZeroIsSilent(t *testing.T) {
+	virtual(t, "abcd", func(t *testing.T, a *app) {
+		dead := a.Followers()[0]
+		a.fetched = func(_ context.Context, all stats) stats {
+			all[dead] = new(autopilot.ServerStats)
+			return all
+		}
+		a.Kill(dead)
+		a.List.SetStatus(core.StatusUnknown, dead)
+		await(t, 15*time.Second, voters(a.start(t), 3))
+	})
+}

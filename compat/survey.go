@@ -18,6 +18,7 @@ type surveyor struct {
 	prompts  chan struct{}
 	due      atomic.Bool   // an update waits for the next sample
 	finished chan struct{} // and here it is
+	failed   atomic.Bool   // or there is none, as the reading failed
 	watcher  atomic.Pointer[watcher]
 	sample   atomic.Pointer[sample]
 	wanted   atomic.Pointer[evidence] // by the core's latest step
@@ -149,16 +150,21 @@ func (a *Autopilot) awaitMonitor(ctx context.Context) {
 
 // ask takes a sample, and returns the function that makes it known.
 func (a *Autopilot) ask(ctx context.Context) (publish func()) {
-	config := a.readConfig()
-	if config == nil {
-		return func() {}
+	w, r := a.surveyor.watcher.Load(), a.readWithCore(ctx)
+	if r.err != nil {
+		return func() {
+			failedBefore := a.surveyor.failed.Swap(true)
+			if !failedBefore {
+				a.log.Warn("cannot update the State", "error", r.err)
+			}
+		}
 	}
-	w, c := a.surveyor.watcher.Load(), a.takeCensus()
-	latest := a.takeSample(ctx, config, c, a.fetchLimit())
+	latest := a.takeSample(ctx, r.config, r.list, a.fetchLimit())
 	return func() {
+		a.surveyor.failed.Store(false)
 		a.surveyor.sample.Store(latest)
 		if w != nil {
-			w.report(c.members, latest, a.silenceLimit(config))
+			w.report(r.list.members, latest, a.silenceLimit(r.config))
 		}
 	}
 }

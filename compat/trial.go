@@ -74,7 +74,8 @@ func (t *trial) run(ctx context.Context) error {
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}
-		if t.entry > 0 && t.committed.IsZero() && t.a.gauges.CommitIndex() >= t.entry {
+		// Raft's answer tells of the commit too, where Stats has no index for it.
+		if t.entry > 0 && t.committed.IsZero() && (written == nil || t.a.gauges.CommitIndex() >= t.entry) {
 			t.committed = time.Now()
 		}
 		if !raftops.Leads(t.a.raft, t.leader.Term) {

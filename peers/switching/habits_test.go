@@ -160,6 +160,13 @@ var details = []habit{
 		p.settle(autopilot.WithReconciliationDisabled())
 		return show(p, &p.asked), 0
 	}},
+	// Where the servers report, that is with its first report.
+	{"a joiner turns healthy", "abc", "abc+d", 2200 * time.Millisecond, func(p *program) (string, time.Duration) {
+		pilot := p.settle(quick...)
+		p.join("d")
+		took := p.until(func() bool { return pilot.GetServerHealth("d").IsStable(time.Now(), 0) })
+		return p.after(0), took
+	}},
 	{"raft's errors", "abc", "unreadable [true true true], on a follower [true true]", 0, func(p *program) (string, time.Duration) {
 		pilot, follower, d := p.pilot("a"), p.pilot("b"), p.launch("d")
 		notLeader := []bool{is(follower.AddServer(d), raft.ErrNotLeader), is(follower.RemoveServer("c"), raft.ErrNotLeader)}

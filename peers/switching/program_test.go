@@ -42,6 +42,10 @@ type program struct {
 	asked       []raft.ServerID          // in the last call for statistics
 	unreadable  error                    // what GetConfiguration fails with
 	onRelease   func(raft.ServerID)
+
+	editStats      func(statistics)
+	calledLeader   raft.ServerID // listed with IsLeader, whoever leads
+	lists, configs int           // calls of KnownServers and AutopilotConfig
 }
 
 func ids(letters string) (ids []raft.ServerID) {
@@ -225,6 +229,7 @@ func (d *delegate) AutopilotConfig() *autopilot.Config {
 	d.locked(func() {})
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	d.configs++
 	config := d.config
 	return &config
 }
@@ -241,9 +246,10 @@ func (d *delegate) KnownServers() map[raft.ServerID]*autopilot.Server {
 	d.locked(func() {})
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	d.lists++
 	known := map[raft.ServerID]*autopilot.Server{}
 	for id, s := range d.known {
-		s.IsLeader = d.nodes.Node(id).Raft.State() == raft.Leader
+		s.IsLeader = id == d.calledLeader || d.calledLeader == "" && d.nodes.Node(id).Raft.State() == raft.Leader
 		if id != d.self || id != d.unaware {
 			known[id] = &s
 		}

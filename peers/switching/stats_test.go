@@ -36,6 +36,9 @@ func (d *delegate) FetchServerStats(_ context.Context, servers map[raft.ServerID
 			all[n.ID] = d.ask(n)
 		}
 	}
+	if d.editStats != nil {
+		d.editStats(all)
+	}
 	return all
 }
 

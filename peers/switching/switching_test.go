@@ -44,8 +44,14 @@ type scenario struct {
 const scenarioVariable = "SWITCHING_SCENARIO"
 
 func TestOneProgramOnBothLibraries(t *testing.T) {
-	alike := slices.Concat(ordinary, habits())
-	all := slices.Concat(alike, faults)
+	all, ofPeer := slices.Concat(ordinary, habits(), readings()), map[string]string{}
+	for _, s := range all {
+		ofPeer[s.name] = s.want
+	}
+	for _, d := range differences {
+		all, ofPeer[d.name] = append(all, d.scenario), d.peer
+	}
+	all = append(all, faults...)
 	if name := os.Getenv(scenarioVariable); name != "" {
 		s := all[slices.IndexFunc(all, func(s scenario) bool { return s.name == name })]
 		synctest.Test(t, func(t *testing.T) {
@@ -55,7 +61,7 @@ func TestOneProgramOnBothLibraries(t *testing.T) {
 	}
 
 	peer := buildAgainstPeer(t)
-	for i, s := range all {
+	for _, s := range all {
 		t.Run(s.name, func(t *testing.T) {
 			t.Parallel()
 			var got string
@@ -63,13 +69,14 @@ func TestOneProgramOnBothLibraries(t *testing.T) {
 			assert.Equal(t, s.want, compared(got), "compat")
 			outcome, broke := runPeer(t, peer, s.name)
 			t.Logf("%s\ncompat: %s\n  peer: %s", s.name, got, outcome)
-			if i >= len(alike) {
+			want, asserted := ofPeer[s.name]
+			if !asserted {
 				return
 			}
 			if broke {
 				t.Skip("the peer gave nothing to compare with")
 			}
-			assert.Equal(t, s.want, compared(outcome), "the peer")
+			assert.Equal(t, want, compared(outcome), "the peer")
 		})
 	}
 }
