@@ -32,13 +32,13 @@ type Autopilot struct {
 	staleGrace        time.Duration // 0 unless WithStaleGrace gave one
 	givesWay          bool
 
-	core      *core.Autopilot
-	polled    bool // raft takes no Observer
-	disabled  atomic.Bool
-	promoting sync.Mutex // the core and the updates would otherwise be in the Promoter at once
-	surveyor  surveyor
-	arrivals  arrivals
-	awaited   atomic.Pointer[chan reading] // gets the next reading that the core begins
+	core       *core.Autopilot
+	polled     bool // raft takes no Observer
+	disabled   atomic.Bool
+	promoting  sync.Mutex // the core and the updates would otherwise be in the Promoter at once
+	sampler    sampler
+	recentAdds recentAdds
+	awaited    atomic.Pointer[chan reading] // gets the next reading that the core begins
 
 	// For AddServer and RemoveServer.
 	turn       chan struct{} // has one at work
@@ -47,7 +47,7 @@ type Autopilot struct {
 
 	// The latest of each. They are replaced, never changed.
 	config atomic.Pointer[Config]
-	census atomic.Pointer[census]
+	list   atomic.Pointer[serverList]
 	state  atomic.Pointer[State]
 
 	mu  sync.Mutex
@@ -143,21 +143,21 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	a := &Autopilot{
 		app: delegate, promoter: DefaultPromoter(), log: hclog.Default(), clock: systemClock{},
 		updateInterval: DefaultUpdateInterval, reconcileInterval: DefaultReconcileInterval,
-		turn: make(chan struct{}, 1), surveyor: surveyor{prompts: make(chan struct{}, 1), finished: make(chan struct{}, 1)},
+		turn: make(chan struct{}, 1), sampler: sampler{prompts: make(chan struct{}, 1), finished: make(chan struct{}, 1)},
 	}
 	for _, option := range options {
 		option(a)
 	}
 	a.log = a.log.Named("autopilot")
-	a.raft, a.polled = widen(raft)
+	a.raft, a.polled = asCoreRaft(raft)
 	a.gauges = gaugesOf(raft)
 	monitor := a.monitor
 	if monitor == nil {
-		monitor = &a.surveyor
+		monitor = &a.sampler
 	}
 	coreOptions := []core.Option{
 		core.WithJoinsOnRequest(), core.WithPromoter(promoterAdapter{a: a}), core.WithLogger(a.log),
-		core.WithPollInterval(min(a.sampleLife(), a.reconcileInterval)), // each update has it read, and so puts off its poll
+		core.WithPollInterval(min(a.sampleLifetime(), a.reconcileInterval)), // each update has it read, and so puts off its poll
 	}
 	if !a.givesWay {
 		coreOptions = append(coreOptions, core.WithoutGivingWay())

@@ -6,7 +6,7 @@ import (
 )
 
 // An inquiry takes the samples of one trial, one at a time and without waiting for any. They have
-// less time than the surveyor's, so the core is not told of them.
+// less time than the sampler's, so the core is not told of them.
 type inquiry struct {
 	a       *Autopilot
 	answers chan *round
@@ -42,8 +42,8 @@ func (q *inquiry) ask(ctx context.Context) {
 			a.read() // after an error the last ones stand
 		}
 		r := &round{sample: new(sample), began: time.Now()}
-		if config, c := a.config.Load(), a.census.Load(); config != nil && c != nil && ctx.Err() == nil {
-			r.sample = a.takeSample(ctx, config, c, roundLimit)
+		if config, list := a.config.Load(), a.list.Load(); config != nil && list != nil && ctx.Err() == nil {
+			r.sample = a.takeSample(ctx, config, list, roundLimit)
 		}
 		q.answers <- r
 	}()
@@ -55,9 +55,9 @@ func (q *inquiry) answered() {
 	q.next = time.Now().Add(q.pause)
 }
 
-// recentSample returns the surveyor's last, unless FetchServerStats has not answered for long.
+// recentSample returns the sampler's last, unless FetchServerStats has not answered for long.
 func (a *Autopilot) recentSample() *sample {
-	s := a.surveyor.sample.Load()
+	s := a.sampler.sample.Load()
 	if s == nil || time.Since(s.at) >= max(a.silenceLimit(a.config.Load()), storeLimit) {
 		return nil
 	}

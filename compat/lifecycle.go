@@ -97,12 +97,12 @@ func (a *Autopilot) latestRun() *run {
 	return a.run
 }
 
-// work runs the core and the surveyor until ctx ends.
+// work runs the core and the sampler until ctx ends.
 func (a *Autopilot) work(ctx context.Context) {
 	surveyed := make(chan struct{})
 	go func() {
 		defer close(surveyed)
-		a.survey(ctx)
+		a.runSampler(ctx)
 	}()
 	for ctx.Err() == nil {
 		a.runCore(ctx)

@@ -114,7 +114,7 @@ func (a *Autopilot) change(next func([]raft.Server) *edit) error {
 	for {
 		// Where the core has changed something meanwhile, the edit is planned again.
 		if done, err := a.attempt(ctx, next); done || err != nil && !raftops.Outdated(err) {
-			return bare(err)
+			return raftError(err)
 		}
 	}
 }
@@ -158,7 +158,7 @@ func (a *Autopilot) commit(ctx context.Context, e *edit, index uint64, self raft
 		reason = fmt.Sprintf("it is silent, and the application called AddServer for %s at its address", e.newcomer.ID)
 	case e.newcomer != nil:
 		change.Command, change.Address, reason = raft.AddNonvoter, e.newcomer.Address, "the application called AddServer"
-		a.arrivals.note(e.newcomer, a.longGrace())
+		a.recentAdds.note(e.newcomer, a.longGrace())
 	}
 	if change.Command == raft.RemoveServer && change.ID == self {
 		err = a.removeSelf(ctx, change, index)
@@ -169,7 +169,7 @@ func (a *Autopilot) commit(ctx context.Context, e *edit, index uint64, self raft
 		return fmt.Errorf("%s %q: %w", e.action, change.ID, err)
 	}
 	a.local.RecordStep(core.Step{Time: time.Now(), Action: e.action, ID: change.ID, Address: change.Address, Reason: reason})
-	a.surveyor.prompt()
+	a.sampler.prompt()
 	return nil
 }
 
@@ -193,8 +193,8 @@ func (a *Autopilot) removeSelf(ctx context.Context, change raftops.Change, index
 	return nil
 }
 
-// bare returns the error of raft's that err wraps, as callers compare those, or else err.
-func bare(err error) error {
+// raftError returns the error of raft's that err wraps, as callers compare those, or else err.
+func raftError(err error) error {
 	for _, known := range []error{
 		raft.ErrNotLeader, raft.ErrLeadershipLost, raft.ErrLeadershipTransferInProgress, raft.ErrRaftShutdown, raft.ErrEnqueueTimeout,
 	} {

@@ -69,6 +69,8 @@ func TestWithAMonitorAJoinerIsHealthyBeforeItsFirstReport(t *testing.T) {
 			require.NoError(t, pilot.AddServer(a.launch("d")))
 			took := await(t, 3*time.Second, func() bool { return pilot.GetServerHealth("d").IsStable(time.Now(), 0) })
 			assert.Equal(t, monitored, took < 500*time.Millisecond, took)
+			took += await(t, 15*time.Second, voters(pilot, 4))
+			assert.Equal(t, monitored, took < 10500*time.Millisecond, took)
 		})
 	}
 }

@@ -29,8 +29,8 @@ type Raft interface {
 	LeadershipTransferToServer(id raft.ServerID, address raft.ServerAddress) raft.Future
 }
 
-// widen returns r with the methods that the core needs, and whether they had to be made up.
-func widen(r Raft) (wide core.Raft, polled bool) {
+// asCoreRaft returns r with the methods that the core needs, and whether they had to be made up.
+func asCoreRaft(r Raft) (wide core.Raft, polled bool) {
 	if wide, ok := r.(core.Raft); ok {
 		return wide, false
 	}
@@ -126,31 +126,31 @@ func (a *Autopilot) raftForCore() core.Raft {
 	if polled, ok := a.raft.(polledRaft); ok && a.monitor != nil && !polled.showsFSM() {
 		return ungaugedRaft{polled}
 	}
-	return surveyedRaft{a.raft, a.gauges, &a.surveyor, a.polled}
+	return coreRaft{a.raft, a.gauges, &a.sampler, a.polled}
 }
 
 type ungaugedRaft struct{ core.Raft }
 
 func (ungaugedRaft) LacksBarriers() bool { return true }
 
-// A surveyedRaft is the raft that the core usually gets.
-type surveyedRaft struct {
+// A coreRaft is the raft that the core usually gets.
+type coreRaft struct {
 	core.Raft
 	gauges
-	surveyor *surveyor
-	polled   bool
+	sampler *sampler
+	polled  bool
 }
 
 // LacksBarriers has the core prove a step by committing the configuration once more. A polledRaft can
 // write no barrier, and statistics that count what an FSM has applied never show one.
-func (r surveyedRaft) LacksBarriers() bool {
-	s := r.surveyor.sample.Load()
-	return r.polled || s != nil && s.trails
+func (r coreRaft) LacksBarriers() bool {
+	s := r.sampler.sample.Load()
+	return r.polled || s != nil && s.behindCommit
 }
 
 // VerifyLeader passes on the core's call for fresh replies, which it makes before a step that relies
 // on them. The step would otherwise wait for the next update.
-func (r surveyedRaft) VerifyLeader() raft.Future {
-	r.surveyor.hurry(r.LastIndex())
+func (r coreRaft) VerifyLeader() raft.Future {
+	r.sampler.sampleForStep(r.LastIndex())
 	return r.Raft.VerifyLeader()
 }

@@ -31,7 +31,7 @@ func (a *Autopilot) longGraces(state *core.State) map[raft.ServerID]time.Time {
 		case srv.Answering:
 			ends[srv.ID] = srv.StaleSince.Add(a.longGrace())
 		default:
-			if added, ok := a.arrivals.of(srv.ID); ok {
+			if added, ok := a.recentAdds.of(srv.ID); ok {
 				ends[srv.ID] = added.at.Add(a.longGrace())
 			}
 		}
@@ -39,31 +39,31 @@ func (a *Autopilot) longGraces(state *core.State) map[raft.ServerID]time.Time {
 	return ends
 }
 
-// arrivals has the recent calls of AddServer.
-type arrivals struct {
+// recentAdds has the recent calls of AddServer.
+type recentAdds struct {
 	mu    sync.Mutex
-	calls map[raft.ServerID]arrival
+	calls map[raft.ServerID]recentAdd
 }
 
-type arrival struct {
+type recentAdd struct {
 	Server
 	at time.Time
 }
 
 // note adds a call, and forgets those that are older than keep.
-func (as *arrivals) note(s *Server, keep time.Duration) {
-	as.mu.Lock()
-	defer as.mu.Unlock()
-	if as.calls == nil {
-		as.calls = map[raft.ServerID]arrival{}
+func (r *recentAdds) note(s *Server, keep time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.calls == nil {
+		r.calls = map[raft.ServerID]recentAdd{}
 	}
-	maps.DeleteFunc(as.calls, func(_ raft.ServerID, old arrival) bool { return time.Since(old.at) > keep })
-	as.calls[s.ID] = arrival{s.clone(), time.Now()}
+	maps.DeleteFunc(r.calls, func(_ raft.ServerID, old recentAdd) bool { return time.Since(old.at) > keep })
+	r.calls[s.ID] = recentAdd{s.clone(), time.Now()}
 }
 
-func (as *arrivals) of(id raft.ServerID) (arrival, bool) {
-	as.mu.Lock()
-	defer as.mu.Unlock()
-	call, ok := as.calls[id]
+func (r *recentAdds) of(id raft.ServerID) (recentAdd, bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	call, ok := r.calls[id]
 	return call, ok
 }

@@ -30,11 +30,11 @@ func (a *Autopilot) ComputeState(ctx context.Context) (*State, error) {
 // update makes a State of each sample that is due, until ctx ends. It has a goroutine of its own,
 // so that a slow NotifyState delays no sample, and a stuck FetchServerStats no State.
 func (a *Autopilot) update(ctx context.Context, updated func()) {
-	s := &a.surveyor
-	poked(s.finished) // of an earlier run
+	s := &a.sampler
+	takePoke(s.finished) // of an earlier run
 	s.due.Store(true)
 	s.prompt()
-	overdue := time.NewTimer(a.sampleLife())
+	overdue := time.NewTimer(a.sampleLifetime())
 	defer overdue.Stop()
 	for {
 		select {
@@ -43,7 +43,7 @@ func (a *Autopilot) update(ctx context.Context, updated func()) {
 				updated()
 				continue
 			}
-			overdue.Reset(a.sampleLife())
+			overdue.Reset(a.sampleLifetime())
 		case <-overdue.C:
 			overdue.Reset(a.updateInterval)
 		case <-ctx.Done():
@@ -51,12 +51,12 @@ func (a *Autopilot) update(ctx context.Context, updated func()) {
 		if ctx.Err() != nil {
 			return
 		}
-		config, c := a.config.Load(), a.census.Load()
-		if config == nil || c == nil {
+		config, list := a.config.Load(), a.list.Load()
+		if config == nil || list == nil {
 			updated()
 			continue
 		}
-		state := a.stateOf(config, c, s.sample.Load())
+		state := a.stateOf(config, list, s.sample.Load())
 		a.state.Store(state)
 		updated()
 		a.app.NotifyState(state)
@@ -64,16 +64,16 @@ func (a *Autopilot) update(ctx context.Context, updated func()) {
 }
 
 // stateOf returns the State for the application. Unlike the core's, it can be made on a follower.
-func (a *Autopilot) stateOf(config *Config, c *census, latest *sample) *State {
+func (a *Autopilot) stateOf(config *Config, list *serverList, latest *sample) *State {
 	var replies map[raft.ServerID]reply
-	if latest != nil && time.Since(latest.at) < a.sampleLife() {
+	if latest != nil && time.Since(latest.at) < a.sampleLifetime() {
 		replies = latest.replies
 	}
-	s := &State{Leader: a.leader(c), Servers: make(map[raft.ServerID]*ServerState, len(c.members))}
+	s := &State{Leader: a.leader(list), Servers: make(map[raft.ServerID]*ServerState, len(list.members))}
 	last, now := a.GetState(), a.clock.Now()
-	for _, m := range c.members {
+	for _, m := range list.members {
 		r, replied := replies[m.ID]
-		srv := s.add(c.record(m.ID), m)
+		srv := s.add(list.record(m.ID), m)
 		status := statusOf(srv.Server.NodeStatus)
 		srv.Stats, srv.Health = r.ServerStats, ServerHealth{
 			Healthy:     r.inTouch && r.caughtUp && (status == core.StatusAlive || status == core.StatusUnknown),
@@ -95,12 +95,12 @@ func (a *Autopilot) stateOf(config *Config, c *census, latest *sample) *State {
 }
 
 // leader returns the one that raft knows, or else the one that the application names.
-func (a *Autopilot) leader(c *census) raft.ServerID {
+func (a *Autopilot) leader(list *serverList) raft.ServerID {
 	if _, id := a.raft.LeaderWithID(); id != "" {
 		return id
 	}
-	for _, m := range c.members {
-		if c.records[m.ID].IsLeader {
+	for _, m := range list.members {
+		if list.records[m.ID].IsLeader {
 			return m.ID
 		}
 	}

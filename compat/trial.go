@@ -115,7 +115,7 @@ func (t *trial) writeProof(ctx context.Context) chan error {
 // needsRepeating reports whether the statistics are new, and still show the commit nowhere. Those that
 // count what an FSM has applied never show a barrier, but do show a configuration.
 func (t *trial) needsRepeating() bool {
-	return !t.repeated && !t.cached && t.latest != nil && t.afterCommit(t.latest) && t.latest.trails
+	return !t.repeated && !t.cached && t.latest != nil && t.afterCommit(t.latest) && t.latest.behindCommit
 }
 
 func (t *trial) repeatConfiguration(ctx context.Context) chan error {

@@ -64,11 +64,11 @@ func (t *trial) ownAddress() raft.ServerAddress {
 
 // listedAsMoved stands in for that without a monitor. A list without addresses leaves them to AddServer.
 func (t *trial) listedAsMoved() bool {
-	c := t.a.census.Load()
-	if t.a.monitor != nil || c == nil || !c.listed[t.server.ID] {
+	list := t.a.list.Load()
+	if t.a.monitor != nil || list == nil || !list.listed[t.server.ID] {
 		return false
 	}
-	address := c.records[t.server.ID].Address
+	address := list.records[t.server.ID].Address
 	return address == t.newcomer.Address || address == ""
 }
 
