@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -67,14 +68,14 @@ func (h *Handler) routeAPI() {
 		"PATCH /v1/autopilot/config?cas":                         h.patchConfig,
 		"GET /v1/autopilot/forecast?stop&stay_listed&add&config": h.getForecast,
 		"GET /v1/autopilot/check?stop":                           h.getCheck,
-		"POST /v1/autopilot/drain?id":                            h.editing("drain", drained, true),
+		"POST /v1/autopilot/drain?id":                            h.editList("drain", drained, true),
 		"POST /v1/autopilot/undrain?id":                          h.undrain,
-		"POST /v1/autopilot/retire?id":                           h.editing("retire", retired, true),
-		"POST /v1/autopilot/unretire?id":                         h.editing("unretire", retired, false),
+		"POST /v1/autopilot/retire?id":                           h.editList("retire", retired, true),
+		"POST /v1/autopilot/unretire?id":                         h.editList("unretire", retired, false),
 		"POST /v1/autopilot/reserve?id&for&holder":               h.reserve,
 		"POST /v1/autopilot/release?id":                          h.release,
-		"POST /v1/autopilot/pause":                               h.pausing(true),
-		"POST /v1/autopilot/resume":                              h.pausing(false),
+		"POST /v1/autopilot/pause":                               h.setPaused(true),
+		"POST /v1/autopilot/resume":                              h.setPaused(false),
 		"POST /v1/autopilot/remove?id":                           h.remove,
 		"POST /v1/autopilot/transfer?id":                         h.transfer,
 	} {
@@ -163,13 +164,13 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 		return true, nil // even if nothing differs, as the copy that was loaded may be out of date
 	})
 	if err == nil {
-		h.await(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(edited) })
+		h.awaitConfig(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(edited) })
 	}
 	return err
 }
 
-// await gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
-func (h *Handler) await(ctx context.Context, inEffect func(autopilot.State) bool) {
+// awaitConfig gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
+func (h *Handler) awaitConfig(ctx context.Context, inEffect func(autopilot.State) bool) {
 	h.pilot.Refresh()
 	ctx, cancel := context.WithTimeout(ctx, maxAge)
 	defer cancel()
@@ -211,7 +212,7 @@ func setFrom(settings []byte, c *autopilot.Config) (err error) {
 	return err
 }
 
-func stopping(x exchange) (ids []raft.ServerID) {
+func idsToStop(x exchange) (ids []raft.ServerID) {
 	for _, id := range x.URL.Query()["stop"] {
 		ids = append(ids, raft.ServerID(id))
 	}
@@ -224,11 +225,164 @@ func (h *Handler) getCheck(x exchange) error {
 	if err != nil {
 		return err
 	}
-	for _, id := range stopping(x) {
+	for _, id := range idsToStop(x) {
 		if _, known := s.Server(id); !known {
 			return fmt.Errorf("stop %q: %w", id, autopilot.ErrUnknownServer)
 		}
 	}
-	safe, reason := s.SafeToStop(stopping(x)...)
+	safe, reason := s.SafeToStop(idsToStop(x)...)
 	return reply(x, http.StatusOK, Verdict{safe, reason})
+}
+
+// A serverList is one of the Config's lists of servers.
+type serverList func(*autopilot.Config) *[]raft.ServerID
+
+func drained(c *autopilot.Config) *[]raft.ServerID { return &c.Drained }
+func retired(c *autopilot.Config) *[]raft.ServerID { return &c.Retired }
+
+func idParameter(x exchange) (raft.ServerID, error) {
+	if id := x.URL.Query().Get("id"); id != "" {
+		return raft.ServerID(id), nil
+	}
+	return "", badRequest("id must name one server")
+}
+
+// serverOf returns the server that a request names. One that the State lacks is refused as mistyped,
+// unless the Config names it still.
+func (h *Handler) serverOf(x exchange, verb string, named func(autopilot.Config, raft.ServerID) bool) (autopilot.ServerState, error) {
+	id, err := idParameter(x)
+	if err != nil {
+		return autopilot.ServerState{}, err
+	}
+	s, err := h.state(x.Context())
+	if err != nil {
+		return autopilot.ServerState{}, err
+	}
+	srv, known := s.Server(id)
+	srv.ID = id
+	if !known && !named(s.Config, id) {
+		return srv, fmt.Errorf("%s %q: %w", verb, id, autopilot.ErrUnknownServer)
+	}
+	return srv, nil
+}
+
+func (r serverList) has(c autopilot.Config, id raft.ServerID) bool {
+	return slices.Contains(*r(&c), id)
+}
+
+// set has the list name a server, or not.
+func (r serverList) set(id raft.ServerID, named bool) func(*autopilot.Config) error {
+	return func(c *autopilot.Config) error {
+		list := slices.DeleteFunc(slices.Clone(*r(c)), func(other raft.ServerID) bool { return other == id })
+		if named {
+			list = append(list, id)
+		}
+		*r(c) = list
+		return nil
+	}
+}
+
+func (h *Handler) editList(verb string, r serverList, named bool) func(exchange) error {
+	return func(x exchange) error {
+		srv, err := h.serverOf(x, verb, r.has)
+		if err != nil {
+			return err
+		}
+		return done(x, h.editConfig(x, r.set(srv.ID, named)))
+	}
+}
+
+func (h *Handler) undrain(x exchange) error {
+	switch srv, err := h.serverOf(x, "undrain", serverList(drained).has); {
+	case err != nil:
+		return err
+	case srv.Drain:
+		return failure(http.StatusConflict, "%q drains by its own record, which only the application can change", srv.ID)
+	case srv.Retired && srv.Suffrage != autopilot.NonMember:
+		return failure(http.StatusConflict, "%q drains because it is retired; unretire it", srv.ID)
+	default:
+		return done(x, h.editConfig(x, serverList(drained).set(srv.ID, false)))
+	}
+}
+
+func (h *Handler) setPaused(paused bool) func(exchange) error {
+	return func(x exchange) error {
+		return done(x, h.editConfig(x, func(c *autopilot.Config) error { c.Paused = paused; return nil }))
+	}
+}
+
+func (h *Handler) remove(x exchange) error {
+	id, err := idParameter(x)
+	if err != nil {
+		return err
+	}
+	return done(x, h.pilot.Remove(x.Context(), id))
+}
+
+func (h *Handler) transfer(x exchange) error { return done(x, h.transferTo(x)) }
+
+func (h *Handler) transferTo(x exchange) error {
+	id, err := idParameter(x)
+	if err != nil && x.URL.Query().Has("id") { // as from a script's empty variable
+		return err
+	}
+	return h.pilot.Transfer(x.Context(), id)
+}
+
+// maxAdded bounds what a reader can make the leader plan for.
+const maxAdded = 100
+
+func (h *Handler) getForecast(x exchange) error {
+	w, err := whatIf(x)
+	if err != nil {
+		return err
+	}
+	if err := x.turn.take(x.Context(), h.readers.forecasts); err != nil {
+		return err
+	}
+	s, err := h.state(x.Context())
+	if err != nil {
+		return err
+	}
+	if settings := x.URL.Query().Get("config"); settings != "" {
+		if err = setFrom([]byte(settings), &s.Config); err != nil {
+			return badRequest("config: %w", err)
+		}
+	}
+	w.Config = &s.Config
+	outlook, err := h.pilot.ForecastIf(w)
+	if errors.Is(err, autopilot.ErrCannotAdd) {
+		return badRequest("%w", err)
+	} else if err != nil {
+		return err
+	}
+	return reply(x, http.StatusOK, outlook)
+}
+
+// whatIf reads what a request supposes of the servers.
+func whatIf(x exchange) (w autopilot.WhatIf, err error) {
+	query := x.URL.Query()
+	w.Stop = idsToStop(x)
+	if query.Has("stay_listed") {
+		w.StayListed, err = strconv.ParseBool(query.Get("stay_listed"))
+		if err != nil {
+			return w, badRequest("stay_listed must be true or false")
+		}
+	}
+	if len(query["add"]) > maxAdded {
+		return w, badRequest("add is given %d times, and the limit is %d", len(query["add"]), maxAdded)
+	}
+	for _, record := range query["add"] {
+		var s autopilot.Server
+		decoder := json.NewDecoder(strings.NewReader(record))
+		decoder.DisallowUnknownFields() // a misspelt key would give the forecast for another server
+		if err = decoder.Decode(&s); err == nil && decoder.More() {
+			err = errors.New("something follows it")
+		}
+		if err != nil {
+			return w, badRequest(`add must be one server's record in JSON, such as {"id":"d"}: %.200s`, err.Error())
+		}
+		w.Add = append(w.Add, s)
+	}
+	return w, nil
 }

@@ -55,7 +55,7 @@ func (c Client) status(ctx context.Context, after string, wait time.Duration) (S
 	if err == nil && (s.Notice == "" && s.State == nil || s.Notice != "" && s.Standing == nil) {
 		err = fmt.Errorf("%s is no autopilot", c.Current().URL)
 	}
-	s.addVerdicts()
+	s.fillIn()
 	return s, err
 }
 

@@ -65,10 +65,10 @@ func (h *Handler) consulPutConfig(x exchange) error {
 		c.CleanupDeadServers, c.LastContactThreshold, c.MaxTrailingLogs = d.CleanupDeadServers, d.LastContactThreshold, d.MaxTrailingLogs
 		c.ServerStabilizationTime, c.ZoneTag, c.VersionTag, c.UpgradeMigration, c.MinQuorum = d.ServerStabilizationTime, "", "", false, 0
 		err := readSettings(x.body, map[string]func(json.RawMessage) error{
-			"cleanupdeadservers": truth(&c.CleanupDeadServers), "maxtrailinglogs": whole(&c.MaxTrailingLogs), "minquorum": whole(&c.MinQuorum),
+			"cleanupdeadservers": boolean(&c.CleanupDeadServers), "maxtrailinglogs": wholeNumber(&c.MaxTrailingLogs), "minquorum": wholeNumber(&c.MinQuorum),
 			"lastcontactthreshold": duration(&c.LastContactThreshold, "ns"), "serverstabilizationtime": duration(&c.ServerStabilizationTime, "ns"),
 			"redundancyzonetag": text(&c.ZoneTag), "upgradeversiontag": text(&c.VersionTag), "disableupgrademigration": negated(&c.UpgradeMigration),
-			"createindex": whole(&index), "modifyindex": whole(&index),
+			"createindex": wholeNumber(&index), "modifyindex": wholeNumber(&index),
 		})
 		if t := c.LastContactThreshold; err == nil && t > 0 && t < time.Millisecond {
 			return fmt.Errorf(`LastContactThreshold is %s, as a bare number is nanoseconds; give it a unit, as in "200ms"`, t)

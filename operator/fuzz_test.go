@@ -21,7 +21,7 @@ func FuzzSettings(f *testing.F) {
 	}
 	read := func(body string) (s settings, err error) {
 		err = readSettings([]byte(body), map[string]func(json.RawMessage) error{
-			"wait": duration(&s.wait, "s"), "count": whole(&s.count), "off": negated(&s.on), "tag": text(&s.tag),
+			"wait": duration(&s.wait, "s"), "count": wholeNumber(&s.count), "off": negated(&s.on), "tag": text(&s.tag),
 		})
 		return s, err
 	}

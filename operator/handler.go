@@ -138,23 +138,23 @@ func (x exchange) send(status int, contentType string, body []byte) {
 	_, _ = x.w.Write(body) // the client has gone
 }
 
-// A dialect writes an error as one family of clients expects it.
-type dialect func(x exchange, status int, err error)
+// An errorWriter writes an error as one family of clients expects it.
+type errorWriter func(x exchange, status int, err error)
 
 // handle adds a route. If serve finds that this server does not lead, the request goes to the one that does.
-func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) error) {
+func (h *Handler) handle(pattern string, refuse errorWriter, serve func(exchange) error) {
 	h.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		x := exchange{Request: r, w: w, turn: new(turn)}
 		defer x.turn.end()
 		record := func(error) {}
-		if changes(r) {
+		if isChange(r) {
 			ctx, recordChange := h.history.track(r, pattern)
 			ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 			defer cancel()
 			x.Request, record = r.WithContext(ctx), recordChange
 		}
 		err := h.admit(&x)
-		if err == nil && !changes(r) {
+		if err == nil && !isChange(r) {
 			err = x.turn.take(r.Context(), h.readers.answers)
 		}
 		if err == nil {
@@ -171,7 +171,7 @@ func (h *Handler) handle(pattern string, refuse dialect, serve func(exchange) er
 	})
 }
 
-func changes(r *http.Request) bool { return r.Method != http.MethodGet && r.Method != http.MethodHead }
+func isChange(r *http.Request) bool { return r.Method != http.MethodGet && r.Method != http.MethodHead }
 
 var sameOrigin = http.NewCrossOriginProtection()
 
@@ -179,14 +179,14 @@ func (h *Handler) admit(x *exchange) (err error) {
 	if err := sameOrigin.Check(x.Request); err != nil {
 		return failure(http.StatusForbidden, "%w", err)
 	}
-	if !h.options.Authorize(x.Request, tokenOf(x.Request), changes(x.Request)) {
+	if !h.options.Authorize(x.Request, tokenOf(x.Request), isChange(x.Request)) {
 		return failure(http.StatusForbidden, "permission denied: the token is missing or wrong, or this server allows no changes")
 	}
 	if len(x.URL.RawQuery) > maxBody {
 		return failure(http.StatusRequestURITooLong, "the query is larger than 1 MiB")
 	}
 	most, inWords := int64(maxBody), "1 MiB"
-	if !changes(x.Request) {
+	if !isChange(x.Request) {
 		most, inWords = maxReadBody, "1 KiB, and a read takes none"
 	}
 	x.body, err = io.ReadAll(http.MaxBytesReader(x.w, x.Body, most))
@@ -256,4 +256,75 @@ func (h *Handler) state(ctx context.Context) (autopilot.State, error) {
 		}
 	}
 	return autopilot.State{}, autopilot.ErrNotReady
+}
+
+// forwardedHeader marks a request from another server. It is never passed on, so none can loop.
+const forwardedHeader = "Autopilot-Forwarded"
+
+func (h *Handler) mayForward(x exchange, leader raft.ServerID) bool {
+	return leader != "" && h.options.URL != nil && x.Header.Get(forwardedHeader) == ""
+}
+
+// forward has the leader answer. If it returns an error it has written nothing.
+func (h *Handler) forward(x exchange, leader raft.ServerID) error {
+	return h.forwardEdited(x, leader, func(body []byte) ([]byte, error) { return body, nil })
+}
+
+// forwardEdited is forward for an answer that edit may change or refuse.
+func (h *Handler) forwardEdited(x exchange, leader raft.ServerID, edit func(body []byte) ([]byte, error)) error {
+	x.turn.end()
+	ctx := x.Context()
+	if !isChange(x.Request) { // a transfer changes the leader, and its answer is still wanted
+		var cancel context.CancelFunc
+		ctx, cancel = h.whileLedBy(ctx, leader)
+		defer cancel()
+	}
+	base, err := h.options.URL(leader)
+	if err != nil {
+		return unreachable(leader, err)
+	}
+	req, err := http.NewRequestWithContext(ctx, x.Method, strings.TrimSuffix(base, "/")+x.URL.Path+"?"+x.URL.RawQuery, bytes.NewReader(x.body))
+	if err != nil {
+		return unreachable(leader, err)
+	}
+	for _, name := range []string{"Authorization", "X-Consul-Token", "X-Vault-Token", "Cookie"} {
+		req.Header[name] = x.Header[name]
+	}
+	resp, body, err := Client{HTTP: h.peers, forwarded: true}.send(req)
+	if err != nil {
+		return unreachable(leader, err)
+	}
+	body, err = edit(body)
+	if err == nil {
+		x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
+	}
+	return err
+}
+
+func unreachable(leader raft.ServerID, err error) error {
+	if withURL := new(url.Error); errors.As(err, &withURL) {
+		err = withURL.Err // the query may have a token in it
+	}
+	return failure(http.StatusBadGateway, "the leader %q cannot be reached: %w", leader, err)
+}
+
+// whileLedBy returns a context that ends when this server stops following a leader, so that
+// nothing keeps waiting for one that hangs.
+func (h *Handler) whileLedBy(ctx context.Context, leader raft.ServerID) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		for _, err := range h.pilot.Subscribe(ctx) {
+			if leaderIn(err) != leader {
+				cancel(errors.New("it no longer leads"))
+			}
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// leaderIn returns the leader that a follower's error names.
+func leaderIn(err error) raft.ServerID {
+	var follower autopilot.NotLeaderError
+	errors.As(err, &follower)
+	return follower.Leader
 }

@@ -111,25 +111,25 @@ type history struct {
 	recorder *recorder
 	configs  *configRecorder
 	copier   *copier
-	keeper   *keeper
+	saver    *saver
 }
 
 func newHistory(pilot *autopilot.Autopilot, o Options, peers *http.Client) history {
 	log := newEventLog(o.ID)
-	return history{pilot, log, newRecorder(pilot, o.ID, log), newConfigRecorder(pilot, o.Store, log), newCopier(pilot, o, peers, log), newKeeper(o.History, log)}
+	return history{pilot, log, newRecorder(pilot, o.ID, log), newConfigRecorder(pilot, o.Store, log), newCopier(pilot, o, peers, log), newSaver(o.History, log)}
 }
 
 func (h history) run(ctx context.Context) {
-	defer h.keeper.start()() // it stops last, to store the last events
+	defer h.saver.start()() // it stops last, to store the last events
 	var work sync.WaitGroup
 	defer work.Wait()
 	work.Go(func() { h.recorder.run(ctx) })
 	work.Go(func() { h.configs.run(ctx) })
 	defer h.copier.stop()
 	for s, err := range h.pilot.Subscribe(ctx) {
-		h.recorder.see(s, err)
-		h.configs.see(s, err)
-		h.copier.see(ctx, s, err)
+		h.recorder.observe(s, err)
+		h.configs.observe(s, err)
+		h.copier.observe(ctx, s, err)
 	}
 }
 
@@ -143,7 +143,7 @@ func (h *Handler) getHistory(x exchange) error {
 	if err != nil {
 		return err
 	}
-	answer, id := History{Events: []Event{}}, clip(f.ID)
+	answer, id := History{Events: []Event{}}, truncate(f.ID)
 	records := h.history.log.all()
 	for _, r := range records {
 		if !r.Time.Before(f.Since) && (id == "" || slices.Contains(r.Servers, id)) {
@@ -154,7 +154,7 @@ func (h *Handler) getHistory(x exchange) error {
 		answer.Events = answer.Events[len(answer.Events)-f.Last:]
 		f.Since = answer.Events[0].Time
 	}
-	answer.Notices = slices.Concat(dropNotices(records, f.Since), h.history.copier.notices(), h.history.keeper.notices())
+	answer.Notices = slices.Concat(dropNotices(records, f.Since), h.history.copier.notices(), h.history.saver.notices())
 	return reply(x, http.StatusOK, answer)
 }
 
@@ -171,7 +171,7 @@ func historyFilterOf(x exchange) (f HistoryFilter, err error) {
 	if (err != nil || f.Last < 1) && query.Has("last") {
 		return f, badRequest("last must be a number of 1 or more, not %q", query.Get("last"))
 	}
-	f.ID, err = idOf(x)
+	f.ID, err = idParameter(x)
 	if err != nil && query.Has("id") {
 		return f, err
 	}

@@ -83,7 +83,7 @@ func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 		for i := range 5000 {
 			s.Servers = append(s.Servers, autopilot.ServerState{Server: autopilot.Server{ID: raft.ServerID(fmt.Sprintf("n%04d", i))}, Suffrage: autopilot.NonVoter, MemberBeforeElection: true})
 		}
-		r.see(s, nil)
+		r.observe(s, nil)
 		assert.Equal(t, map[EventKind]int{EventLeader: 1, EventGap: 1, EventStep: 1, EventUnhealthy: maxPerKind}, countKinds(log.all()))
 		assert.Equal(t, "2 steps are missing", log.all()[1].Summary)
 		assert.Regexp(t, `^only the last 1000 events of the kind unhealthy are kept, from \S+ on$`, strings.Join(dropNotices(log.all(), time.Time{}), "\n"))
@@ -91,7 +91,7 @@ func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 
 		before := linesOf(log.all())
 		r.merges++ // it looks at the history again
-		r.see(s, nil)
+		r.observe(s, nil)
 		assert.True(t, slices.Equal(before, linesOf(log.all())), "what was pushed out is not recorded again")
 	})
 }
@@ -103,12 +103,12 @@ func TestALeaderRecordsNoRisksBeforeItHasTheConfig(t *testing.T) {
 		log := newEventLog("a")
 		r := newRecorder(idlePilot(t), "a", log)
 		risks := func(kind autopilot.RiskKind) []autopilot.Risk { return []autopilot.Risk{{Kind: kind}} }
-		r.see(autopilot.State{Term: 2, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		r.observe(autopilot.State{Term: 2, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
 		for range 2 {
-			r.see(autopilot.State{Term: 3, Leader: "a", Problem: "waiting", Risks: risks(autopilot.RiskBelowMinQuorum)}, nil)
-			time.Sleep(lasting)
+			r.observe(autopilot.State{Term: 3, Leader: "a", Problem: "waiting", Risks: risks(autopilot.RiskBelowMinQuorum)}, nil)
+			time.Sleep(minDuration)
 		}
-		r.see(autopilot.State{Term: 3, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		r.observe(autopilot.State{Term: 3, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
 		var got []string
 		for _, e := range log.all() {
 			got = append(got, e.Summary)
@@ -135,20 +135,20 @@ func TestAFlappingConditionCausesFewEvents(t *testing.T) {
 	for _, period := range []time.Duration{2 * time.Second, time.Minute, 3 * time.Minute, 6 * time.Minute} {
 		cs, now := conditions{}, time.Unix(0, 0)
 		var events []Event
-		look := func(sightings ...sighting) {
-			cs.see(now, sightings)
+		look := func(observations ...observation) {
+			cs.observe(now, observations)
 			events = append(events, cs.due(now, func(Event) string { return "over" })...)
 			now = now.Add(time.Second)
 		}
 		for i := range 3600 {
 			if time.Duration(i)*time.Second%period == 0 {
-				look(sighting{Event: Event{Kind: EventUnhealthy}})
+				look(observation{Event: Event{Kind: EventUnhealthy}})
 			} else {
 				look()
 			}
 		}
 		assert.LessOrEqual(t, len(events), 60, "in an hour, every %s", period)
-		for range calmTime / time.Second {
+		for range flapQuietTime / time.Second {
 			look()
 		}
 		for i, e := range events {
@@ -209,7 +209,7 @@ func TestEditsThatReturnInTheWrongOrderAreRecordedInTheRightOne(t *testing.T) {
 		for i, caller := range []string{"ann", "bob"} {
 			edits.Go(func() {
 				c.MinQuorum = 4 + i
-				_, _ = r.CompareAndSet(context.WithValue(t.Context(), changeKey{}, &change{caller: caller}), c, uint64(1+i))
+				_, _ = r.CompareAndSet(context.WithValue(t.Context(), requestKey{}, &changeRequest{caller: caller}), c, uint64(1+i))
 			})
 			synctest.Wait()
 		}

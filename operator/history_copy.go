@@ -84,9 +84,9 @@ func newCopier(pilot *autopilot.Autopilot, o Options, peers *http.Client, log *e
 	return &copier{pilot: pilot, options: o, peers: peers, log: log, waiting: newQueue(1024, 0), sources: map[raft.ServerID]*source{}}
 }
 
-// see takes what Subscribe yields. A follower copies from the leader, the leader from every member that
+// observe takes what Subscribe yields. A follower copies from the leader, the leader from every member that
 // answers, and a server without a leader from the voters.
-func (c *copier) see(ctx context.Context, s autopilot.State, err error) {
+func (c *copier) observe(ctx context.Context, s autopilot.State, err error) {
 	wanted := map[raft.ServerID]bool{}
 	switch leader := leaderIn(err); {
 	case c.options.URL == nil:
@@ -185,7 +185,7 @@ func (c *copier) notices() []string {
 		return []string{fmt.Sprintf("this server has no URL for the others, so it has only the events that it recorded itself; %s leads", c.leader)}
 	case from != nil && (from.err != nil || time.Since(from.tried) > 3*copyWait):
 		cause := cmp.Or(from.err, errors.New("it has not answered"))
-		return []string{clip(fmt.Sprintf("this server cannot copy from the leader %s, which may have later events: %v", c.leader, cause))}
+		return []string{truncate(fmt.Sprintf("this server cannot copy from the leader %s, which may have later events: %v", c.leader, cause))}
 	}
 	return nil
 }

@@ -56,8 +56,8 @@ func (r *record) setLine(line []byte) {
 	r.line, r.hash = line, binary.BigEndian.Uint64(sum[:])
 }
 
-// clip bounds a text. Two that differ still do, and a clipped one stays as it is.
-func clip[T ~string](text T) T {
+// truncate bounds a text. Two that differ still do, and a truncated one stays as it is.
+func truncate[T ~string](text T) T {
 	valid := strings.ToValidUTF8(string(text), "\ufffd")
 	if len(valid) <= maxText {
 		return T(valid)
@@ -104,10 +104,10 @@ func (l *eventLog) write(term uint64, events ...Event) {
 func (l *eventLog) writeRecords(records ...*record) {
 	for _, r := range records {
 		r.Time, r.Since = cmp.Or(r.Time, time.Now()).UTC(), r.Since.UTC()
-		r.Recorder, r.Summary, r.Reason, r.Caller = clip(l.self), clip(r.Summary), clip(r.Reason), clip(r.Caller)
+		r.Recorder, r.Summary, r.Reason, r.Caller = truncate(l.self), truncate(r.Summary), truncate(r.Reason), truncate(r.Caller)
 		r.Servers = slices.Clone(r.Servers[:min(len(r.Servers), maxServers)])
 		for i, id := range r.Servers {
-			r.Servers[i] = clip(id)
+			r.Servers[i] = truncate(id)
 		}
 		line, _ := json.Marshal(r) // fails only after the year 9999
 		r.setLine(line)

@@ -27,17 +27,17 @@ type recorder struct {
 	mu       sync.Mutex
 	state    autopilot.State // the last that this server had as the leader
 	lastStep uint64
-	led      conditions  // nil unless it leads
+	asLeader conditions  // nil unless it leads
 	kinds    []EventKind // those that it can judge
-	merges   uint64      // of the log, when led last inherited from it
+	merges   uint64      // of the log, when asLeader last inherited from it
 
 	leaderless bool
 	own        conditions
 	term       uint64 // the last in which it knew of a leader; without pre-votes raft's own runs ahead
 }
 
-// never is no count of merges, so that the conditions are inherited anew.
-const never = math.MaxUint64
+// unmerged is no count of merges, so that the conditions are inherited anew.
+const unmerged = math.MaxUint64
 
 func newRecorder(pilot *autopilot.Autopilot, self raft.ServerID, log *eventLog) *recorder {
 	return &recorder{pilot: pilot, self: self, log: log, own: conditions{}}
@@ -48,7 +48,7 @@ func (r *recorder) run(ctx context.Context) {
 	for running := true; running; {
 		running = signal.Sleep(ctx, 100*time.Millisecond)
 		r.mu.Lock()
-		if r.led == nil || !running {
+		if r.asLeader == nil || !running {
 			r.recordSteps(r.pilot.Steps())
 		}
 		r.recordConditions()
@@ -65,8 +65,8 @@ func (r *recorder) catchUp() {
 	}
 }
 
-// see takes what Subscribe yields.
-func (r *recorder) see(s autopilot.State, err error) {
+// observe takes what Subscribe yields.
+func (r *recorder) observe(s autopilot.State, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.leaderless = errors.Is(err, autopilot.NotLeaderError{})
@@ -74,20 +74,20 @@ func (r *recorder) see(s autopilot.State, err error) {
 		r.term = r.pilot.Standing().Term
 	}
 	if err != nil {
-		r.led = nil
+		r.asLeader = nil
 		return
 	}
 	if s.Term != r.state.Term {
 		r.recordElection(s)
 	}
-	if r.led == nil {
+	if r.asLeader == nil {
 		// Risks and holds follow from the Config and the list, which a new leader may not have yet.
-		r.led, r.kinds, r.merges = conditions{}, []EventKind{EventProblem, EventUnhealthy}, never
+		r.asLeader, r.kinds, r.merges = conditions{}, []EventKind{EventProblem, EventUnhealthy}, unmerged
 	}
 	if s.Problem == "" && len(r.kinds) < len(leaderConditions) {
-		r.kinds, r.merges = leaderConditions, never
+		r.kinds, r.merges = leaderConditions, unmerged
 	}
-	r.led.see(time.Now(), slices.DeleteFunc(conditionsOf(s, r.state), func(s sighting) bool { return !slices.Contains(r.kinds, s.Kind) }))
+	r.asLeader.observe(time.Now(), slices.DeleteFunc(conditionsOf(s, r.state), func(s observation) bool { return !slices.Contains(r.kinds, s.Kind) }))
 	r.state = s
 	r.recordSteps(s.Steps)
 	r.recordConditions()
@@ -96,7 +96,7 @@ func (r *recorder) see(s autopilot.State, err error) {
 func (r *recorder) recordElection(s autopilot.State) {
 	earlier := slices.DeleteFunc(slices.Clone(s.Steps), func(step autopilot.Step) bool { return !step.Time.Before(s.Elected) })
 	r.recordSteps(earlier)
-	r.state, r.led = autopilot.State{Term: s.Term, Leader: s.Leader}, nil
+	r.state, r.asLeader = autopilot.State{Term: s.Term, Leader: s.Leader}, nil
 
 	// The voters show a step that the last leader did not live to record.
 	voters := make([]string, 0, len(s.Servers))
@@ -137,20 +137,20 @@ func (r *recorder) recordSteps(steps []autopilot.Step) {
 
 func (r *recorder) recordConditions() {
 	now := time.Now()
-	r.own.see(now, r.withoutLeader())
-	r.log.write(r.term, r.own.due(now, r.ending)...)
-	if r.led == nil {
+	r.own.observe(now, r.withoutLeader())
+	r.log.write(r.term, r.own.due(now, r.endSummary)...)
+	if r.asLeader == nil {
 		return
 	}
 	if merges := r.log.mergeCount(); merges != r.merges { // another server may have had more of the earlier terms
 		r.merges = merges
-		r.led.inherit(r.log.all(), r.state.Term, r.kinds)
+		r.asLeader.inherit(r.log.all(), r.state.Term, r.kinds)
 	}
-	r.log.write(r.state.Term, r.led.due(now, r.ending)...)
+	r.log.write(r.state.Term, r.asLeader.due(now, r.endSummary)...)
 }
 
 // withoutLeader is for voters only, as thousands of others would all say the same.
-func (r *recorder) withoutLeader() []sighting {
+func (r *recorder) withoutLeader() []observation {
 	if !r.leaderless {
 		return nil
 	}
@@ -162,39 +162,39 @@ func (r *recorder) withoutLeader() []sighting {
 		e.Servers, e.Summary = []raft.ServerID{r.self}, fmt.Sprintf("%s knows of no leader", r.self)
 	}
 	e.Reason = r.pilot.Standing().Reason
-	return []sighting{{e, lasting}}
+	return []observation{{e, minDuration}}
 }
 
 // conditionsOf returns what holds in s, which follows last.
-func conditionsOf(s, last autopilot.State) (found []sighting) {
+func conditionsOf(s, last autopilot.State) (found []observation) {
 	if s.Problem != "" {
-		found = append(found, sighting{Event{Kind: EventProblem, Summary: "the autopilot changes nothing", Reason: s.Problem}, lasting})
+		found = append(found, observation{Event{Kind: EventProblem, Summary: "the autopilot changes nothing", Reason: s.Problem}, minDuration})
 	}
 	for _, srv := range s.Servers {
 		if srv.Healthy || srv.Suffrage == autopilot.NonMember {
 			continue
 		}
 		// A server that has just been added, or has a new leader, needs a moment to catch up.
-		wait := lasting
+		wait := minDuration
 		if was, _ := last.Server(srv.ID); was.Healthy || srv.MemberBeforeElection && !srv.Answering {
 			wait = 0
 		}
-		found = append(found, sighting{Event{Kind: EventUnhealthy, Servers: []raft.ServerID{srv.ID}, Summary: fmt.Sprintf("%s is unhealthy", srv.ID), Reason: srv.Reason}, wait})
+		found = append(found, observation{Event{Kind: EventUnhealthy, Servers: []raft.ServerID{srv.ID}, Summary: fmt.Sprintf("%s is unhealthy", srv.ID), Reason: srv.Reason}, wait})
 	}
 	for _, risk := range s.Risks {
-		found = append(found, sighting{Event: Event{Kind: EventRisk, Risk: risk.Kind, Summary: fmt.Sprintf("the risk %s begins", risk.Kind), Reason: risk.Reason}})
+		found = append(found, observation{Event: Event{Kind: EventRisk, Risk: risk.Kind, Summary: fmt.Sprintf("the risk %s begins", risk.Kind), Reason: risk.Reason}})
 	}
 	for _, h := range s.Holds {
-		found = append(found, sighting{Event{
+		found = append(found, observation{Event{
 			Kind: EventHold, Servers: []raft.ServerID{h.ID}, Action: h.Action, Rule: h.Rule,
 			Summary: fmt.Sprintf("%s %s is held by %s", h.Action, h.ID, h.Rule), Reason: h.Reason,
-		}, lasting})
+		}, minDuration})
 	}
 	return found
 }
 
-// ending returns the Summary for the end of the condition that began with e.
-func (r *recorder) ending(e Event) string {
+// endSummary returns the Summary for the end of the condition that began with e.
+func (r *recorder) endSummary(e Event) string {
 	var id raft.ServerID
 	if len(e.Servers) > 0 {
 		id = e.Servers[0]
@@ -214,4 +214,153 @@ func (r *recorder) ending(e Event) string {
 	default:
 		return fmt.Sprintf("%s knows of a leader", cmp.Or(id, "a server"))
 	}
+}
+
+const (
+	// minDuration is how long a condition must last to be recorded, if it often passes in a moment.
+	minDuration = 5 * time.Second
+	// A condition that begins so often within flapWindow flaps. Its end is then recorded only after
+	// flapQuietTime, which bounds the events that it can cause.
+	flapCount, flapWindow, flapQuietTime = 5, 10 * time.Minute, 5 * time.Minute
+)
+
+// A conditionKey is what the beginning and the end of a condition have in common.
+type conditionKey struct {
+	kind   EventKind
+	id     raft.ServerID
+	action autopilot.Action
+	rule   autopilot.Rule
+	risk   autopilot.RiskKind
+}
+
+func keyOf(e Event) conditionKey {
+	key := conditionKey{kind: e.Kind, action: e.Action, rule: e.Rule, risk: e.Risk}
+	if len(e.Servers) > 0 {
+		key.id = truncate(e.Servers[0])
+	}
+	return key
+}
+
+// leaderConditions are the kinds that a leader records, causes before effects.
+var leaderConditions = []EventKind{EventProblem, EventUnhealthy, EventRisk, EventHold}
+
+func compareKeys(a, b conditionKey) int {
+	return cmp.Or(cmp.Compare(slices.Index(leaderConditions, a.kind), slices.Index(leaderConditions, b.kind)),
+		cmp.Compare(a.id, b.id), cmp.Compare(a.action, b.action), cmp.Compare(a.rule, b.rule), cmp.Compare(a.risk, b.risk))
+}
+
+// An observation is a condition that holds, as the Event of its beginning.
+type observation struct {
+	Event
+	wait time.Duration // how long it must last to be recorded
+}
+
+type condition struct {
+	observation
+	present     bool
+	changed     time.Time // when present last did
+	open        bool      // the history has its beginning, and not its end
+	inherited   bool      // from an earlier leader, and not seen by this one
+	begins      []time.Time
+	recurrences int // while it was open
+}
+
+func (c *condition) flaps() bool { return len(c.begins) >= flapCount }
+
+// conditions turns what holds from time to time into the events of beginnings and ends.
+type conditions map[conditionKey]*condition
+
+// observe takes all that hold now.
+func (cs conditions) observe(now time.Time, observations []observation) {
+	seen := map[conditionKey]bool{}
+	for _, s := range observations {
+		key := keyOf(s.Event)
+		if cs[key] == nil {
+			cs[key] = new(condition)
+		}
+		c := cs[key]
+		s.Since = c.Since
+		if !c.present && c.open {
+			c.recurrences++
+		}
+		if !c.present {
+			c.present, c.changed = true, now
+		}
+		c.observation, c.inherited, seen[key] = s, false, true
+	}
+	for key, c := range cs {
+		if c.present && !seen[key] {
+			c.present, c.changed = false, now
+		}
+	}
+}
+
+// inherit goes on from what the history has up to a term, so that a new leader repeats no beginning,
+// and records the ends that its predecessor did not see.
+func (cs conditions) inherit(records []*record, term uint64, kinds []EventKind) {
+	seen := map[conditionKey]bool{}
+	for _, r := range slices.Backward(records) {
+		key := keyOf(r.Event)
+		if r.Term > term || seen[key] || !slices.Contains(kinds, r.Kind) {
+			continue
+		}
+		seen[key] = true
+		if c := cs[key]; c != nil {
+			c.open, c.Since = !r.Ended, r.Since
+		} else if !r.Ended {
+			cs[key] = &condition{observation: observation{Event: r.Event}, open: true, inherited: true}
+		}
+	}
+}
+
+// due returns the events to record now. An end has the Summary that endSummary gives for its beginning.
+func (cs conditions) due(now time.Time, endSummary func(Event) string) (events []Event) {
+	for key, c := range cs {
+		if !c.open {
+			c.begins = slices.DeleteFunc(c.begins, func(t time.Time) bool { return now.Sub(t) > flapWindow })
+		}
+		switch age := now.Sub(c.changed); {
+		case c.present && !c.open && age >= c.wait:
+			events = append(events, c.begin(now))
+		case !c.present && c.open && (!c.flaps() || age >= flapQuietTime):
+			events = append(events, c.end(now, endSummary(c.Event)))
+		case !c.present && !c.open && len(c.begins) == 0:
+			delete(cs, key)
+		}
+	}
+	slices.SortFunc(events, func(a, b Event) int { return compareKeys(keyOf(a), keyOf(b)) })
+	return events
+}
+
+func (c *condition) begin(now time.Time) Event {
+	c.open, c.Since, c.begins, c.recurrences = true, c.changed, append(c.begins, now), 0
+	e := c.Event
+	e.Time = now
+	if c.flaps() {
+		e.Reason = strings.TrimPrefix(fmt.Sprintf("%s; this flaps, so its end is recorded only once it has been over for %s", e.Reason, flapQuietTime), "; ")
+	}
+	return e
+}
+
+func (c *condition) end(now time.Time, summary string) Event {
+	e := c.Event
+	c.open, e.Time, e.Ended, e.Summary = false, now, true, summary
+	switch lasted := c.changed.Sub(c.Since); {
+	case c.inherited:
+		e.Reason = "it was over when this leader first looked"
+	case c.flaps():
+		e.Reason = fmt.Sprintf("it came back %d more times within %s, and has been over for %s", c.recurrences, rounded(lasted), flapQuietTime)
+	case lasted < 0: // another server's clock is ahead
+		e.Reason = ""
+	default:
+		e.Reason = "after " + rounded(lasted).String()
+	}
+	return e
+}
+
+func rounded(d time.Duration) time.Duration {
+	if d < time.Second {
+		return d.Round(time.Millisecond)
+	}
+	return d.Round(time.Second)
 }

@@ -55,8 +55,8 @@ const (
 	storeRetry = 5 * time.Second
 )
 
-// A keeper has the store follow the log.
-type keeper struct {
+// A saver has the store follow the log.
+type saver struct {
 	store HistoryStore
 	log   *eventLog
 
@@ -70,11 +70,11 @@ type keeper struct {
 	damaged int       // lines
 }
 
-func newKeeper(store HistoryStore, log *eventLog) *keeper { return &keeper{store: store, log: log} }
+func newSaver(store HistoryStore, log *eventLog) *saver { return &saver{store: store, log: log} }
 
 // start returns once the stored events are in the log, and its stop once the log is stored. Neither
 // waits long for that.
-func (k *keeper) start() (stop func()) {
+func (k *saver) start() (stop func()) {
 	if k.store == nil {
 		return func() {}
 	}
@@ -94,7 +94,7 @@ func (k *keeper) start() (stop func()) {
 	return func() { cancel(); await(done) }
 }
 
-func (k *keeper) run(ctx context.Context, tried chan struct{}) {
+func (k *saver) run(ctx context.Context, tried chan struct{}) {
 	k.using.Lock()
 	defer k.using.Unlock()
 	for {
@@ -117,7 +117,7 @@ func (k *keeper) run(ctx context.Context, tried chan struct{}) {
 }
 
 // update saves what is new, and returns how many bytes it wrote. It never replaces what it has not read.
-func (k *keeper) update() (size int, err error) {
+func (k *saver) update() (size int, err error) {
 	k.setStatus(time.Now(), nil)
 	defer func() { k.setStatus(time.Time{}, err) }()
 	if !k.loaded {
@@ -140,7 +140,7 @@ func (k *keeper) update() (size int, err error) {
 	return len(data), nil
 }
 
-func (k *keeper) load() error {
+func (k *saver) load() error {
 	data, err := k.store.Load()
 	if err != nil {
 		return err
@@ -168,7 +168,7 @@ func (k *keeper) load() error {
 	return nil
 }
 
-func (k *keeper) setStatus(calling time.Time, err error) {
+func (k *saver) setStatus(calling time.Time, err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.calling = calling
@@ -177,17 +177,17 @@ func (k *keeper) setStatus(calling time.Time, err error) {
 	}
 }
 
-func (k *keeper) notices() (notices []string) {
+func (k *saver) notices() (notices []string) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	if k.damaged > 0 {
 		notices = append(notices, fmt.Sprintf("damaged lines were skipped in this server's stored history: %d", k.damaged))
 	}
 	switch age := time.Since(k.calling); {
-	case !k.calling.IsZero() && age >= lasting:
+	case !k.calling.IsZero() && age >= minDuration:
 		notices = append(notices, fmt.Sprintf("this server is not storing the history: its store has not answered for %s", rounded(age)))
 	case k.err != nil:
-		notices = append(notices, clip("this server is not storing the history: "+k.err.Error()))
+		notices = append(notices, truncate("this server is not storing the history: "+k.err.Error()))
 	}
 	return notices
 }

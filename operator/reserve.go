@@ -16,7 +16,7 @@ import (
 )
 
 func (h *Handler) reserve(x exchange) error {
-	id, err := idOf(x)
+	id, err := idParameter(x)
 	if err != nil {
 		return err
 	}
@@ -32,22 +32,22 @@ func (h *Handler) reserve(x exchange) error {
 	if err != nil {
 		return err
 	}
-	h.await(x.Context(), func(s autopilot.State) bool { return hasReservation(s.Config, r) })
+	h.awaitConfig(x.Context(), func(s autopilot.State) bool { return hasReservation(s.Config, r) })
 	return reply(x, http.StatusOK, r)
 }
 
 func (h *Handler) release(x exchange) error {
-	srv, err := h.serverOf(x, "release", reserves)
+	srv, err := h.serverOf(x, "release", isReserved)
 	if err == nil {
 		err = h.pilot.Release(x.Context(), h.options.Store, srv.ID)
 	}
 	if err == nil {
-		h.await(x.Context(), func(s autopilot.State) bool { return !reserves(s.Config, srv.ID) })
+		h.awaitConfig(x.Context(), func(s autopilot.State) bool { return !isReserved(s.Config, srv.ID) })
 	}
 	return done(x, err)
 }
 
-func reserves(c autopilot.Config, id raft.ServerID) bool {
+func isReserved(c autopilot.Config, id raft.ServerID) bool {
 	return slices.ContainsFunc(c.Reserved, func(r autopilot.Reservation) bool { return r.ID == id })
 }
 
@@ -75,7 +75,7 @@ func (h *Handler) dropEnded(ctx context.Context, s autopilot.State) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	ctx = because(ctx, "the reservation has expired, or its server has been removed")
+	ctx = withReason(ctx, "the reservation has expired, or its server has been removed")
 	dropped := false
 	err := cas.Edit(ctx, h.options.Store, func(c *autopilot.Config, _ uint64) (bool, error) {
 		dropped = slices.ContainsFunc(c.Reserved, ended)

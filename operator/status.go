@@ -109,11 +109,11 @@ func (h *Handler) fetch(ctx context.Context, after string) (Status, error) {
 	if err != nil {
 		return Status{}, unreachable(leader, err)
 	}
-	return status, noticeOf(leader, status.Notice)
+	return status, noticeError(leader, status.Notice)
 }
 
-// noticeOf returns an error for a notice from the server that this one takes for the leader.
-func noticeOf(leader raft.ServerID, notice string) error {
+// noticeError returns an error for a notice from the server that this one takes for the leader.
+func noticeError(leader raft.ServerID, notice string) error {
 	if notice == "" {
 		return nil
 	}
@@ -161,23 +161,23 @@ func (h *Handler) Status() Status {
 	}
 	switch leader := leaderIn(err); {
 	case leader == "":
-		return h.outdated(status, err)
+		return h.withNotice(status, err)
 	case status.State != nil && status.State.Leader == leader && time.Since(at) <= maxAge:
 		return status
 	case mirrorErr == nil, errors.Is(mirrorErr, autopilot.NotLeaderError{}): // its request is still open
-		return h.outdated(status, fmt.Errorf("no State has come from the leader %q lately", leader))
+		return h.withNotice(status, fmt.Errorf("no State has come from the leader %q lately", leader))
 	default:
-		return h.outdated(status, mirrorErr)
+		return h.withNotice(status, mirrorErr)
 	}
 }
 
-func (h *Handler) outdated(status Status, cause error) Status {
+func (h *Handler) withNotice(status Status, cause error) Status {
 	status.Notice, status.Cursor = cause.Error(), "none"
 	standing := h.pilot.Standing()
 	if errors.Is(cause, autopilot.NotLeaderError{}) {
 		status.Notice = "there is no leader, or this server cannot reach it"
-		if removal := h.removal(); removal != "" {
-			status.Notice, standing.Reason = removal+"; ask another server", removal
+		if removalNotice := h.removalNotice(); removalNotice != "" {
+			status.Notice, standing.Reason = removalNotice+"; ask another server", removalNotice
 		}
 	}
 	status.Members, status.ID, status.Standing = h.members(), h.options.ID, &standing
@@ -229,7 +229,7 @@ func (h *Handler) getState(x exchange) error {
 	status := h.Status()
 	// While raft has a leader, this request knows better than the mirror what is wrong.
 	if follows := status.Standing == nil && status.Age > 0 || status.Standing != nil && status.Standing.Reason == ""; follows {
-		status = h.outdated(status, err)
+		status = h.withNotice(status, err)
 	}
 	return reply(x, http.StatusOK, status)
 }
@@ -251,9 +251,9 @@ func (h *Handler) forwardState(x exchange, leader raft.ServerID, after string, w
 		_ = json.Unmarshal(body, &answer) // the client is told of any other answer
 		var status Status
 		if answer.Cursor != "" && answer.Notice == "" && answer.Thresholds == nil && json.Unmarshal(body, &status) == nil {
-			status.addVerdicts()
+			status.fillIn()
 			return json.Marshal(status)
 		}
-		return body, noticeOf(leader, answer.Notice)
+		return body, noticeError(leader, answer.Notice)
 	})
 }

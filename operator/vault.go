@@ -58,9 +58,9 @@ var vaultNames = strings.NewReplacer("MinQuorum", "min_quorum", "LastContactThre
 func (h *Handler) vaultMergeConfig(x exchange) error {
 	return done(x, h.editConfig(x, func(c *autopilot.Config) error {
 		err := readSettings(x.body, map[string]func(json.RawMessage) error{
-			"cleanup_dead_servers":               truth(&c.CleanupDeadServers),
-			"max_trailing_logs":                  unlessZero(&c.MaxTrailingLogs, whole),
-			"min_quorum":                         unlessZero(&c.MinQuorum, whole),
+			"cleanup_dead_servers":               boolean(&c.CleanupDeadServers),
+			"max_trailing_logs":                  unlessZero(&c.MaxTrailingLogs, wholeNumber),
+			"min_quorum":                         unlessZero(&c.MinQuorum, wholeNumber),
 			"last_contact_threshold":             unlessZero(&c.LastContactThreshold, seconds),
 			"dead_server_last_contact_threshold": unlessZero(&c.DeadServerThreshold, seconds),
 			"server_stabilization_time":          unlessZero(&c.ServerStabilizationTime, seconds),

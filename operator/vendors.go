@@ -127,7 +127,7 @@ func readSettings(body []byte, setters map[string]func(json.RawMessage) error) e
 // unquoted reads a value that may be in quotes.
 func unquoted(raw json.RawMessage) string { return strings.TrimSpace(string(bytes.Trim(raw, `"`))) }
 
-func whole[T int | uint64](to *T) func(json.RawMessage) error {
+func wholeNumber[T int | uint64](to *T) func(json.RawMessage) error {
 	return func(raw json.RawMessage) error {
 		n, err := strconv.ParseUint(strings.TrimSuffix(unquoted(raw), ".0"), 10, 64)
 		*to = T(n)
@@ -138,7 +138,7 @@ func whole[T int | uint64](to *T) func(json.RawMessage) error {
 	}
 }
 
-func truth(to *bool) func(json.RawMessage) error {
+func boolean(to *bool) func(json.RawMessage) error {
 	return func(raw json.RawMessage) (err error) {
 		*to, err = strconv.ParseBool(unquoted(raw))
 		if err != nil {
@@ -150,7 +150,7 @@ func truth(to *bool) func(json.RawMessage) error {
 
 func negated(to *bool) func(json.RawMessage) error {
 	return func(raw json.RawMessage) error {
-		err := truth(to)(raw)
+		err := boolean(to)(raw)
 		*to = !*to
 		return err
 	}

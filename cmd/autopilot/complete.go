@@ -52,7 +52,7 @@ func (c completeCommand) Run(e *env, k *kong.Context) error {
 		offers = serverIDs(e.ctx, at.remote)
 	}
 	for _, offer := range offers {
-		if strings.HasPrefix(offer, at.word) && offer == plain(offer) {
+		if strings.HasPrefix(offer, at.word) && offer == escape(offer) {
 			if err := e.say("%s%s", at.before, offer); err != nil {
 				return err
 			}

@@ -52,7 +52,7 @@ type configSet struct {
 func (c configSet) Run(e *env, client operator.Client) error {
 	stored, err := client.Config(e.ctx)
 	if err == nil {
-		stored.Config, err = edited(stored.Config, c.Settings)
+		stored.Config, err = withSettings(stored.Config, c.Settings)
 	}
 	if err != nil {
 		return err
@@ -80,8 +80,8 @@ func newRisks(ctx context.Context, client operator.Client, c autopilot.Config) [
 	return slices.DeleteFunc(with.End.Risks, func(r autopilot.Risk) bool { return slices.Contains(without.End.Risks, r) })
 }
 
-// edited returns a Config with some settings changed.
-func edited(c autopilot.Config, settings []string) (autopilot.Config, error) {
+// withSettings returns a Config with some settings changed.
+func withSettings(c autopilot.Config, settings []string) (autopilot.Config, error) {
 	var fields []string
 	for _, setting := range settings {
 		key, value, ok := strings.Cut(setting, "=")

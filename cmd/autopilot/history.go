@@ -88,7 +88,7 @@ func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location
 		w.WriteString("No events.\n\n")
 	}
 	for _, notice := range history.Notices {
-		fmt.Fprintf(w, "Note: %s.\n", plain(notice))
+		fmt.Fprintf(w, "Note: %s.\n", escape(notice))
 	}
 }
 

@@ -62,7 +62,7 @@ type env struct {
 
 // warn prints one line, apart from what a script reads.
 func (e *env) warn(format string, args ...any) error {
-	_, err := fmt.Fprintln(e.warnings, "warning:", plain(fmt.Sprintf(format, args...)))
+	_, err := fmt.Fprintln(e.warnings, "warning:", escape(fmt.Sprintf(format, args...)))
 	return err
 }
 
@@ -108,7 +108,7 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	case errors.Is(err, errNo):
 		return 2
 	default:
-		_, _ = fmt.Fprintln(stderr, "autopilot:", plain(err.Error()))
+		_, _ = fmt.Fprintln(stderr, "autopilot:", escape(err.Error()))
 		return 1
 	}
 }

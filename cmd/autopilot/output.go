@@ -22,8 +22,8 @@ func writeJSON[T any](w io.Writer, value T) error {
 	return encoder.Encode(value)
 }
 
-// plain escapes what a terminal would act on, as IDs and addresses may hold anything.
-func plain(text string) string {
+// escape quotes the characters that a terminal would act on, as IDs and addresses may hold anything.
+func escape(text string) string {
 	var b strings.Builder
 	for _, r := range text {
 		if strconv.IsGraphic(r) {
@@ -37,7 +37,7 @@ func plain(text string) string {
 
 // say prints one line.
 func (e *env) say(format string, args ...any) error {
-	_, err := fmt.Fprintln(e.out, plain(fmt.Sprintf(format, args...)))
+	_, err := fmt.Fprintln(e.out, escape(fmt.Sprintf(format, args...)))
 	return err
 }
 
@@ -61,13 +61,13 @@ func writeSection(w *bytes.Buffer, title string, rows [][]string) {
 	if len(rows) == 0 {
 		return
 	}
-	w.WriteString(plain(title) + "\n")
+	w.WriteString(escape(title) + "\n")
 	// A wider cell pushes the rest of its own row aside, or every row would be padded to its size.
 	const widest = 120
 	widths := map[int]int{}
 	for _, row := range rows {
 		for i := range row {
-			row[i] = plain(row[i])
+			row[i] = escape(row[i])
 			if width := utf8.RuneCountInString(row[i]); width <= widest && i < len(row)-1 {
 				widths[i] = max(widths[i], width)
 			}
@@ -82,8 +82,8 @@ func writeSection(w *bytes.Buffer, title string, rows [][]string) {
 	w.WriteString("\n")
 }
 
-// brief rounds a duration for reading.
-func brief(d time.Duration) string {
+// roundDuration rounds a duration for reading.
+func roundDuration(d time.Duration) string {
 	if d < time.Second {
 		return max(0, d).Round(time.Millisecond).String()
 	}

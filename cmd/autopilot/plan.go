@@ -32,8 +32,8 @@ func (e *env) load(path string) (text []byte, name string, err error) {
 	return text, name, err
 }
 
-// configured returns a Config with the settings of --config.
-func (c planCommand) configured(e *env, config autopilot.Config) (autopilot.Config, error) {
+// withConfigFile returns a Config with the settings of --config.
+func (c planCommand) withConfigFile(e *env, config autopilot.Config) (autopilot.Config, error) {
 	if c.Config == "" {
 		return config, nil
 	}
@@ -52,7 +52,7 @@ func (c planCommand) configured(e *env, config autopilot.Config) (autopilot.Conf
 func (c planCommand) read(e *env, text []byte, name string) (cluster clusterfile.Cluster, notes caveats, err error) {
 	cluster, err = clusterfile.Read(bytes.NewBuffer(text))
 	if err == nil {
-		cluster.State.Config, err = c.configured(e, cluster.State.Config)
+		cluster.State.Config, err = c.withConfigFile(e, cluster.State.Config)
 		return cluster, notes, err
 	}
 	report, theirErr := foreign.Read(text)
@@ -62,7 +62,7 @@ func (c planCommand) read(e *env, text []byte, name string) (cluster clusterfile
 	if theirErr != nil {
 		return cluster, notes, fmt.Errorf("%s: %w", name, theirErr)
 	}
-	config, err := c.configured(e, report.Config())
+	config, err := c.withConfigFile(e, report.Config())
 	config = report.WithTags(config)
 	cluster.State, cluster.Down = report.Facts(config)
 	return cluster, caveats{report.Product(), report.Notes(config, c.Config != "")}, err
@@ -75,7 +75,7 @@ func (c planCommand) Run(e *env) error {
 	}
 	cluster, notes, err := c.read(e, file, name)
 	if err == nil {
-		cluster.State.Config, err = edited(cluster.State.Config, c.Set)
+		cluster.State.Config, err = withSettings(cluster.State.Config, c.Set)
 	}
 	if err != nil {
 		return err
@@ -101,4 +101,20 @@ func (c planCommand) Run(e *env) error {
 	}
 	notes.write(&text)
 	return e.show(&text)
+}
+
+type exportCommand struct {
+	JSON bool `help:"Accepted; the file is JSON in any case."`
+}
+
+func (exportCommand) Run(e *env, client *source) error {
+	s, err := currentState(e, client)
+	if err != nil {
+		return err
+	}
+	file, err := clusterfile.Marshal(s)
+	if err == nil {
+		_, err = e.out.Write(file)
+	}
+	return err
 }

@@ -213,7 +213,7 @@ func (r recovery) write(w *bytes.Buffer) {
 		rows = append(rows, []string{string(s.ID), s.Asked, string(s.suffrage()), fmt.Sprint(s.Standing.Term), entry})
 	}
 	writeSection(w, "Survivors", rows)
-	fmt.Fprintf(w, "Keep %s: no survivor has a more recent log. Nothing has been changed.\n\n", plain(string(r.Keep)))
+	fmt.Fprintf(w, "Keep %s: no survivor has a more recent log. Nothing has been changed.\n\n", escape(string(r.Keep)))
 
 	last := r.Survivors[0].Standing.LastIndex
 	risk := "No acknowledged write: the voters that are lost or empty are no majority."
@@ -246,4 +246,24 @@ func listIDs(ids []raft.ServerID) string {
 		names[i] = string(id)
 	}
 	return strings.Join(names, ", ")
+}
+
+func countVoters(members []operator.Member) (n int) {
+	for _, m := range members {
+		if m.Suffrage == autopilot.Voter {
+			n++
+		}
+	}
+	return n
+}
+
+func lastEntry(s autopilot.Standing) string {
+	return fmt.Sprintf("%d, of term %d", s.LastIndex, s.LastTerm)
+}
+
+func suffrageIn(members []operator.Member, id raft.ServerID) autopilot.Suffrage {
+	if i := slices.IndexFunc(members, func(m operator.Member) bool { return m.ID == id }); i >= 0 {
+		return members[i].Suffrage
+	}
+	return autopilot.NonMember
 }

@@ -58,12 +58,12 @@ func (c statusCommand) show(e *env, status operator.Status, notes caveats) error
 	}
 	var w bytes.Buffer
 	if status.Notice != "" {
-		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", plain(status.Notice))
+		fmt.Fprintf(&w, "✕ No current state: %s.\n\n", escape(status.Notice))
 		if status.Standing != nil { // a watch that has lost its server has none
 			writeStanding(&w, status)
 		}
 		if status.State != nil {
-			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", brief(time.Duration(status.Age*float64(time.Second))))
+			fmt.Fprintf(&w, "The last state it saw is %s old:\n\n", roundDuration(time.Duration(status.Age*float64(time.Second))))
 		}
 	}
 	if s := status.State; s != nil {
@@ -80,7 +80,7 @@ func writeState(w *bytes.Buffer, s autopilot.State) {
 	for _, srv := range s.Servers {
 		rows = append(rows, []string{
 			string(srv.ID), string(cmp.Or(srv.RaftAddress, srv.Address)), role(s, srv), cmp.Or(srv.Zone, "-"),
-			cmp.Or(srv.Tags[s.Config.VersionTag], srv.Version, "-"), lag(srv), heard(s, srv), condition(s, srv),
+			cmp.Or(srv.Tags[s.Config.VersionTag], srv.Version, "-"), lag(srv), lastHeard(s, srv), healthText(s, srv),
 		})
 	}
 	writeSection(w, "Servers", rows)
@@ -113,14 +113,14 @@ func maintenance(s autopilot.State) (rows [][]string) {
 func reservation(s autopilot.State, id raft.ServerID) (text string) {
 	for _, r := range s.Config.Reserved {
 		if r.ID == id {
-			text = fmt.Sprintf("for another %s, by %s", brief(r.Until.Sub(s.Time)), cmp.Or(r.Holder, "a caller that gave no name"))
+			text = fmt.Sprintf("for another %s, by %s", roundDuration(r.Until.Sub(s.Time)), cmp.Or(r.Holder, "a caller that gave no name"))
 		}
 	}
 	return text
 }
 
-// marks has what operators have asked of a server.
-func marks(srv autopilot.ServerState) (all []string) {
+// maintenanceMarks has what operators have asked of a server.
+func maintenanceMarks(srv autopilot.ServerState) (all []string) {
 	if srv.Retired {
 		all = append(all, "retired")
 	} else if srv.Draining {
@@ -163,15 +163,15 @@ func role(s autopilot.State, srv autopilot.ServerState) string {
 	case srv.NodeType != autopilot.TypeVoter && (srv.Eligible || srv.Suffrage == autopilot.NonVoter):
 		role = string(srv.NodeType)
 	}
-	return strings.Join(append([]string{role}, marks(srv)...), ", ")
+	return strings.Join(append([]string{role}, maintenanceMarks(srv)...), ", ")
 }
 
-func heard(s autopilot.State, srv autopilot.ServerState) string {
+func lastHeard(s autopilot.State, srv autopilot.ServerState) string {
 	switch {
 	case !srv.LastContact.IsZero():
-		return brief(s.Time.Sub(srv.LastContact))
+		return roundDuration(s.Time.Sub(srv.LastContact))
 	case srv.MemberBeforeElection: // an earlier leader may have heard it
-		return ">" + brief(s.Time.Sub(s.Elected))
+		return ">" + roundDuration(s.Time.Sub(s.Elected))
 	default:
 		return "never"
 	}
@@ -198,7 +198,7 @@ func withValues(c autopilot.Config, reason string) string {
 
 var settingName = regexp.MustCompile(`\b[A-Z]\w+`)
 
-func condition(s autopilot.State, srv autopilot.ServerState) string {
+func healthText(s autopilot.State, srv autopilot.ServerState) string {
 	text := health(srv.Healthy)
 	switch {
 	case !srv.Healthy:
@@ -206,11 +206,11 @@ func condition(s autopilot.State, srv autopilot.ServerState) string {
 	case srv.Replaying:
 		text += ", replaying its log"
 	case !srv.Stable && !srv.StableAt.IsZero():
-		text += ", stable in " + brief(srv.StableAt.Sub(s.Time))
+		text += ", stable in " + roundDuration(srv.StableAt.Sub(s.Time))
 	}
 	switch {
 	case !srv.BackloggedSince.IsZero():
-		text += "; backlogged for " + brief(s.Time.Sub(srv.BackloggedSince))
+		text += "; backlogged for " + roundDuration(s.Time.Sub(srv.BackloggedSince))
 	case srv.Backlogged:
 		text += "; backlogged, which does not count, as no majority is known to keep up"
 	}
@@ -225,7 +225,7 @@ func writeHolds(w *bytes.Buffer, s autopilot.State, holds []autopilot.Hold) {
 	for _, h := range holds {
 		h.Reason = withValues(s.Config, h.Reason)
 		if h.Until.After(s.Time) {
-			h.Reason += fmt.Sprintf(" (ends in %s)", brief(h.Until.Sub(s.Time)))
+			h.Reason += fmt.Sprintf(" (ends in %s)", roundDuration(h.Until.Sub(s.Time)))
 		}
 		rows = append(rows, []string{fmt.Sprintf("%s %s", h.Action, h.ID), string(h.Rule), h.Reason})
 	}
@@ -235,7 +235,50 @@ func writeHolds(w *bytes.Buffer, s autopilot.State, holds []autopilot.Hold) {
 func writeSteps(w *bytes.Buffer, s autopilot.State, steps []autopilot.Step) {
 	var rows [][]string
 	for _, step := range steps {
-		rows = append(rows, []string{brief(s.Time.Sub(step.Time)) + " ago", fmt.Sprintf("%s %s", step.Action, step.ID), step.Reason})
+		rows = append(rows, []string{roundDuration(s.Time.Sub(step.Time)) + " ago", fmt.Sprintf("%s %s", step.Action, step.ID), step.Reason})
 	}
 	writeSection(w, "Last steps", rows)
+}
+
+// writeStanding shows what a server knows by itself.
+func writeStanding(w *bytes.Buffer, status operator.Status) {
+	own, d := *status.Standing, status.Diagnosis
+	facts := [][]string{{"term", fmt.Sprint(own.Term)}, {"last entry", lastEntry(own)}}
+	if own.Identity != "" {
+		facts = append(facts, []string{"cluster", own.Identity})
+	}
+	if own.Unprotected != "" {
+		facts = append(facts, []string{"unprotected", own.Unprotected})
+	}
+	if own.Reason != "" && !d.Removed { // the notice tells of a removal
+		facts = append(facts, []string{"no leader", own.Reason})
+	}
+	if d.Needed > 0 {
+		facts = append(facts, []string{"needed", fmt.Sprintf("%d of the %d with a vote, to elect a leader", d.Needed, d.Voters)})
+	}
+	if d.CallsNobody {
+		facts = append(facts, []string{"reach", "not known: it has no vote, so it calls nobody"})
+	}
+	writeSection(w, "This server", facts)
+
+	var rows [][]string
+	for _, m := range status.Members {
+		row := []string{string(m.ID), string(m.Address), string(m.Suffrage)}
+		if m.ID == status.ID {
+			row[2] += ", this server"
+		} else if fault := d.Faults[m.ID]; fault != "" {
+			row[2] += ", ✕ " + fault
+		}
+		rows = append(rows, row)
+	}
+	writeSection(w, "This server's raft configuration", rows)
+	writeStrangers(w, own.Strangers)
+}
+
+func writeStrangers(w *bytes.Buffer, strangers []autopilot.Stranger) {
+	var rows [][]string
+	for _, s := range strangers {
+		rows = append(rows, []string{s.Address, "of the cluster " + s.Identity})
+	}
+	writeSection(w, "Strangers: servers of another cluster, which are ignored", rows)
 }

@@ -1,11 +1,17 @@
 package main
 
 import (
+	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
+	"strings"
 	"time"
+
+	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/signal"
@@ -69,8 +75,8 @@ func (e *env) conclude(a answer, yes, not string) error {
 	return errNo
 }
 
-// ofState makes a question of one about the leader's State.
-func ofState(client operator.Client, q func(context.Context, autopilot.State) (answer, error)) question {
+// aboutState makes a question of one about the leader's State.
+func aboutState(client operator.Client, q func(context.Context, autopilot.State) (answer, error)) question {
 	return func(ctx context.Context) (answer, error) {
 		status, err := client.Status(ctx)
 		if err != nil || status.Notice != "" {
@@ -80,11 +86,11 @@ func ofState(client operator.Client, q func(context.Context, autopilot.State) (a
 	}
 }
 
-// A watch tells whether servers are stable now, and not just were when a command began: one that was
+// A stabilityCheck tells whether servers are stable now, and not just were when a command began: one that was
 // stopped a moment before passes for stable until the leader has missed it.
-type watch struct{ began time.Time } // by the leader's clock
+type stabilityCheck struct{ began time.Time } // by the leader's clock
 
-func (w *watch) stable(s autopilot.State, srv autopilot.ServerState) answer {
+func (w *stabilityCheck) stable(s autopilot.State, srv autopilot.ServerState) answer {
 	if w.began.IsZero() || s.Time.Before(w.began) { // another leader's clock may be behind
 		w.began = s.Time
 	}
@@ -107,8 +113,8 @@ type waitCommand struct {
 }
 
 func (c waitCommand) Run(e *env, client operator.Client) error {
-	var w watch
-	a, err := waitFlags{true, c.Timeout}.await(e, ofState(client, func(ctx context.Context, s autopilot.State) (answer, error) {
+	var w stabilityCheck
+	a, err := waitFlags{true, c.Timeout}.await(e, aboutState(client, func(ctx context.Context, s autopilot.State) (answer, error) {
 		if a := w.allStable(s); !a.yes {
 			return a, nil
 		}
@@ -121,7 +127,7 @@ func (c waitCommand) Run(e *env, client operator.Client) error {
 }
 
 // allStable names the server that is furthest from it.
-func (w *watch) allStable(s autopilot.State) answer {
+func (w *stabilityCheck) allStable(s autopilot.State) answer {
 	first := answer{yes: true}
 	for _, srv := range s.Servers {
 		switch a := w.stable(s, srv); {
@@ -157,4 +163,47 @@ func nothingDue(ctx context.Context, client operator.Client, s autopilot.State) 
 	default:
 		return answer{true, "every member is stable, and no step is due"}, nil
 	}
+}
+
+type checkCommand struct {
+	Stop []raft.ServerID `required:"" placeholder:"ID" help:"The servers to stop."`
+	waitFlags
+	jsonFlag
+}
+
+func (c checkCommand) Run(e *env, client *source) error {
+	if len(c.Stop) == 0 {
+		return errors.New("--stop names no server")
+	}
+	progress := *e
+	if c.JSON {
+		progress.out = io.Discard
+	}
+	a, err := c.await(&progress, func(ctx context.Context) (answer, error) {
+		v, err := client.SafeToStop(ctx, trimIDs(c.Stop)...)
+		return answer{v.Safe, v.Reason}, err
+	})
+	if err != nil {
+		return err
+	}
+	verdict, notes := progress.conclude(a, "safe", "not safe"), client.caveats()
+	if c.JSON {
+		err = writeJSON(e.out, struct {
+			operator.Verdict
+			caveats
+		}{operator.Verdict{Safe: a.yes, Reason: a.reason}, notes})
+	} else if notes.Source != "" {
+		w := bytes.NewBufferString("\n")
+		notes.write(w)
+		err = e.show(w)
+	}
+	return cmp.Or(err, verdict)
+}
+
+// trimIDs takes "a, b" for a,b.
+func trimIDs(ids []raft.ServerID) []raft.ServerID {
+	for i, id := range ids {
+		ids[i] = raft.ServerID(strings.TrimSpace(string(id)))
+	}
+	return ids
 }

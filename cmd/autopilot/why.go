@@ -43,7 +43,7 @@ func (c whyCommand) Run(e *env, client *source) error {
 		return fmt.Errorf("%q is gone, and is kept out as it is retired", c.ID)
 	case len(steps) > 0:
 		last := steps[len(steps)-1]
-		return fmt.Errorf("%q is gone; its last step was %s, %s ago, as %s", c.ID, last.Action, brief(s.Time.Sub(last.Time)), last.Reason)
+		return fmt.Errorf("%q is gone; its last step was %s, %s ago, as %s", c.ID, last.Action, roundDuration(s.Time.Sub(last.Time)), last.Reason)
 	default:
 		return fmt.Errorf("%q is neither listed nor a member", c.ID)
 	}
@@ -80,17 +80,17 @@ func (x explanation) facts(s autopilot.State) [][]string {
 	srv := x.Server
 	listed := fmt.Sprintf("%s, at %s", srv.Status, srv.Address)
 	if srv.Stale {
-		listed = "not for " + lasted(s, srv, srv.StaleSince)
+		listed = "not for " + elapsed(s, srv, srv.StaleSince)
 	} else if srv.Status == autopilot.StatusAlive && !srv.Answering && srv.Suffrage != autopilot.NonMember {
 		listed += "; a server that is listed as alive is never pruned"
 	}
-	last := heard(s, srv)
+	last := lastHeard(s, srv)
 	if srv.LastContact.IsZero() && srv.MemberBeforeElection {
-		last = fmt.Sprintf("not by this leader, which was elected %s ago", brief(s.Time.Sub(s.Elected)))
+		last = fmt.Sprintf("not by this leader, which was elected %s ago", roundDuration(s.Time.Sub(s.Elected)))
 	}
-	facts := [][]string{{"health", condition(s, srv)}, {"vote", x.Vote}, {"listed", listed}, {"last heard", last}, {"lag", lag(srv)}}
+	facts := [][]string{{"health", healthText(s, srv)}, {"vote", x.Vote}, {"listed", listed}, {"last heard", last}, {"lag", lag(srv)}}
 	if !srv.UnresponsiveSince.IsZero() {
-		facts = append(facts, []string{"unresponsive for", lasted(s, srv, srv.UnresponsiveSince)})
+		facts = append(facts, []string{"unresponsive for", elapsed(s, srv, srv.UnresponsiveSince)})
 	}
 	if srv.Reserved {
 		facts = append(facts, []string{"reserved", reservation(s, srv.ID)})
@@ -107,9 +107,9 @@ func (x explanation) facts(s autopilot.State) [][]string {
 	return facts
 }
 
-// lasted tells for how long a clock of srv has run. One that began with the leader may hide a longer time.
-func lasted(s autopilot.State, srv autopilot.ServerState, since time.Time) string {
-	text := brief(s.Time.Sub(since))
+// elapsed tells for how long a clock of srv has run. One that began with the leader may hide a longer time.
+func elapsed(s autopilot.State, srv autopilot.ServerState, since time.Time) string {
+	text := roundDuration(s.Time.Sub(since))
 	if srv.MemberBeforeElection && since.Sub(s.Elected) < s.Config.LastContactThreshold {
 		text += ", counted from this leader's election"
 	}
@@ -130,7 +130,7 @@ func vote(s autopilot.State, outlook autopilot.Outlook, srv autopilot.ServerStat
 	case !srv.Eligible:
 		return fmt.Sprintf("none: its node type, %s, may not vote", srv.NodeType)
 	case srv.Draining:
-		return "none: it is " + marks(srv)[0]
+		return "none: it is " + maintenanceMarks(srv)[0]
 	case srv.Reserved:
 		return "none: it is reserved"
 	case !srv.Stable:

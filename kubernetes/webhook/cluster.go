@@ -79,7 +79,7 @@ func (r reply) silent() bool {
 	return errors.Is(r.err, errNoIP) || errors.Is(r.err, context.DeadlineExceeded) || errors.As(r.err, &op) && op.Op == "dial"
 }
 
-func (r reply) trouble() error {
+func (r reply) cause() error {
 	if r.err != nil {
 		return r.err
 	}
@@ -94,7 +94,7 @@ func (h *Handler) await(ctx context.Context, c *cluster, done func() bool) bool 
 	// The same server is asked for as long as it serves, so that one that hangs does not hold up each poll.
 	servers := operator.AnyOf(append([]operator.Client{c.client}, h.servers(c.Pods)...)...)
 	for !done() {
-		if !pause(ctx, 100*time.Millisecond) {
+		if !sleep(ctx, 100*time.Millisecond) {
 			return false
 		}
 		if status, err := servers.Status(ctx); err == nil && status.Notice == "" {
@@ -124,9 +124,9 @@ func (c *cluster) serverIn(pod *corev1.Pod) (found autopilot.ServerState, ok boo
 	return found, ok
 }
 
-// checkPlaces returns an error if a member that answers is in none of the pods, as far as can be told.
+// checkAllMatched returns an error if a member that answers is in none of the pods, as far as can be told.
 // Addresses of a kind that we do not know would otherwise make every pod pass for no member.
-func (c *cluster) checkPlaces() error {
+func (c *cluster) checkAllMatched() error {
 	for _, srv := range c.state.Servers {
 		if isMember(srv) && srv.Answering && !slices.ContainsFunc(c.Pods, func(p *corev1.Pod) bool { return runsIn(srv, p) }) {
 			return fmt.Errorf("it may be the server %q, whose address %s is that of no pod", srv.ID, srv.Address)
@@ -145,9 +145,9 @@ func (c *cluster) stopping() (ids []raft.ServerID) {
 	return ids
 }
 
-// checkSpare is SafeToStop with the terminating pods. One that an annotation let go has no reservation,
+// checkSafeToStop is SafeToStop with the terminating pods. One that an annotation let go has no reservation,
 // so the leader does not know that it is stopping.
-func (c *cluster) checkSpare(srv autopilot.ServerState) error {
+func (c *cluster) checkSafeToStop(srv autopilot.ServerState) error {
 	stopping := c.stopping()
 	safe, reason := c.state.SafeToStop(append(stopping, srv.ID)...)
 	if safe || srv.Suffrage != autopilot.Voter {

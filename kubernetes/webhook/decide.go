@@ -66,8 +66,8 @@ func unguarded(s set.Set, pod *corev1.Pod) string {
 		return "the StatefulSet has no such pod"
 	case pod.DeletionTimestamp != nil:
 		return "it is terminating already"
-	case pod.Annotations[Override] == "true", s.Annotations[Override] == "true":
-		return "the annotation " + Override + " is set"
+	case pod.Annotations[overrideAnnotation] == "true", s.Annotations[overrideAnnotation] == "true":
+		return "the annotation " + overrideAnnotation + " is set"
 	case s.DeletionTimestamp != nil:
 		return "the StatefulSet is being deleted"
 	}
@@ -80,7 +80,7 @@ func withoutLeader(pod *corev1.Pod, own, others reply) (reason string, err error
 	case own.inNoCluster():
 		return "its server is in no cluster yet", nil
 	case !own.silent():
-		err = fmt.Errorf("its server answers, and no leader does (%w)", own.trouble())
+		err = fmt.Errorf("its server answers, and no leader does (%w)", own.cause())
 	case others.silent() && set.HasIP(pod) && ready(pod):
 		// More likely than that all are down is that the webhook is cut off, or has the wrong port.
 		err = fmt.Errorf("it is Ready, and the webhook reaches no server (%w)", own.err)
@@ -92,7 +92,7 @@ func withoutLeader(pod *corev1.Pod, own, others reply) (reason string, err error
 
 // withOverride is for a refusal that waiting may not end.
 func withOverride(err error) error {
-	return fmt.Errorf("%w; to override this, annotate the pod with %s=true", err, Override)
+	return fmt.Errorf("%w; to override this, annotate the pod with %s=true", err, overrideAnnotation)
 }
 
 func ready(pod *corev1.Pod) bool {
@@ -104,7 +104,7 @@ func ready(pod *corev1.Pod) bool {
 // harmless returns why the cluster loses nothing with a pod, if it does not.
 func (c *cluster) harmless(srv autopilot.ServerState, own reply) (reason string, err error) {
 	if !srv.Answering && !own.silent() && own.status.ID == "" && !own.inNoCluster() {
-		if err := c.checkPlaces(); err != nil {
+		if err := c.checkAllMatched(); err != nil {
 			return "", withOverride(err)
 		}
 	}
@@ -114,7 +114,7 @@ func (c *cluster) harmless(srv autopilot.ServerState, own reply) (reason string,
 	case !srv.Answering && own.silent():
 		return "its server is down", nil
 	// It can neither store a reservation nor hand over, and the others elect nobody while it runs.
-	case srv.Stalled && srv.ID == c.state.Leader && c.checkSpare(srv) == nil:
+	case srv.Stalled && srv.ID == c.state.Leader && c.checkSafeToStop(srv) == nil:
 		return "its server leads, and is stalled", nil
 	}
 	return "", nil

@@ -116,22 +116,22 @@ func TestWebhookThatReachesNobodyKeepsReadyPods(t *testing.T) {
 func TestNonVoterMayGoWhileNoVoterCan(t *testing.T) {
 	c := healthyCluster()
 	c.state.Servers[2].Suffrage, c.Pods[0].DeletionTimestamp = autopilot.NonVoter, &metav1.Time{}
-	require.Error(t, c.checkSpare(c.state.Servers[1]))
-	require.NoError(t, c.checkSpare(c.state.Servers[2]))
+	require.Error(t, c.checkSafeToStop(c.state.Servers[1]))
+	require.NoError(t, c.checkSafeToStop(c.state.Servers[2]))
 }
 
 func TestReservationOutlastsAServerThatOnlyPassesForStable(t *testing.T) {
 	c, who := healthyCluster(), holder{"kv-1", "before"}
 	r := autopilot.Reservation{ID: "s1", Until: c.state.Time.Add(reserveFor)}
-	assert.Empty(t, c.served(r, who, c.state.Time))
-	assert.Equal(t, "the pod's successor is stable", c.served(r, who, c.state.Time.Add(-time.Second)))
+	assert.Empty(t, c.releaseReason(r, who, c.state.Time))
+	assert.Equal(t, "the pod's successor is stable", c.releaseReason(r, who, c.state.Time.Add(-time.Second)))
 
 	c.Pods[1].Status.Phase = corev1.PodPending
-	assert.Empty(t, c.served(r, who, time.Time{}))
+	assert.Empty(t, c.releaseReason(r, who, time.Time{}))
 	c.Pods = c.Pods[:1]
-	assert.Empty(t, c.served(r, who, time.Time{}))
+	assert.Empty(t, c.releaseReason(r, who, time.Time{}))
 	*c.Spec.Replicas = 1
-	assert.Equal(t, "the pod has been scaled away", c.served(r, who, time.Time{}))
+	assert.Equal(t, "the pod has been scaled away", c.releaseReason(r, who, time.Time{}))
 }
 
 func TestReservationIsRenewedWhileItsPodIsAway(t *testing.T) {
@@ -145,7 +145,7 @@ func TestReservationIsRenewedWhileItsPodIsAway(t *testing.T) {
 	c.Pods, c.client = c.Pods[:2], operator.Client{URL: server.URL}
 	for _, left := range []time.Duration{6 * time.Minute, 4 * time.Minute} {
 		r := autopilot.Reservation{ID: "s2", Until: c.state.Time.Add(left), Holder: who.String()}
-		require.NoError(t, h.lookAfter(t.Context(), c, r, who, time.Time{}))
+		require.NoError(t, h.releaseOrRenew(t.Context(), c, r, who, time.Time{}))
 	}
 	assert.Equal(t, []string{"/v1/autopilot/reserve kubernetes/kv-2/before"}, asked)
 }

@@ -40,7 +40,7 @@ func holderOf(r autopilot.Reservation) (holder, bool) {
 
 // reserve sets aside the server of a pod that will be made again, and sees that it does not lead.
 func (h *Handler) reserve(ctx context.Context, c *cluster, pod *corev1.Pod, srv autopilot.ServerState, dryRun bool) (string, error) {
-	if err := c.checkSpare(srv); err != nil {
+	if err := c.checkSafeToStop(srv); err != nil {
 		return "", err
 	}
 	id := srv.ID

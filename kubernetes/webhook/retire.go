@@ -17,14 +17,14 @@ import (
 // scaleDown has the server of a pod that will not be made again removed from the cluster.
 func (h *Handler) scaleDown(ctx context.Context, c *cluster, pod *corev1.Pod, srv autopilot.ServerState, dryRun bool) (string, error) {
 	if !srv.Retired {
-		if err := h.checkTurn(c, pod); err != nil {
+		if err := h.checkOrder(c, pod); err != nil {
 			return "", err
 		}
 		if err := c.checkMinQuorum(srv); err != nil {
 			return "", err
 		}
 		// The guard judges the removal, and would count on a voter whose pod is terminating.
-		if err := c.checkSpare(srv); err != nil && len(c.stopping()) > 0 {
+		if err := c.checkSafeToStop(srv); err != nil && len(c.stopping()) > 0 {
 			return "", err
 		}
 	}
@@ -44,8 +44,8 @@ func (h *Handler) scaleDown(ctx context.Context, c *cluster, pod *corev1.Pod, sr
 	return fmt.Sprintf("%q is retired, and has been removed", srv.ID), nil
 }
 
-// checkTurn has the highest ordinal go first. That order needs no lock among requests, or among webhooks.
-func (h *Handler) checkTurn(c *cluster, pod *corev1.Pod) error {
+// checkOrder has the highest ordinal go first. That order needs no lock among requests, or among webhooks.
+func (h *Handler) checkOrder(c *cluster, pod *corev1.Pod) error {
 	mine, _ := h.api.Ordinal(pod.Name)
 	for _, other := range c.Pods {
 		theirs, _ := h.api.Ordinal(other.Name)
@@ -68,7 +68,7 @@ func (c *cluster) checkMinQuorum(srv autopilot.ServerState) error {
 	if floor := c.state.Config.MinQuorum; mayVote(srv) && left < floor {
 		advice := "lower it with `autopilot config set min_quorum=" + fmt.Sprint(left) + "`"
 		if left == 0 {
-			advice = "stop the cluster by annotating the StatefulSet with " + Override + "=true"
+			advice = "stop the cluster by annotating the StatefulSet with " + overrideAnnotation + "=true"
 		}
 		return fmt.Errorf("MinQuorum is %d, and scaling down would leave %d to vote; scale %s up again, or %s", floor, left, c.Name, advice)
 	}

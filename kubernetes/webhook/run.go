@@ -14,9 +14,9 @@ import (
 // Run finishes what reviews have begun, here or in an earlier process, until ctx ends. It releases each
 // reservation once the pod's successor is stable, and unretires a server when the StatefulSet grows again.
 func (h *Handler) Run(ctx context.Context) {
-	seen, warned := sightings{}, time.Time{}
-	for pause(ctx, time.Second) {
-		s, pending, err := h.tidy(ctx, seen)
+	seen, warned := successorTimes{}, time.Time{}
+	for sleep(ctx, time.Second) {
+		s, pending, err := h.followUp(ctx, seen)
 		if err == nil && !pending {
 			err = h.api.AwaitChange(ctx, s, h.woken)
 		}
@@ -37,11 +37,11 @@ func (h *Handler) wake() {
 	}
 }
 
-// sightings has, for each holder, when its pod's successor was first seen running, by the leader's clock.
-type sightings map[holder]time.Time
+// successorTimes has, for each holder, when its pod's successor was first seen running, by the leader's clock.
+type successorTimes map[holder]time.Time
 
-// tidy does what is due, and reports whether more may come due while no pod changes.
-func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending bool, err error) {
+// followUp does what is due, and reports whether more may come due while no pod changes.
+func (h *Handler) followUp(ctx context.Context, seen successorTimes) (s set.Set, pending bool, err error) {
 	ctx, cancel := context.WithTimeout(ctx, reviewTimeout)
 	defer cancel()
 	s, err = h.api.Read(ctx)
@@ -50,7 +50,7 @@ func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending 
 	}
 	r := h.ask(ctx, s.Pods...)
 	if !r.fromLeader() {
-		return s, false, fmt.Errorf("no leader answers: %w", r.trouble())
+		return s, false, fmt.Errorf("no leader answers: %w", r.cause())
 	}
 	c, before := &cluster{Set: s, state: *r.status.State, client: r.client}, maps.Clone(seen)
 	clear(seen)
@@ -65,15 +65,15 @@ func (h *Handler) tidy(ctx context.Context, seen sightings) (s set.Set, pending 
 				seen[who] = c.state.Time
 			}
 		}
-		pending, err = true, errors.Join(err, h.lookAfter(ctx, c, reservation, who, seen[who]))
+		pending, err = true, errors.Join(err, h.releaseOrRenew(ctx, c, reservation, who, seen[who]))
 	}
 	retiring, unretireErr := h.unretireWanted(ctx, c)
 	return s, pending || retiring, errors.Join(err, unretireErr)
 }
 
-// lookAfter releases a reservation that has served, and renews one that is still needed.
-func (h *Handler) lookAfter(ctx context.Context, c *cluster, r autopilot.Reservation, who holder, successorSeen time.Time) error {
-	if reason := c.served(r, who, successorSeen); reason != "" {
+// releaseOrRenew releases a reservation that has served, and renews one that is still needed.
+func (h *Handler) releaseOrRenew(ctx context.Context, c *cluster, r autopilot.Reservation, who holder, successorSeen time.Time) error {
+	if reason := c.releaseReason(r, who, successorSeen); reason != "" {
 		if err := c.client.Release(ctx, r.ID); err != nil {
 			return fmt.Errorf("releasing %q: %w", r.ID, err)
 		}
@@ -86,8 +86,8 @@ func (h *Handler) lookAfter(ctx context.Context, c *cluster, r autopilot.Reserva
 	return nil
 }
 
-// served returns why a reservation is no longer needed, if it is not.
-func (c *cluster) served(r autopilot.Reservation, who holder, successorSeen time.Time) string {
+// releaseReason returns why a reservation is no longer needed, if it is not.
+func (c *cluster) releaseReason(r autopilot.Reservation, who holder, successorSeen time.Time) string {
 	pod := c.Pod(who.pod)
 	switch {
 	case pod == nil && !c.Wants(who.pod):

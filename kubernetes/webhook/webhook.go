@@ -26,9 +26,9 @@ import (
 	"github.com/autopilot/autopilot/operator"
 )
 
-// Override is the annotation that, with the value "true", lets a pod go unguarded. On the StatefulSet
+// overrideAnnotation is the annotation that, with the value "true", lets a pod go unguarded. On the StatefulSet
 // it does so for every pod.
-const Override = "autopilot.raft/unguarded"
+const overrideAnnotation = "autopilot.raft/unguarded"
 
 // Options say what a Handler guards. All but the Logger are required.
 type Options struct {
@@ -106,7 +106,7 @@ func (h *Handler) review(ctx context.Context, r *admissionv1.AdmissionRequest) e
 	if r.Namespace != h.api.Namespace || r.Resource.Group != "" || r.Resource.Resource != "pods" {
 		return nil
 	}
-	name, dryRun, err := subject(r)
+	name, dryRun, err := podToStop(r)
 	if _, ours := h.api.Ordinal(name); err != nil || !ours {
 		return err
 	}
@@ -114,7 +114,7 @@ func (h *Handler) review(ctx context.Context, r *admissionv1.AdmissionRequest) e
 	reason, err := h.decide(ctx, name, dryRun)
 	switch {
 	case err == nil:
-	case h.namespaceEnds(ctx):
+	case h.namespaceIsDeleted(ctx):
 		reason = "its namespace is being deleted"
 	default:
 		log.Info("refused", "reason", err)
@@ -124,8 +124,8 @@ func (h *Handler) review(ctx context.Context, r *admissionv1.AdmissionRequest) e
 	return nil
 }
 
-// subject returns the pod that a request would stop, if it stops one.
-func subject(r *admissionv1.AdmissionRequest) (pod string, dryRun bool, err error) {
+// podToStop returns the pod that a request would stop, if it stops one.
+func podToStop(r *admissionv1.AdmissionRequest) (pod string, dryRun bool, err error) {
 	dryRun = r.DryRun != nil && *r.DryRun
 	switch {
 	case r.Operation == admissionv1.Create && r.SubResource == "eviction":
@@ -145,8 +145,8 @@ func subject(r *admissionv1.AdmissionRequest) (pod string, dryRun bool, err erro
 	return "", false, nil
 }
 
-// namespaceEnds is asked at any refusal, as such a namespace may have lost the Role that lets us read it.
-func (h *Handler) namespaceEnds(ctx context.Context) bool {
+// namespaceIsDeleted is asked at any refusal, as such a namespace may have lost the Role that lets us read it.
+func (h *Handler) namespaceIsDeleted(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
 	defer cancel()
 	ns, err := h.api.Core.Namespaces().Get(ctx, h.api.Namespace, metav1.GetOptions{})
@@ -156,8 +156,8 @@ func (h *Handler) namespaceEnds(ctx context.Context) bool {
 	return err == nil && ns.DeletionTimestamp != nil
 }
 
-// pause reports whether d passed before ctx ended.
-func pause(ctx context.Context, d time.Duration) bool {
+// sleep reports whether d passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool {
 	select {
 	case <-time.After(d):
 		return true

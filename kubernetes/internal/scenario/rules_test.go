@@ -13,9 +13,10 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/autopilot/autopilot/kubernetes/webhook"
 	"github.com/autopilot/autopilot/operator"
 )
+
+const unguarded = "autopilot.raft/unguarded"
 
 // addPod makes one that no controller owns, and that may run in a restricted namespace.
 func (w *world) addPod(namespace, name string) {
@@ -62,9 +63,9 @@ func TestWhatIsHarmlessIsNeverBlocked(t *testing.T) {
 	assert.Empty(t, w.state().Config.Reserved)
 	w.requireNoHarm()
 
-	w.inKV("annotate", "statefulset/kv", webhook.Override+"=true")
+	w.inKV("annotate", "statefulset/kv", unguarded+"=true")
 	assert.NoError(t, w.evict("kv-0", metav1.DryRunAll))
-	w.inKV("annotate", "statefulset/kv", webhook.Override+"-")
+	w.inKV("annotate", "statefulset/kv", unguarded+"-")
 
 	// Without this condition, the webhook itself must tell that the namespace is being deleted.
 	w.kubectl("patch", "validatingwebhookconfiguration", w.webhookNamespace(), "--patch",
@@ -76,9 +77,9 @@ func TestWhatIsHarmlessIsNeverBlocked(t *testing.T) {
 func TestTerminatingPodCountsAsStopped(t *testing.T) {
 	w := deployKV(t, 3)
 	w.kubelet.locked(func() { w.kubelet.lingering["kv-2"] = true })
-	w.inKV("annotate", "pod/kv-2", webhook.Override+"=true")
+	w.inKV("annotate", "pod/kv-2", unguarded+"=true")
 	require.NoError(t, w.evict("kv-2"))
-	w.inKV("annotate", "pod/kv-2", webhook.Override+"-")
+	w.inKV("annotate", "pod/kv-2", unguarded+"-")
 	assert.Empty(t, w.state().Config.Reserved)
 
 	w.requireKept("kv-1", `the pod of "`+string(w.pod("kv-2").id)+`" is terminating`)
@@ -104,11 +105,11 @@ func TestWithoutALeaderServersThatAnswerAreKept(t *testing.T) {
 	w.setDown("kv-1", true)
 	w.setDown("kv-2", true)
 	w.requireQuorumLost()
-	w.requireKept("kv-0", "its server answers, and no leader does .*annotate the pod with "+webhook.Override+"=true")
+	w.requireKept("kv-0", "its server answers, and no leader does .*annotate the pod with "+unguarded+"=true")
 
 	w.replace("kv-1", w.delete)
 	w.replace("kv-2", w.evict)
-	w.inKV("annotate", "pod/kv-0", webhook.Override+"=true")
+	w.inKV("annotate", "pod/kv-0", unguarded+"=true")
 	require.NoError(t, w.evict("kv-0", metav1.DryRunAll))
 	w.setDown("kv-1", false)
 	w.setDown("kv-2", false)
@@ -132,7 +133,7 @@ func TestWebhookThatIsDownHoldsOnlyOurPods(t *testing.T) {
 	w.kubectl("--namespace="+w.webhookNamespace(), "delete", "pods", "--all")
 
 	old := w.pod("kv-1")
-	w.inKV("annotate", "pod/kv-1", webhook.Override+"=true")
+	w.inKV("annotate", "pod/kv-1", unguarded+"=true")
 	require.NoError(t, w.delete("kv-1"))
 	w.awaitSuccessor(old)
 	w.settle(3)

@@ -65,8 +65,8 @@ func Thresholds(c autopilot.Config) map[string]string {
 	return values
 }
 
-// addVerdicts works out what a server of the last release does not send.
-func (s *Status) addVerdicts() {
+// fillIn works out what a server of the last release does not send.
+func (s *Status) fillIn() {
 	if s.Thresholds == nil && s.State != nil {
 		s.Thresholds = Thresholds(s.State.Config)
 	}
@@ -80,11 +80,11 @@ func leftOut(id raft.ServerID, members []Member) bool {
 	return id != "" && len(members) > 0 && !slices.ContainsFunc(members, func(m Member) bool { return m.ID == id })
 }
 
-// removal tells what a server without a leader knows of its own removal, or nothing.
+// removalNotice tells what a server without a leader knows of its own removal, or nothing.
 //
 // Raft tries once to send a server the entry that removes it. That need not be committed, and a joiner
 // replays configurations without itself too, so only the leader's own step makes it certain.
-func (h *Handler) removal() string {
+func (h *Handler) removalNotice() string {
 	if !leftOut(h.options.ID, h.members()) {
 		return ""
 	}
@@ -106,8 +106,8 @@ func (h *Handler) removal() string {
 // explainRemoval adds to the error of a server that knows no leader that it is no member, if it is none.
 func (h *Handler) explainRemoval(err error) error {
 	if errors.Is(err, autopilot.NotLeaderError{}) {
-		if removal := h.removal(); removal != "" {
-			return fmt.Errorf("%w: %s", err, removal)
+		if removalNotice := h.removalNotice(); removalNotice != "" {
+			return fmt.Errorf("%w: %s", err, removalNotice)
 		}
 	}
 	return err

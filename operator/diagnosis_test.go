@@ -24,7 +24,7 @@ func TestThresholdsGiveNoZeroForOneThatIsNotSet(t *testing.T) {
 		map[string]string{"StallThreshold": "8s", "DeadReplicaThreshold": "9s"})
 }
 
-// asLastRelease has a server send its Status without the verdicts.
+// asLastRelease has a server send its Status without thresholds and diagnosis.
 func (h *hosts) asLastRelease(id raft.ServerID) {
 	handler, _ := h.Load(id)
 	h.Store(id, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -4,11 +4,15 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
+	"net/http"
+	"path"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -16,6 +20,114 @@ import (
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/signal"
 )
+
+// NameCaller tells the history who makes a request. Call it from an Authorizer. Whoever may read can
+// see the name, so it must be no secret.
+func NameCaller(r *http.Request, name string) {
+	if c := requestIn(r.Context()); c != nil {
+		c.caller = name
+	}
+}
+
+// A changeRequest is a request for a change, with what the history is to say of it.
+type changeRequest struct {
+	route, verb string
+	id          raft.ServerID
+	caller      string
+	reason      string      // if nobody asked
+	token       string      // only to keep it out of the history
+	edited      atomic.Bool // it has changed the Config, and that event speaks for it
+
+	// Where it stands: ahead of the steps that it causes.
+	arrived     time.Time
+	term, order uint64
+}
+
+type requestKey struct{}
+
+func requestIn(ctx context.Context) *changeRequest {
+	c, _ := ctx.Value(requestKey{}).(*changeRequest)
+	return c
+}
+
+// track returns the context in which to serve a request for a change, and what to call if it is served.
+func (h history) track(r *http.Request, route string) (context.Context, func(outcome error)) {
+	h.recorder.catchUp() // the last request's step comes before this one
+	c := &changeRequest{
+		route: route, verb: path.Base(route), id: raft.ServerID(r.URL.Query().Get("id")), token: tokenOf(r),
+		arrived: time.Now(), term: h.pilot.Standing().Term, order: h.log.nextOrder(),
+	}
+	return context.WithValue(r.Context(), requestKey{}, c), func(outcome error) { h.recordRequest(c, outcome) }
+}
+
+// withReason returns the context for an edit of the Config that the Handler makes unasked.
+func withReason(ctx context.Context, reason string) context.Context {
+	return context.WithValue(ctx, requestKey{}, &changeRequest{reason: reason})
+}
+
+// A requestStore is the Store for a request whose edit is made under another context, such as the loop's.
+type requestStore struct {
+	autopilot.ConfigStore
+	request context.Context
+}
+
+func (s requestStore) CompareAndSet(ctx context.Context, c autopilot.Config, index uint64) (bool, error) {
+	return s.ConfigStore.CompareAndSet(context.WithValue(ctx, requestKey{}, requestIn(s.request)), c, index)
+}
+
+// removeByHand is for the routes that name the server in their own way.
+func (h *Handler) removeByHand(x exchange, id raft.ServerID) error {
+	c := requestIn(x.Context())
+	c.verb, c.id = string(autopilot.ActionRemove), id
+	return h.pilot.Remove(x.Context(), id)
+}
+
+// event returns an Event that says who asked, and how.
+func (c *changeRequest) event(kind EventKind) Event {
+	e := Event{Kind: kind, Request: c.route, Caller: c.caller}
+	if c.token != "" {
+		e.Caller = strings.ReplaceAll(e.Caller, c.token, "(token)")
+	}
+	e.Reason = cmp.Or(c.reason, "asked with "+c.route)
+	if e.Caller != "" {
+		e.Reason = fmt.Sprintf("asked by %s with %s", e.Caller, c.route)
+	}
+	if c.id != "" {
+		e.Servers = []raft.ServerID{c.id}
+	}
+	return e
+}
+
+// recordRequest records an authorized request that this server has done, refused for the cluster's sake,
+// or failed to confirm. One that is malformed or is for the leader to answer has changed nothing.
+func (h history) recordRequest(c *changeRequest, err error) {
+	if c.edited.Load() && err == nil {
+		return
+	}
+	e := c.event(EventRequest)
+	e.Time, e.Term, e.Summary = c.arrived, c.term, strings.TrimSpace(fmt.Sprintf("request: %s %s", c.verb, c.id))
+	switch status := statusOf(err); {
+	case err == nil:
+	case status == http.StatusConflict && !errors.Is(err, ErrConfigChanged):
+		var hold autopilot.Hold
+		errors.As(err, &hold)
+		e.Rule, e.Summary, e.Reason = hold.Rule, e.Summary+" (refused)", e.Reason+": "+cmp.Or(hold.Reason, err.Error())
+		if h.repeats(e) {
+			return
+		}
+	case status == http.StatusInternalServerError, status == http.StatusGatewayTimeout:
+		e.Summary, e.Reason = e.Summary+" (not confirmed)", e.Reason+": "+err.Error()
+	default:
+		return
+	}
+	h.log.writeRecords(&record{Event: e, Order: c.order})
+}
+
+// repeats reports whether a refusal is the same as the last, as for a script that asks until it may.
+func (h history) repeats(e Event) bool {
+	last := h.log.last(func(r *record) bool { return r.Request == e.Request && slices.Equal(r.Servers, e.Servers) })
+	return last != nil && last.Summary == e.Summary && last.Rule == e.Rule && last.Caller == e.Caller && e.Time.Sub(last.Time).Abs() < flapWindow
+}
 
 // settings are a Config by the keys of its JSON, with the values as JSON. Lists are sorted and empty
 // ones left out, as neither changes what a Config says. So are the thresholds that are not set: stored
@@ -59,7 +171,7 @@ func (s settings) changesTo(next settings) (changes []ConfigChange, servers []ra
 	keys := slices.AppendSeq(slices.Collect(maps.Keys(s)), maps.Keys(next))
 	slices.Sort(keys)
 	for _, key := range slices.Compact(keys) {
-		if old, now := clip(s[key]), clip(next[key]); old != now {
+		if old, now := truncate(s[key]), truncate(next[key]); old != now {
 			changes, servers = append(changes, ConfigChange{key, old, now}), append(servers, serversThatDiffer(s[key], next[key])...)
 		}
 	}
@@ -89,7 +201,7 @@ func serversThatDiffer(a, b string) (servers []raft.ServerID) {
 }
 
 func (s settings) equal(other settings) bool {
-	return maps.EqualFunc(s, other, func(a, b string) bool { return clip(a) == clip(b) })
+	return maps.EqualFunc(s, other, func(a, b string) bool { return truncate(a) == truncate(b) })
 }
 
 // A configRecorder records every change of the Config. It is the Store that the routes use, so it sees
@@ -100,12 +212,12 @@ type configRecorder struct {
 	log   *eventLog
 	check chan struct{}
 
-	mu      sync.Mutex
-	term    uint64   // zero unless this server leads, and its FSM has caught up
-	inForce settings // as the State has it
-	begun   uint64   // edits
-	ended   uint64
-	stored  []edit // kept until no other is under way, as two may return in the wrong order
+	mu       sync.Mutex
+	term     uint64   // zero unless this server leads, and its FSM has caught up
+	inEffect settings // as the State has it
+	begun    uint64   // edits
+	ended    uint64
+	stored   []edit // kept until no other is under way, as two may return in the wrong order
 }
 
 type edit struct {
@@ -120,7 +232,7 @@ func newConfigRecorder(pilot *autopilot.Autopilot, store autopilot.ConfigStore, 
 
 func (r *configRecorder) CompareAndSet(ctx context.Context, c autopilot.Config, index uint64) (set bool, err error) {
 	old, oldIndex, err := r.Load(ctx)
-	request := changeIn(ctx)
+	request := requestIn(ctx)
 	if err != nil || oldIndex != index || request == nil {
 		return r.ConfigStore.CompareAndSet(ctx, c, index)
 	}
@@ -181,7 +293,7 @@ func (r *configRecorder) record(e edit) {
 	written.Term = e.term
 	written.Changes, written.Servers = e.old.changesTo(e.now)
 	for key, value := range e.now {
-		written.Settings[key] = clip(value)
+		written.Settings[key] = truncate(value)
 	}
 	var words []string
 	for _, c := range written.Changes {
@@ -191,13 +303,13 @@ func (r *configRecorder) record(e edit) {
 	r.log.writeRecords(written)
 }
 
-// see takes what Subscribe yields.
-func (r *configRecorder) see(s autopilot.State, err error) {
+// observe takes what Subscribe yields.
+func (r *configRecorder) observe(s autopilot.State, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.term = 0
 	if err == nil && s.Problem == "" {
-		r.term, r.inForce = s.Term, settingsOf(s.Config)
+		r.term, r.inEffect = s.Term, settingsOf(s.Config)
 		signal.Poke(r.check)
 	}
 }
@@ -212,7 +324,7 @@ func (r *configRecorder) run(ctx context.Context) {
 		}
 		r.mu.Lock()
 		last, _ := r.lastRecorded()
-		term, edits, due := r.term, r.begun, r.term != 0 && r.begun == r.ended && !r.inForce.equal(last)
+		term, edits, due := r.term, r.begun, r.term != 0 && r.begun == r.ended && !r.inEffect.equal(last)
 		r.mu.Unlock()
 		if !due {
 			continue
