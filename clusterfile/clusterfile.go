@@ -94,11 +94,11 @@ func (c *Cluster) readConfig(v doc.Value) error {
 
 // ago reads how long ago something began.
 func ago(to *time.Time) func(doc.Value) error {
-	return moment(to, func(d time.Duration) time.Time { return now.Add(-d) })
+	return relativeTime(to, func(d time.Duration) time.Time { return now.Add(-d) })
 }
 
-// moment reads a duration, and stores the time that it stands for.
-func moment(to *time.Time, at func(time.Duration) time.Time) func(doc.Value) error {
+// relativeTime reads a duration, and stores the time that it stands for.
+func relativeTime(to *time.Time, at func(time.Duration) time.Time) func(doc.Value) error {
 	return func(v doc.Value) error {
 		var d time.Duration
 		err := doc.Duration(&d)(v)
@@ -115,7 +115,7 @@ func (c *Cluster) readBlocked(v doc.Value) error {
 		doc.Key("id", doc.Text(&h.ID)),
 		doc.Key("rule", doc.OneOf(&h.Rule, autopilot.RuleDelegate, autopilot.RuleHook, autopilot.RuleRetry, autopilot.RuleLeader)),
 		doc.Key("reason", doc.Verbatim(&h.Reason)),
-		doc.Key("ends_in", moment(&h.Until, now.Add)),
+		doc.Key("ends_in", relativeTime(&h.Until, now.Add)),
 	)
 	switch _, found := c.State.Server(h.ID); {
 	case err != nil:
@@ -165,10 +165,10 @@ func readConfig(v doc.Value, c *autopilot.Config) error {
 		doc.Key("paused", doc.Boolean(&c.Paused)),
 
 		// The names of Consul and Vault.
-		doc.Key("dead_server_last_contact_threshold", doc.Duration(&c.DeadServerThreshold)).For("dead_server_threshold"),
-		doc.Key("redundancy_zone_tag", doc.Optional(&c.ZoneTag)).For("zone_tag"),
-		doc.Key("disable_upgrade_migration", doc.Negated(&c.UpgradeMigration)).For("upgrade_migration"),
-		doc.Key("upgrade_version_tag", doc.Optional(&c.VersionTag)).For("version_tag"),
+		doc.Key("dead_server_last_contact_threshold", doc.Duration(&c.DeadServerThreshold)).AliasOf("dead_server_threshold"),
+		doc.Key("redundancy_zone_tag", doc.Optional(&c.ZoneTag)).AliasOf("zone_tag"),
+		doc.Key("disable_upgrade_migration", doc.Negated(&c.UpgradeMigration)).AliasOf("upgrade_migration"),
+		doc.Key("upgrade_version_tag", doc.Optional(&c.VersionTag)).AliasOf("version_tag"),
 	}
 	// The key to name is the last one that made the Config invalid. A later one may mend it.
 	var culprit doc.Value

@@ -2,6 +2,7 @@ package clusterfile
 
 import (
 	"cmp"
+	"errors"
 	"math"
 	"slices"
 	"time"
@@ -51,8 +52,8 @@ type entry struct {
 	ownAddress                        *raft.ServerAddress
 }
 
-// given reads a key that must be told from its absence.
-func given[T any](to **T, read func(*T) func(doc.Value) error) func(doc.Value) error {
+// pointer reads a key that must be told from its absence.
+func pointer[T any](to **T, read func(*T) func(doc.Value) error) func(doc.Value) error {
 	return func(v doc.Value) error {
 		*to = new(T)
 		return read(*to)(v)
@@ -62,11 +63,11 @@ func given[T any](to **T, read func(*T) func(doc.Value) error) func(doc.Value) e
 func orElse[T any](given *T, otherwise T) T { return *cmp.Or(given, &otherwise) }
 
 func (e *entry) read(v doc.Value) error {
-	return v.Fields(append([]doc.Field{
+	return v.Fields(
 		doc.Key("id", doc.Text(&e.ID)),
 		doc.Key("suffrage", doc.OneOf(&e.Suffrage, autopilot.Voter, autopilot.NonVoter, autopilot.NonMember)),
 		doc.Key("status", doc.OneOf(&e.status, "alive", "unknown", "failed", "left", "stale")),
-		doc.Key("answering", given(&e.answering, doc.Boolean)),
+		doc.Key("answering", pointer(&e.answering, doc.Boolean)),
 		doc.Key("lag", doc.Natural(&e.Lag)),
 		doc.Key("for", ago(&e.since)),
 		doc.Key("address", doc.Text(&e.Address)),
@@ -76,13 +77,13 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("read_replica", doc.Boolean(&e.ReadReplica)),
 		doc.Key("drain", doc.Boolean(&e.Drain)),
 		doc.Key("leader_priority", doc.Integer(&e.LeaderPriority)),
-		doc.Key("reserved_for", moment(&e.reservation.Until, now.Add)),
+		doc.Key("reserved_for", relativeTime(&e.reservation.Until, now.Add)),
 		doc.Key("reserved_by", doc.Verbatim(&e.reservation.Holder)),
 
 		// What only a running leader knows.
 		doc.Key("watched_for", ago(&e.WatchedSince)),
-		doc.Key("answering_at_raft_address", given(&e.answeringAtRaftAddress, doc.Boolean)),
-		doc.Key("own_address", given(&e.ownAddress, doc.Optional[raft.ServerAddress])),
+		doc.Key("answering_at_raft_address", pointer(&e.answeringAtRaftAddress, doc.Boolean)),
+		doc.Key("own_address", pointer(&e.ownAddress, doc.Optional[raft.ServerAddress])),
 		doc.Key("usurper", doc.Text(&e.Usurper)),
 		doc.Key("lagging", doc.Boolean(&e.Lagging)),
 		doc.Key("loading", doc.Boolean(&e.Loading)),
@@ -102,7 +103,19 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("awaits_join_hook", doc.Boolean(&e.AwaitsJoinHook)),
 		doc.Key("leaving", doc.Boolean(&e.Leaving)),
 		doc.Key("had_vote", doc.Boolean(&e.HadVote)),
-	}, e.troubleKeys()...)...)
+
+		// Its disk and its FSM.
+		doc.Key("stalled", pointer(&e.stalled, doc.Boolean)),
+		doc.Key("disk_hung", doc.Boolean(&e.DiskHung)),
+		doc.Key("disk_works", pointer(&e.diskWorks, doc.Boolean)),
+		doc.Key("backlogged", doc.Boolean(&e.Backlogged)),
+		doc.Key("replaying", doc.Boolean(&e.Replaying)),
+		doc.Key("empty", doc.Boolean(&e.Empty)),
+		doc.Key("unprotected", doc.Verbatim(&e.Unprotected)),
+		doc.Key("unproven", doc.Boolean(&e.Unproven)),
+		doc.Key("backlogged_for", ago(&e.BackloggedSince)),
+		doc.Key("unresponsive_for", ago(&e.UnresponsiveSince)),
+	)
 }
 
 func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
@@ -140,7 +153,7 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	case member && s.AwaitsRequest:
 		return s, v.Errorf("%q is in raft already, so it awaits no request; set suffrage: none", s.ID)
 	}
-	if err := e.settleTrouble(&s, leads); err != nil {
+	if err := e.checkDiskAndFSM(&s, leads); err != nil {
 		return s, v.Errorf("%q %v", s.ID, err)
 	}
 
@@ -154,6 +167,42 @@ func (c *Cluster) readServer(v doc.Value) (autopilot.ServerState, error) {
 	}
 	s.HealthySince, s.SilentSince, s.StaleSince = e.since, e.since, e.since // Forecast keeps those that apply
 	return s, nil
+}
+
+// checkDiskAndFSM gives the keys about the disk and the FSM their defaults in s, and refuses what no leader could have seen.
+func (e *entry) checkDiskAndFSM(s *autopilot.ServerState, leads bool) error {
+	s.Stalled = orElse(e.stalled, s.DiskHung)
+	s.DiskWorks = orElse(e.diskWorks, answeringMember(s) && !leads && !s.Stalled)
+	switch {
+	case s.DiskHung && !leads:
+		return errors.New("does not lead, and only a leader knows that its disk hangs; use stalled, not disk_hung")
+	case s.DiskHung && (!s.Stalled || s.DiskWorks):
+		return errors.New("has disk_hung, so it is stalled and its disk does not work; leave out stalled and disk_works")
+	case !answeringMember(s) && (s.Stalled || s.Backlogged || s.Unproven || s.DiskWorks):
+		return errors.New("is no member that answers at its raft_address, so leave out stalled, backlogged, unproven and disk_works")
+	case !answeringMember(s) && (s.Empty || s.Replaying):
+		return errors.New("is no member that answers at its raft_address, so leave out empty and replaying")
+	case !s.Backlogged && !s.BackloggedSince.IsZero():
+		return errors.New("has a backlogged_for but no backlog; set backlogged: true, or leave it out")
+	case !unresponsiveMember(s) && !s.UnresponsiveSince.IsZero():
+		return errors.New("is no member that is silent, lagging or stalled, so leave out unresponsive_for")
+	}
+	s.BackloggedSince, s.UnresponsiveSince = cmp.Or(s.BackloggedSince, e.since), cmp.Or(s.UnresponsiveSince, e.since)
+	return nil
+}
+
+func answeringMember(s *autopilot.ServerState) bool {
+	return s.Suffrage != autopilot.NonMember && s.Answering
+}
+
+func unresponsiveMember(s *autopilot.ServerState) bool {
+	return s.Suffrage != autopilot.NonMember && (!s.Answering || s.Lagging || s.Stalled || s.DiskHung)
+}
+
+// leaderDiskHangs reports whether DiskWorks means anything: no other leader asks.
+func leaderDiskHangs(s *autopilot.State) bool {
+	leader, _ := s.Server(s.Leader)
+	return leader.DiskHung
 }
 
 // lags reports whether the figures in a file make a server lag.

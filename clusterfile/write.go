@@ -81,15 +81,24 @@ type server struct {
 	AwaitsJoinHook         bool                `json:"awaits_join_hook,omitempty"`
 	Leaving                bool                `json:"leaving,omitempty"`
 	HadVote                bool                `json:"had_vote,omitempty"`
-	trouble
+
+	Stalled         bool   `json:"stalled,omitempty"`
+	DiskHung        bool   `json:"disk_hung,omitempty"`
+	DiskWorks       *bool  `json:"disk_works,omitempty"`
+	Backlogged      bool   `json:"backlogged,omitempty"`
+	Replaying       bool   `json:"replaying,omitempty"`
+	Empty           bool   `json:"empty,omitempty"`
+	Unprotected     string `json:"unprotected,omitempty"`
+	Unproven        bool   `json:"unproven,omitempty"`
+	BackloggedFor   string `json:"backlogged_for,omitempty"`
+	UnresponsiveFor string `json:"unresponsive_for,omitempty"`
 }
 
 func export(s *autopilot.State, srv *autopilot.ServerState) server {
 	since := cmp.Or(srv.StaleSince, srv.SilentSince, srv.HealthySince, srv.UnresponsiveSince, srv.BackloggedSince, s.Time)
 	e := server{
 		Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering,
-		For: age(s, since), trouble: exportTrouble(s, srv, since),
-		Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
+		For: age(s, since), Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
 		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
 		Leaving: srv.Leaving, HadVote: srv.HadVote,
 	}
@@ -110,6 +119,7 @@ func export(s *autopilot.State, srv *autopilot.ServerState) server {
 	if srv.Lagging {
 		e.setLag(s, srv)
 	}
+	e.setDiskAndFSM(s, srv, since)
 	return e
 }
 
@@ -130,6 +140,33 @@ func (e *server) setLag(s *autopilot.State, srv *autopilot.ServerState) {
 		e.LastIndex = &srv.LastIndex
 	}
 	e.Lagging = !lags(s, srv) // its figures may be fresher than the verdict
+}
+
+// setDiskAndFSM leaves out a clock that began at since, which is what "for" says.
+func (e *server) setDiskAndFSM(s *autopilot.State, srv *autopilot.ServerState, since time.Time) {
+	clock := func(began time.Time) string {
+		began = cmp.Or(began, s.Time)
+		if began.Equal(since) {
+			return ""
+		}
+		return age(s, began)
+	}
+	if unresponsiveMember(srv) {
+		e.UnresponsiveFor = clock(cmp.Or(srv.UnresponsiveSince, srv.SilentSince))
+	}
+	e.Unprotected = srv.Unprotected
+	if !answeringMember(srv) {
+		return
+	}
+	e.Empty, e.Replaying = srv.Empty, srv.Replaying
+	e.Stalled, e.DiskHung, e.Unproven = srv.Stalled || srv.DiskHung, srv.DiskHung, srv.Unproven
+	e.Backlogged = srv.Backlogged
+	if e.Backlogged {
+		e.BackloggedFor = clock(srv.BackloggedSince)
+	}
+	if srv.ID != s.Leader && leaderDiskHangs(s) {
+		e.DiskWorks = &srv.DiskWorks
+	}
 }
 
 // age returns how long ago something began, exactly, as rounding could change the order of steps.

@@ -88,16 +88,16 @@ func (v Value) Pairs(read func(key string, v Value) error) error {
 type Field struct {
 	Key  string
 	Read func(Value) error
-	// Instead is the Key of the Field for which this is another name. A map may have only one of the two.
-	Instead string
+	// aliasOf is the Key of the Field for which this is another name. A map may have only one of the two.
+	aliasOf string
 }
 
 // Key returns a Field.
 func Key(key string, read func(Value) error) Field { return Field{Key: key, Read: read} }
 
-// For returns f as another name for a key.
-func (f Field) For(key string) Field {
-	f.Instead = key
+// AliasOf returns f as another name for a key.
+func (f Field) AliasOf(key string) Field {
+	f.aliasOf = key
 	return f
 }
 
@@ -110,8 +110,8 @@ func (v Value) Fields(fields ...Field) error {
 // Settings is Fields for keys in any spelling, such as min_quorum, min-quorum or MinQuorum.
 func (v Value) Settings(fields ...Field) error { return v.read(fields, sameWord, true) }
 
-// Some is Settings for what another program prints, which may have further keys.
-func (v Value) Some(fields ...Field) error { return v.read(fields, sameWord, false) }
+// SomeSettings is Settings for what another program prints, which may have further keys.
+func (v Value) SomeSettings(fields ...Field) error { return v.read(fields, sameWord, false) }
 
 var withoutBreaks = strings.NewReplacer("-", "", "_", "", " ", "")
 
@@ -137,8 +137,8 @@ func (v Value) read(fields []Field, same func(a, b string) bool, strict bool) er
 			continue
 		}
 		field := fields[i]
-		if field.Instead != "" {
-			i = slices.IndexFunc(fields, func(f Field) bool { return f.Key == field.Instead })
+		if field.aliasOf != "" {
+			i = slices.IndexFunc(fields, func(f Field) bool { return f.Key == field.aliasOf })
 		}
 		if first, twice := matches[i]; twice {
 			return e.key.Errorf("%q and %q are one setting; give only one", first.key.text, e.key.text)
@@ -158,7 +158,7 @@ func (v Value) read(fields []Field, same func(a, b string) bool, strict bool) er
 func keysOf(fields []Field) string {
 	var keys []string
 	for _, f := range fields {
-		if f.Instead == "" {
+		if f.aliasOf == "" {
 			keys = append(keys, f.Key)
 		}
 	}

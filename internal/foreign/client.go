@@ -66,7 +66,7 @@ func (c *Client) Fetch(ctx context.Context) (*Report, autopilot.Config, error) {
 		return nil, autopilot.Config{}, fmt.Errorf("%s's state: %w", c.product, err)
 	}
 	r.product, r.time = c.product, at
-	config, _, err := readSettings(settings, autopilot.DefaultConfig(), doc.Value.Some)
+	config, _, err := readSettings(settings, autopilot.DefaultConfig(), doc.Value.SomeSettings)
 	if err != nil {
 		return nil, autopilot.Config{}, fmt.Errorf("%s's settings: %w", c.product, err)
 	}

@@ -87,12 +87,12 @@ func Read(text []byte) (*Report, error) {
 	var tolerance, servers, voters doc.Value
 	upgrade := func(v doc.Value) error {
 		var status string
-		err := v.Some(doc.Key("status", doc.Optional(&status)))
+		err := v.SomeSettings(doc.Key("status", doc.Optional(&status)))
 		r.upgrading = status != "" && status != "disabled"
 		return err
 	}
 	root = unwrap(root)
-	err = root.Some(
+	err = root.SomeSettings(
 		doc.Key("failure_tolerance", keep(&tolerance)), doc.Key("servers", keep(&servers)), doc.Key("voters", keep(&voters)),
 		doc.Key("leader", doc.Optional(&r.leader)), doc.Key("upgrade", upgrade), doc.Key("upgrade_info", upgrade),
 	)
@@ -122,7 +122,7 @@ func keep(to *doc.Value) func(doc.Value) error {
 
 // unwrap takes a reply of Vault's out of its envelope.
 func unwrap(root doc.Value) doc.Value {
-	_ = root.Some(doc.Key("data", keep(&root))) // whoever reads root next gets the same error
+	_ = root.SomeSettings(doc.Key("data", keep(&root))) // whoever reads root next gets the same error
 	return root
 }
 
@@ -135,7 +135,7 @@ func (r *Report) readServer(key string, v doc.Value) error {
 		return doc.Key(f.Key, func(v doc.Value) error { r.product = consul; return f.Read(v) })
 	}
 	status := doc.OneOf(&s.status, "alive", "failed", "left", "leaving", "unknown", "none")
-	err := v.Some(
+	err := v.SomeSettings(
 		doc.Key("id", doc.Text(&s.id)),
 		doc.Key("name", doc.Optional(&s.name)),
 		doc.Key("address", doc.Text(&s.address)),
