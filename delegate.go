@@ -69,7 +69,7 @@ func (d *delegateReader) poll(ctx context.Context) {
 		case <-ctx.Done():
 		}
 
-		timer.Reset(d.untilNextPoll(time.Now()))
+		timer.Reset(d.interval)
 		select {
 		case <-timer.C:
 		case <-changed:
@@ -77,15 +77,6 @@ func (d *delegateReader) poll(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	}
-}
-
-// untilNextPoll cuts the interval by up to an eighth, so that it ends on a round time and the autopilots
-// of one process wake together. Rarer polls would gain little, and reach a shared store in bursts.
-func (d *delegateReader) untilNextPoll(now time.Time) time.Duration {
-	if d.interval > time.Second {
-		return d.interval
-	}
-	return now.Add(d.interval).Truncate(d.interval / 8).Sub(now)
 }
 
 // read asks for the list and then for the Config, so that a slow list does not hide a pause.

@@ -107,17 +107,3 @@ func BenchmarkHoldsToShow(b *testing.B) {
 		})
 	}
 }
-
-func TestFrequentPollsThatBeganApartFallTogether(t *testing.T) {
-	for interval, want := range map[time.Duration]int{time.Nanosecond: 1, 50 * time.Millisecond: 8, time.Second: 8, 2 * time.Second: 1000} {
-		reader, wakes := delegateReader{interval: interval}, map[time.Time]bool{}
-		for n := range 1000 {
-			now := time.Unix(1e9, 0).Add(time.Duration(n) * interval / 1000)
-			wait := reader.untilNextPoll(now)
-			require.LessOrEqual(t, wait, interval)
-			require.GreaterOrEqual(t, wait, interval-interval/8)
-			wakes[now.Add(wait)] = true
-		}
-		assert.Len(t, wakes, want, "polls every %s", interval)
-	}
-}

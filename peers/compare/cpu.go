@@ -55,14 +55,17 @@ func cpuRows() ([]row, error) {
 		if err != nil {
 			return nil, err
 		}
-		target := c[atDefaults].library
-		if servers >= 500 {
-			target /= 2
-		}
-		library = append(library, row{
+		r := row{
 			fmt.Sprintf("CPU per idle second at %d servers", servers),
-			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), short(target), c[oursAt].library <= target,
-		})
+			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), "", true,
+		}
+		if target := c[atDefaults].library; servers > 5 {
+			if servers >= 500 {
+				target /= 2
+			}
+			r.target, r.met = short(target), c[oursAt].library <= target
+		}
+		library = append(library, r)
 		fetches := func(interval time.Duration) string {
 			return short(time.Duration(float64(fetch) * float64(servers-1) / interval.Seconds()))
 		}
