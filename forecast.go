@@ -527,7 +527,7 @@ const minBulk = 8
 
 // pruneInBulk takes all but the last of the removals that the planner's step begins. It reports whether there were any.
 func (f *forecast) pruneInBulk(step Step) bool {
-	if !f.builtIn() || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !prunableNonVoter(f.state.find(step.ID)) {
+	if !f.builtIn || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !prunableNonVoter(f.state.find(step.ID)) {
 		return false
 	}
 	for run := f.guessRemovals(); len(run) >= minBulk && run[0].ID == step.ID; run = run[:len(run)/2] {

@@ -218,9 +218,9 @@ func (l *leadership) endOfRest(now time.Time) time.Time {
 
 // canSkipPass reports whether a loop that was woken for no news can do without a pass until wake.
 func (l *leadership) canSkipPass(now, wake time.Time) bool {
-	// Another Promoter may go by the time. So does the forgiving of flaps, which is in no hurry.
+	// Another Propose may go by the time. So does the forgiving of flaps, which is in no hurry.
 	const longest = 10 * time.Second
-	due := !l.deadline.IsZero() && !now.Before(l.deadline) || !l.proposer.builtIn() || now.Sub(l.observer.state.Time) >= longest
+	due := !l.deadline.IsZero() && !now.Before(l.deadline) || !l.proposer.builtIn || now.Sub(l.observer.state.Time) >= longest
 	return !due && l.contacts.RestOn(now, wake) && l.observer.leaderStillIdle(now)
 }
 

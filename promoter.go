@@ -3,7 +3,9 @@ package autopilot
 import (
 	"cmp"
 	"fmt"
+	"runtime"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -39,6 +41,8 @@ type Proposal struct {
 	KeepUntil map[raft.ServerID]time.Time
 	// Upgrade is shown in the State. A Promoter that migrates nothing leaves it empty.
 	Upgrade Upgrade
+
+	builtIn bool // it has come straight from DefaultPromoter
 }
 
 // DefaultPromoter is the built-in Promoter. It knows standbys, zones, upgrades, read replicas,
@@ -75,7 +79,7 @@ func (DefaultPromoter) Propose(s State) Proposal {
 		candidates = choose(&s, candidates, size, &m)
 	}
 
-	p := Proposal{Voters: make([]raft.ServerID, len(candidates)), Upgrade: m.Upgrade}
+	p := Proposal{Voters: make([]raft.ServerID, len(candidates)), Upgrade: m.Upgrade, builtIn: calledByProposer()}
 	for n, i := range candidates {
 		p.Voters[n] = s.Servers[i].ID
 	}
@@ -180,22 +184,29 @@ type proposer struct {
 	Promoter
 	scratch  []ServerState
 	supposed []ServerState // for holdsToShow
+	// builtIn means that the last Proposal was DefaultPromoter's. That one goes by no time that the planner does not know of.
+	builtIn bool
 }
 
-func (p *proposer) builtIn() bool {
-	_, is := p.Promoter.(DefaultPromoter)
-	return is
+// calledByProposer reports whether no code of the application's stands between the proposer and
+// DefaultPromoter.Propose, which asks. A type that embeds DefaultPromoter looks the same whether or not it
+// has a Propose of its own, but only the stack of one that has shows a function in between.
+func calledByProposer() bool {
+	var caller [1]uintptr
+	runtime.Callers(3, caller[:])
+	return strings.HasSuffix(runtime.FuncForPC(caller[0]-1).Name(), "/autopilot.(*proposer).propose")
 }
 
 // propose leaves out of the State what a pass produces, so that no proposal depends on an earlier one.
 func (p *proposer) propose(state *State) Proposal {
 	s := *state
-	if !p.builtIn() {
+	if _, trusted := p.Promoter.(DefaultPromoter); !trusted {
 		p.scratch = append(p.scratch[:0], s.Servers...)
 		s.Servers, s.Config = p.scratch, s.Config.clone()
 	}
 	s.Holds, s.Blocked, s.Steps, s.Zones, s.Risks, s.Upgrade = nil, nil, nil, nil, nil, Upgrade{}
 	proposal := p.Propose(s)
+	p.builtIn = proposal.builtIn
 	proposal.Upgrade.Status = cmp.Or(proposal.Upgrade.Status, UpgradeDisabled)
 	return proposal
 }

@@ -28,7 +28,7 @@ var planning = []string{
 // Planning may use these packages, and of any other only the names that follow.
 var (
 	purePackages = []string{"cmp", "errors", "fmt", "maps", "slices", "sort", "strings", "quorum", "version"}
-	pureNames    = []string{"time.Time.", "time.Duration.", "call.Pace.Doubled", "Promoter.", "classifier."}
+	pureNames    = []string{"time.Time.", "time.Duration.", "call.Pace.Doubled", "Promoter.", "classifier.", "runtime.Callers", "runtime.Func"}
 )
 
 func TestPlanningIsPure(t *testing.T) {

@@ -14,8 +14,16 @@ import (
 
 var crowds = flag.Int("crowds", 100, "how many mass failures to forecast both ways")
 
-// stepwise is not known for the built-in Promoter, so its forecasts make a pass for every step.
-type stepwise struct{ autopilot.DefaultPromoter }
+// stepwise has a Propose of its own, so its forecasts make a pass for every step.
+type stepwise struct {
+	autopilot.DefaultPromoter
+	proposals *int
+}
+
+func (p stepwise) Propose(s autopilot.State) autopilot.Proposal {
+	*p.proposals++
+	return p.DefaultPromoter.Propose(s)
+}
 
 // crowd returns a State of a few voters and many others, most of which are dead. Their clocks are up to spread apart.
 func crowd(d dice, others int, spread time.Duration) autopilot.State {
@@ -58,8 +66,10 @@ func TestForecastOfAMassFailureIsThatOfAPassForEachStep(t *testing.T) {
 		c := &s.Config
 		c.MinQuorum, c.ZoneTag, c.UpgradeMigration = pick(d, 1, 3, 5, 20), pick(d, "", "zone"), d.IntN(2) == 0
 		c.ServerStabilizationTime, c.DeadReplicaThreshold = pick(d, 10*time.Second, 280*time.Second), pick(d, 0, time.Minute)
-		want, err := autopilot.Forecast(s, stepwise{})
+		proposals := 0
+		want, err := autopilot.Forecast(s, stepwise{proposals: &proposals})
 		require.NoError(t, err)
+		require.GreaterOrEqual(t, proposals, len(want.Steps)/2, "a swap is two steps")
 		got, err := autopilot.Forecast(s, nil)
 		require.NoError(t, err)
 		require.Equal(t, want.Steps, got.Steps, "seed %d", seed)
@@ -67,6 +77,19 @@ func TestForecastOfAMassFailureIsThatOfAPassForEachStep(t *testing.T) {
 		removals += len(got.Steps)
 	}
 	require.Greater(t, removals, 10**crowds)
+}
+
+func TestForecastTakesItsShortCutForAPromoterThatEmbedsTheBuiltInOne(t *testing.T) {
+	s := crowd(newDice(3, 0), 300, 0)
+	allocations := func(p autopilot.Promoter) float64 { // each pass makes some
+		return testing.AllocsPerRun(1, func() {
+			_, err := autopilot.Forecast(s, p)
+			require.NoError(t, err)
+		})
+	}
+	builtIn := allocations(nil)
+	require.Greater(t, allocations(stepwise{proposals: new(int)}), 2*builtIn)
+	require.Less(t, allocations(struct{ autopilot.DefaultPromoter }{}), 1.2*builtIn)
 }
 
 func BenchmarkForecastOfAMassFailure(b *testing.B) {

@@ -24,6 +24,41 @@ func TestIdleLeaderMakesAPassInTenSeconds(t *testing.T) {
 	}
 }
 
+// onlyTypes changes who may vote, and leaves Propose to the built-in Promoter.
+type onlyTypes struct{ autopilot.DefaultPromoter }
+
+func (onlyTypes) NodeType(autopilot.Server) autopilot.NodeType { return autopilot.TypeVoter }
+
+// generic has a Propose of its own, which the compiler reaches through code that it generates.
+type generic[T any] struct{ autopilot.DefaultPromoter }
+
+func (p generic[T]) Propose(s autopilot.State) autopilot.Proposal {
+	return p.DefaultPromoter.Propose(s)
+}
+
+func TestOnlyAPromoterWithItsOwnProposeIsAskedAtEachPoll(t *testing.T) {
+	for name, tc := range map[string]struct {
+		promoter autopilot.Promoter
+		passes   int
+	}{
+		"embedded":                   {onlyTypes{}, 6},
+		"behind a pointer":           {&onlyTypes{}, 6},
+		"embedded twice":             {struct{ autopilot.Promoter }{&onlyTypes{}}, 6},
+		"its own":                    {proposing{propose: autopilot.DefaultPromoter{}.Propose}, 60},
+		"its own, embedded":          {&struct{ proposing }{proposing{propose: onlyTypes{}.Propose}}, 60},
+		"its own, on a generic type": {generic[int]{}, 60},
+	} {
+		t.Run(name, func(t *testing.T) {
+			virtual(t, cluster.Options{Autopilot: []autopilot.Option{autopilot.WithPromoter(tc.promoter)}}, func(t *testing.T, c *cluster.Cluster) {
+				time.Sleep(30 * time.Second)
+				before := c.Leader().Autopilot.Counters().Passes
+				time.Sleep(time.Minute)
+				assert.InDelta(t, tc.passes, c.Leader().Autopilot.Counters().Passes-before, 1)
+			})
+		})
+	}
+}
+
 func TestLeaderAtRestFindsSilenceInTime(t *testing.T) {
 	for phase := time.Duration(0); phase < time.Second; phase += 130 * time.Millisecond {
 		virtual(t, cluster.Options{}, func(t *testing.T, c *cluster.Cluster) {
