@@ -164,7 +164,7 @@ func New(raft Raft, delegate ApplicationIntegration, options ...Option) *Autopil
 	}
 	var adapter core.Delegate = a.delegate()
 	if a.monitor == nil && !a.polled {
-		adapter = witnessAdapter{a.delegate()}
+		adapter = provingAdapter{a.delegate()}
 	}
 	var err error
 	a.core, err = core.New(a.raftForCore(), adapter, monitor, coreOptions...)

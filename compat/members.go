@@ -62,7 +62,7 @@ func (a *Autopilot) RemoveServer(id raft.ServerID) error {
 // NumVoters counts the voters in raft's configuration as it is now, healthy or not.
 func (a *Autopilot) NumVoters() (int, error) {
 	members, err := a.members()
-	return len(votersOf(members)), err
+	return len(raftops.Voters(members)), err
 }
 
 func (a *Autopilot) members() ([]raft.Server, error) {
@@ -75,15 +75,6 @@ func (a *Autopilot) members() ([]raft.Server, error) {
 
 func indexOf(members []raft.Server, id raft.ServerID) int {
 	return slices.IndexFunc(members, func(m raft.Server) bool { return m.ID == id })
-}
-
-func votersOf(members []raft.Server) (ids []raft.ServerID) {
-	for _, m := range members {
-		if m.Suffrage == raft.Voter {
-			ids = append(ids, m.ID)
-		}
-	}
-	return ids
 }
 
 // An edit is one change to raft's configuration that the application has called for. It does not go
@@ -127,26 +118,26 @@ func (a *Autopilot) attempt(ctx context.Context, next func([]raft.Server) *edit)
 	if !isLocal {
 		return false, raft.ErrNotLeader
 	}
-	t := &trial{a: a, leader: leader}
-	t.configIndex, err = raftops.ConfigurationIndex(ctx, a.raft)
+	c := &check{a: a, leader: leader}
+	c.configIndex, err = raftops.ConfigurationIndex(ctx, a.raft)
 	if err != nil {
 		return false, err
 	}
-	t.members, err = a.members()
+	c.members, err = a.members()
 	if err != nil {
 		return false, err
 	}
-	t.edit = next(t.members)
-	if t.edit == nil {
+	c.edit = next(c.members)
+	if c.edit == nil {
 		return true, nil
 	}
-	if err := t.run(ctx); err != nil {
+	if err := c.run(ctx); err != nil {
 		return false, err
 	}
-	if err := a.commit(ctx, t.edit, t.configIndex, leader.ID); err != nil {
+	if err := a.commit(ctx, c.edit, c.configIndex, leader.ID); err != nil {
 		return false, err
 	}
-	return t.completes(), nil
+	return c.completes(), nil
 }
 
 // commit gives raft an edit of the configuration at index, and shows it among the core's steps.

@@ -3,12 +3,15 @@ package autopilot
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
 
 	core "github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
@@ -45,8 +48,12 @@ func (s *sample) contactSince(id raft.ServerID, t time.Time) bool {
 
 // fromCache reports whether s is older than an entry that was written at t, and had committed before s
 // was asked for. That was a contact with a majority. One of whom s has no figures may have been in it.
-func (a *Autopilot) fromCache(s *sample, t time.Time, voters []raft.ServerID, leader raft.ServerID) bool {
-	return !majority(voters, leader, func(id raft.ServerID) bool {
+func (a *Autopilot) fromCache(s *sample, t time.Time, members []raft.Server, leader raft.ServerID) bool {
+	voters := quorum.Change[raft.ServerID]{Voters: slices.Values(raftops.Voters(members))}
+	return !voters.MajorityAfter(func(id raft.ServerID) bool {
+		if id == leader {
+			return true
+		}
 		if r := s.replies[id]; r.ServerStats != (ServerStats{}) {
 			return r.LastContact >= 0 && !s.at.Add(-r.LastContact).Before(t)
 		}
