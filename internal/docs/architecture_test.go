@@ -18,6 +18,7 @@ func glob(t *testing.T, pattern string) []string {
 }
 
 func TestArchitectureNamesWhatIsThere(t *testing.T) {
+	atTop(t)
 	page := contents(t, architecture)
 	for _, file := range matches("`([\\w/*]+\\.go)`", page) {
 		assert.NotEmpty(t, glob(t, file), file)

@@ -15,13 +15,8 @@ import (
 	"github.com/autopilot/autopilot/clusterfile"
 )
 
-// TestMain runs the tests at the top of the checkout.
-func TestMain(m *testing.M) {
-	if err := os.Chdir("../.."); err != nil {
-		panic(err)
-	}
-	m.Run()
-}
+// atTop is no TestMain, as go test would then not see which files a cached result depends on.
+func atTop(t *testing.T) { t.Chdir("../..") }
 
 func contents(t *testing.T, path string) string {
 	text, err := os.ReadFile(path)
@@ -37,6 +32,7 @@ func matches(pattern, text string) (found []string) {
 }
 
 func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
+	atTop(t)
 	pages, err := filepath.Glob("docs/*.md")
 	require.NoError(t, err)
 	for _, page := range pages {
@@ -63,6 +59,7 @@ func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
 }
 
 func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
+	atTop(t)
 	const firstColumn = "(?m)^\\| `([\\w-]+)` \\|"
 	assert.ElementsMatch(t, matches(`Rule = "(.*?)"`, contents(t, "types.go")), matches(firstColumn, contents(t, "docs/runbook.md")))
 
@@ -74,6 +71,7 @@ func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
 }
 
 func TestDocsHaveEveryKeyOfAClusterFile(t *testing.T) {
+	atTop(t)
 	page := contents(t, "docs/cluster-file.md")
 	const server = "{leader: a, servers: [{id: a"
 	for _, file := range []string{"{x: 1}", server + ", x: 1}]}", server + "}], blocked: [{x: 1}]}"} {
