@@ -182,21 +182,27 @@ var defaultClient = &http.Client{CheckRedirect: noRedirect}
 
 func (c Client) http() *http.Client { return cmp.Or(c.HTTP, defaultClient) }
 
-// send makes a request, and reads the whole answer. Its error leaves out the URL, whose query may have a token in it.
-func (c Client) send(req *http.Request) (resp *http.Response, body []byte, err error) {
+// A response has been read whole, as a server can hang in the middle of one.
+type response struct {
+	*http.Response
+	body []byte
+}
+
+// send makes a request. Its error leaves out the URL, whose query may have a token in it.
+func (c Client) send(req *http.Request) (response, error) {
 	if c.Token != "" {
 		req.Header.Set("Authorization", "Bearer "+c.Token)
 	}
 	if c.forwarded {
 		req.Header.Set(forwardedHeader, "1")
 	}
-	resp, err = c.http().Do(req)
+	resp, err := c.http().Do(req)
 	if withURL := new(url.Error); errors.As(err, &withURL) {
-		return nil, nil, withURL.Err
+		return response{}, withURL.Err
 	}
 	defer resp.Body.Close()
-	body, err = io.ReadAll(resp.Body)
-	return resp, body, err
+	body, err := io.ReadAll(resp.Body)
+	return response{resp, body}, err
 }
 
 func (c Client) do(ctx context.Context, method, route string, query url.Values, body string) ([]byte, error) {
@@ -204,15 +210,15 @@ func (c Client) do(ctx context.Context, method, route string, query url.Values, 
 	if err != nil {
 		return nil, err
 	}
-	resp, answer, err := c.send(req)
+	resp, err := c.send(req)
 	if err != nil {
 		return nil, fmt.Errorf("asking %s: %w", req.URL.Host, err)
 	}
 	if resp.StatusCode/100 == 2 {
-		return answer, nil
+		return resp.body, nil
 	}
 	var refusal apiError
-	if json.Unmarshal(answer, &refusal) != nil || refusal.Message == "" {
+	if json.Unmarshal(resp.body, &refusal) != nil || refusal.Message == "" {
 		refusal.Message = fmt.Sprintf("%s answered %s; is an autopilot mounted there?", cmp.Or(resp.Request, req).URL.Host, resp.Status)
 	}
 	if refusal.Hold != nil {

@@ -81,25 +81,25 @@ func (f *failover) RoundTrip(req *http.Request) (*http.Response, error) {
 	if a.err != nil {
 		return nil, fmt.Errorf("%w; the change may have been made, so look before you repeat it", a.err)
 	}
-	return a.resp, nil
+	return a.resp.Response, nil
 }
 
 // read repeats a request for as long as there is a better server for it. Any answer is better than none.
 func (f *failover) read(req *http.Request) (*http.Response, error) {
 	var (
-		last response
+		last attempt
 		// A server whose mirror is fresh may yet fail to give the State, which another then must be asked for.
 		shown = map[int]fitness{}
 	)
 	for tries := len(f.servers); ; tries-- {
-		var a response
+		var a attempt
 		if server := int(f.current.Load()); tries > 0 {
 			a = f.sendWatched(req, server, shown)
 		} else {
 			a = f.send(req, server)
 		}
 		fitness := a.fitness()
-		if a.err == nil || last.resp == nil {
+		if a.err == nil || last.resp.Response == nil {
 			last = a
 		}
 		if fitness == informed || tries == 0 {
@@ -122,11 +122,11 @@ func (f *failover) read(req *http.Request) (*http.Response, error) {
 	if last.err == nil {
 		f.current.Store(int64(last.server))
 	}
-	return last.resp, last.err
+	return last.resp.Response, last.err
 }
 
 // sendWatched gives up on a server as soon as another is chosen.
-func (f *failover) sendWatched(req *http.Request, server int, shown map[int]fitness) response {
+func (f *failover) sendWatched(req *http.Request, server int, shown map[int]fitness) attempt {
 	var watching sync.WaitGroup
 	defer watching.Wait()
 	ctx, cancel := context.WithCancel(req.Context())
@@ -153,9 +153,9 @@ func (f *failover) choose(ctx context.Context, header http.Header, shown map[int
 		return 0, err
 	}
 	probe.Header = header.Clone()
-	responses := make(chan response, len(f.servers))
+	probes := make(chan attempt, len(f.servers))
 	for server := range f.servers {
-		go func() { responses <- f.send(probe, server) }()
+		go func() { probes <- f.send(probe, server) }()
 	}
 
 	var (
@@ -168,7 +168,7 @@ func (f *failover) choose(ctx context.Context, header http.Header, shown map[int
 		select {
 		case <-timeout:
 			late = true
-		case a := <-responses:
+		case a := <-probes:
 			pending, lastHeard, errs[a.server] = pending-1, lastHeard || a.server == last, a.err
 			fitness := min(a.fitness(), cmp.Or(shown[a.server], informed))
 			if fitness > bestFitness || fitness == bestFitness && a.server == last {
@@ -189,27 +189,26 @@ func (f *failover) choose(ctx context.Context, header http.Header, shown map[int
 	return best, nil
 }
 
-// A response has been read whole, as a server can hang in the middle of one.
-type response struct {
+// An attempt is the outcome of a request to one server.
+type attempt struct {
 	server int
-	resp   *http.Response
-	body   []byte
+	resp   response
 	err    error
 }
 
-func (f *failover) send(req *http.Request, server int) response {
-	a, to := response{server: server}, f.servers[server]
+func (f *failover) send(req *http.Request, server int) attempt {
+	to := f.servers[server]
 	out, err := http.NewRequestWithContext(req.Context(), req.Method, strings.TrimSuffix(to.URL, "/")+req.URL.RequestURI(), req.Body)
 	if err != nil {
-		return response{server: server, err: err}
+		return attempt{server: server, err: err}
 	}
 	out.Header, out.ContentLength = req.Header.Clone(), req.ContentLength
-	a.resp, a.body, err = to.send(out)
+	resp, err := to.send(out)
 	if err != nil {
-		return response{server: server, err: fmt.Errorf("%s: %w", out.URL.Host, err)}
+		return attempt{server: server, err: fmt.Errorf("%s: %w", out.URL.Host, err)}
 	}
-	a.resp.Body = io.NopCloser(bytes.NewReader(a.body))
-	return a
+	resp.Body = io.NopCloser(bytes.NewReader(resp.body))
+	return attempt{server: server, resp: resp}
 }
 
 // A fitness is how well a server can serve, by one of its answers.
@@ -223,7 +222,7 @@ const (
 	informed
 )
 
-func (a response) fitness() fitness {
+func (a attempt) fitness() fitness {
 	var status struct {
 		Notice   string
 		Standing struct{ Reason string }
@@ -231,7 +230,7 @@ func (a response) fitness() fitness {
 	switch {
 	case a.err != nil:
 		return silent
-	case a.resp.StatusCode != http.StatusOK, json.Unmarshal(a.body, &status) != nil:
+	case a.resp.StatusCode != http.StatusOK, json.Unmarshal(a.resp.body, &status) != nil:
 		return refuses
 	case status.Notice == "":
 		return informed

@@ -290,11 +290,11 @@ func (h *Handler) forwardEdited(x exchange, leader raft.ServerID, edit func(body
 	for _, name := range []string{"Authorization", "X-Consul-Token", "X-Vault-Token", "Cookie"} {
 		req.Header[name] = x.Header[name]
 	}
-	resp, body, err := Client{HTTP: h.peers, forwarded: true}.send(req)
+	resp, err := Client{HTTP: h.peers, forwarded: true}.send(req)
 	if err != nil {
 		return unreachable(leader, err)
 	}
-	body, err = edit(body)
+	body, err := edit(resp.body)
 	if err == nil {
 		x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
 	}

@@ -2,6 +2,8 @@ package main
 
 import (
 	"bytes"
+	"net/http"
+	"net/http/httptest"
 	"testing"
 	"time"
 
@@ -47,4 +49,10 @@ Sunday 2026-02-01, CET
 
 Note: a\x1b[2J.
 `, w.String())
+}
+
+func TestHistoryNamesWhoKeepsNone(t *testing.T) {
+	server := httptest.NewServer(http.NotFoundHandler())
+	defer server.Close()
+	assert.Contains(t, invoke("", "history", "--addr", server.URL).stderr, "is an autopilot mounted there? (Consul and Vault keep no history)")
 }

@@ -149,3 +149,29 @@ func TestReservationIsRenewedWhileItsPodIsAway(t *testing.T) {
 	}
 	assert.Equal(t, []string{"/v1/autopilot/reserve kubernetes/kv-2/before"}, asked)
 }
+
+func TestAskFindsThePodThatReachesTheLeader(t *testing.T) {
+	serve := func(status string) *httptest.Server {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, status) }))
+		t.Cleanup(server.Close)
+		return server
+	}
+	pods, servers := healthyCluster().Pods, map[string]*httptest.Server{
+		"kv-0": serve(""), "kv-1": serve(`{"notice": "there is no leader", "standing": {"reason": "alone"}}`), "kv-2": serve(`{"state": {}}`),
+	}
+	servers["kv-0"].Close()
+	h := &Handler{client: func(pod *corev1.Pod) operator.Client { return operator.Client{URL: servers[pod.Name].URL} }}
+
+	r := h.ask(t.Context(), pods...)
+	assert.True(t, r.fromLeader())
+	assert.Equal(t, servers["kv-2"].URL, r.client.URL, "changes go to the server that gave the State")
+
+	servers["kv-2"].Close()
+	r = h.ask(t.Context(), pods...)
+	assert.False(t, r.silent())
+	require.EqualError(t, r.cause(), "there is no leader")
+
+	servers["kv-1"].Close()
+	assert.True(t, h.ask(t.Context(), pods...).silent())
+	assert.True(t, h.ask(t.Context()).silent())
+}
