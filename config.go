@@ -133,6 +133,13 @@ func (c Config) checkInterval() time.Duration {
 	return max(c.LastContactThreshold/4, 5*time.Millisecond)
 }
 
+// proofWindow is how far apart servers may store a proof. A Monitor may report only once in a
+// LastContactThreshold.
+func (c Config) proofWindow() time.Duration { return max(c.stallThreshold(), 2*c.LastContactThreshold) }
+
+// probeInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
+func (c Config) probeInterval() time.Duration { return c.stallThreshold() / 5 }
+
 func (c Config) stallThreshold() time.Duration {
 	return cmp.Or(c.StallThreshold, DefaultStallThreshold)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -31,10 +30,10 @@ type delegateReader struct {
 	interval time.Duration
 	runner   *call.Runner
 
-	readings chan reading
-	asked    atomic.Uint64
-	wake     chan struct{}
-	alone    atomic.Bool // the Config is being read without the list
+	readings      chan reading
+	asked         atomic.Uint64
+	wake          chan struct{}
+	readingConfig atomic.Bool // the Config is being read without the list
 }
 
 func newDelegateReader(d Delegate, interval time.Duration, runner *call.Runner) *delegateReader {
@@ -84,7 +83,7 @@ func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 	r := reading{number: d.asked.Load()}
 
 	var list *listing
-	err := d.runner.Bounded(ctx, func(ctx context.Context) error {
+	err := d.runner.CallWithTimeout(ctx, func(ctx context.Context) error {
 		servers, err := d.delegate.KnownServers(ctx)
 		if err == nil {
 			list, err = last.update(servers)
@@ -107,11 +106,11 @@ func (d *delegateReader) read(ctx context.Context, last *listing) reading {
 // readConfigAlone has the loop accept a Config that waits neither for the FSM nor for the list, unless
 // one was read within the last pause.
 func (d *delegateReader) readConfigAlone(pause time.Duration, accept func(*Config)) {
-	if d.alone.Swap(true) {
+	if d.readingConfig.Swap(true) {
 		return
 	}
 	d.runner.Go(func(ctx context.Context) {
-		defer d.alone.Store(false)
+		defer d.readingConfig.Store(false)
 		if config, err := d.readConfig(ctx); err == nil {
 			d.runner.Post(func() { accept(config) })
 		}
@@ -121,7 +120,7 @@ func (d *delegateReader) readConfigAlone(pause time.Duration, accept func(*Confi
 
 func (d *delegateReader) readConfig(ctx context.Context) (*Config, error) {
 	var config Config
-	err := d.runner.Bounded(ctx, func(ctx context.Context) error {
+	err := d.runner.CallWithTimeout(ctx, func(ctx context.Context) error {
 		c, err := d.delegate.Config(ctx)
 		if err != nil {
 			return err
@@ -222,22 +221,13 @@ func compareRecords(a, b *Server) int {
 	return cmp.Or(slices.Index(order, a.Status)-slices.Index(order, b.Status), cmp.Compare(fmt.Sprint(*a), fmt.Sprint(*b)))
 }
 
-func (s *Server) equal(o *Server) bool { return s.ID == o.ID && s.Status == o.Status && s.agrees(o) }
-
-// agrees reports whether two records of one ID say the same, apart from the status.
-func (s *Server) agrees(o *Server) bool {
-	return s.Address == o.Address && s.Version == o.Version && s.ReadReplica == o.ReadReplica &&
-		s.Drain == o.Drain && s.LeaderPriority == o.LeaderPriority &&
-		(len(s.Tags)+len(o.Tags) == 0 || maps.Equal(s.Tags, o.Tags))
-}
-
 // callbacks is the executor's side toward the application: the calls that steps wait for. Only the
 // loop uses it.
 type callbacks struct {
 	delegate            Delegate
 	joinHook, leaveHook Hook
 	joinsOnRequest      bool
-	listFollowsRaft     bool
+	mirrorsRaft         bool
 	requests            *requestQueue
 	runner              *call.Runner
 	log                 hclog.Logger
@@ -268,7 +258,7 @@ func (c *callbacks) prepareRemoval(o *observation, step Step, req *request) []St
 	r := &w.removal
 	defer func() { c.log.Debug("removal", "id", step.ID, "phase", r.phase) }()
 	// A retired server may stay listed, as it is never added. A list that follows raft drops it by itself.
-	listed := w.listed && (!srv.Retired || !srv.wanted()) && !c.listFollowsRaft
+	listed := w.listed && (!srv.Retired || !srv.wanted()) && !c.mirrorsRaft
 	switch {
 	case listed && r.unlist.Phase() != call.Succeeded:
 		c.callUnlist(srv, r, req)
@@ -292,7 +282,7 @@ func (c *callbacks) callUnlist(srv *ServerState, r *removal, req *request) {
 	record := srv.clone()
 	r.handle(unlistCalled)
 	r.unlist.Start(c.runner, func(ctx context.Context) error {
-		return c.runner.Bounded(ctx, func(ctx context.Context) error { return c.delegate.RemoveFailedServer(ctx, record) })
+		return c.runner.CallWithTimeout(ctx, func(ctx context.Context) error { return c.delegate.RemoveFailedServer(ctx, record) })
 	}, func() { refuseIfFailed(req, unlistCall, &r.unlist) })
 }
 
@@ -481,6 +471,42 @@ func (k callbackKind) hold(c *call.Callback, action Action, id raft.ServerID, no
 		return Hold{}, false
 	}
 	return h, true
+}
+
+// reviewWork drops the work that events have overtaken, and lists the steps that wait for the rest.
+func (o *observer) reviewWork() {
+	s := &o.state
+	s.Blocked = nil // a new slice, as the last one has been published
+	if b := o.memory.transferBackoff(); b.Waiting(s.Time) {
+		s.Blocked = []Hold{{Action: ActionTransfer, Rule: RuleRetry, Reason: "the last transfer failed: " + b.Cause, Until: b.Until}}
+	}
+	for i, w := range o.work {
+		if w.idle() {
+			continue
+		}
+		srv := &s.Servers[i]
+		if !srv.Failed && !srv.Retired && !o.requests.has(ActionRemove, srv.ID) {
+			if !w.removal.unlist.Busy() {
+				w.removal.handle(unlistOutdated)
+			}
+			if srv.wanted() {
+				w.removal.handle(wantedAgain)
+				srv.Leaving, srv.HadVote = w.removal.leaving(), w.removal.hadVote
+			}
+		}
+		if w.join.Busy() && !needsToJoin(s, srv, o.requests) {
+			w.join.Drop() // it would keep the removal waiting
+		}
+		if h, held := w.blocked(srv, s.Time); held {
+			s.Blocked = append(s.Blocked, h)
+		}
+	}
+	if !o.mayGiveWay {
+		return
+	}
+	if h, held := o.giveWayHold(); held {
+		s.Blocked = sortedHolds(append(s.Blocked, h))
+	}
 }
 
 // needsToJoin reports whether srv is wanted, and not about to be removed.

@@ -91,7 +91,7 @@ type executor struct {
 
 	attempt         *attempt // the latest; never nil
 	proof           *proof   // the latest; the observer notes who stores it
-	byConfiguration bool     // that proof is a configuration, and no barrier
+	proofIsRecommit bool     // that proof is a configuration, and no barrier
 }
 
 // execute moves the next step along as far as it can without waiting. A request by hand goes ahead
@@ -186,7 +186,7 @@ func (e *executor) resign(s *State, step Step) bool {
 	step.Time = time.Now()
 	e.memory.noteGaveWay()
 	e.runner.Go(e.submitter.keepSilent)
-	e.record(step)
+	recordStep(e.memory, e.log, step)
 	return true
 }
 
@@ -196,19 +196,25 @@ func (e *executor) upToDate(s *State) bool {
 	return time.Since(s.Time) <= 2*s.Config.checkInterval() && e.submitter.leads()
 }
 
-func (e *executor) record(step Step) { recordStep(e.memory, e.log, step) }
-
 func recordStep(m *memory, log hclog.Logger, step Step) {
 	m.addStep(step)
 	log.Info("step", "action", step.Action, "id", step.ID, "reason", step.Reason)
 }
 
+// beginSubmitting reports whether the attempt may still be made, and ends it if not.
+func (e *executor) beginSubmitting(s *State) bool {
+	e.enter(attemptSubmitted, s.Time) // it logs, so it comes before the check
+	if !e.upToDate(s) {
+		e.enter(attemptIdle, s.Time)
+		return false
+	}
+	return true
+}
+
 // submit hands the step, or both halves of a swap, to raft.
 func (e *executor) submit(o *observation, steps []Step) {
 	s, at := &o.state, e.attempt
-	e.enter(attemptSubmitted, s.Time)
-	if !e.upToDate(s) {
-		e.enter(attemptIdle, s.Time)
+	if !e.beginSubmitting(s) {
 		return
 	}
 	targets, servers := targetsOf(s, steps), make([]*serverWork, len(steps))
@@ -221,7 +227,7 @@ func (e *executor) submit(o *observation, steps []Step) {
 			e.memory.noteGaveWay()
 		}
 		for _, step := range steps[:done] {
-			e.record(step)
+			recordStep(e.memory, e.log, step)
 		}
 		// The request is answered from here, as a transfer ends the loop before it ends itself.
 		if at.request != nil && (err != nil || at.request.completedBy(steps[0].Action)) {
@@ -312,7 +318,7 @@ type retry struct {
 }
 
 func (r *retry) fail(h Hold, now time.Time) {
-	r.Fail(h, now, call.Usual)
+	r.Fail(h, now, call.DefaultPace)
 	r.hold, r.hold.Until = h, r.Until
 }
 

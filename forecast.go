@@ -109,8 +109,8 @@ func (f *forecast) run() error {
 		deriveHealth(s)
 		proposal := f.propose(s)
 		d := reconcile(s, proposal)
-		ready, until := f.try(d)
-		switch next := sooner(sooner(d.deadline, until, s.Time), f.stopping.noticed, s.Time); {
+		ready, until := f.stepReady(d)
+		switch next := sooner(sooner(d.deadline, until, s.Time), f.stopping.noticedAt, s.Time); {
 		case ready && f.pruneInBulk(d.step):
 		case ready:
 			for _, step := range d.steps() {
@@ -168,8 +168,8 @@ func (f *forecast) elect(able func(*ServerState) bool) {
 	f.noticeStops()
 	deriveHealth(s)
 	e := Election{Time: s.Time, After: len(f.Steps)}
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.voter() && srv.Responsive && able(srv) {
+	for srv := range s.voters {
+		if srv.Responsive && able(srv) {
 			e.Candidates = append(e.Candidates, srv.ID)
 		}
 	}
@@ -236,12 +236,6 @@ type WhatIf struct {
 	Add []Server
 }
 
-// A Declarer is a Delegate that may have no failure detector. Only forecasts ask.
-type Declarer interface {
-	// Declared reports whether a server that stops stays listed as it is, until somebody changes the list.
-	Declared() bool
-}
-
 // ErrCannotAdd means that a server in WhatIf.Add has an invalid record, or an ID that is taken.
 var ErrCannotAdd = errors.New("cannot suppose a new server")
 
@@ -264,12 +258,12 @@ func (f *forecast) suppose(w WhatIf, down []raft.ServerID) error {
 func (f *forecast) stop(ids []raft.ServerID, stayListed bool) error {
 	s := &f.state
 	var falling []raft.ServerID
-	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
+	for _, id := range sortedSet(ids) {
 		srv := s.find(id)
 		if srv == nil {
 			return fmt.Errorf("server %q: %w", id, ErrUnknownServer)
 		}
-		f.down[id], f.stopping.noticed = true, s.Time.Add(s.Config.LastContactThreshold)
+		f.down[id], f.stopping.noticedAt = true, s.Time.Add(s.Config.LastContactThreshold)
 		if srv.Answering {
 			falling = append(falling, id)
 		}
@@ -456,15 +450,15 @@ func (f *forecast) prepareCallbacks() {
 // stopping is the time between a supposed stop and the leader's noticing it. The leader goes on planning
 // with the servers that have stopped, and only a proof shows that something is amiss.
 type stopping struct {
-	noticed      time.Time       // when it ends; zero once it has
+	noticedAt    time.Time       // when it ends; zero once it has
 	failing      []raft.ServerID // the Delegate lists them as failed from then on
 	proof        proof           // the first to be committed without them
 	missedChange bool            // raft's configuration has changed without them
 }
 
-// try reports whether a decision's step is made now and, if not, when to look again at the latest. It
+// stepReady reports whether a decision's step is made now and, if not, when to look again at the latest. It
 // waits as the executor does, with servers that reply and store at once unless they are down.
-func (f *forecast) try(d decision) (ready bool, until time.Time) {
+func (f *forecast) stepReady(d decision) (ready bool, until time.Time) {
 	s := &f.state
 	if d.key() != f.planned {
 		f.planned, f.plannedSince = d.key(), s.Time
@@ -476,7 +470,7 @@ func (f *forecast) try(d decision) (ready bool, until time.Time) {
 	hasConfig := func(srv *ServerState) bool { return !f.stopping.missedChange || up(srv) }
 	m, e := f.planned.move(s), evidence{since: f.plannedSince, confirms: up, hasConfig: hasConfig}
 	ready, until = e.shortWaitsOver(s, m)
-	if f.stopping.noticed.IsZero() {
+	if f.stopping.noticedAt.IsZero() {
 		return ready, until // the guard has gone by the truth, so the proof succeeds
 	}
 	if p := &f.stopping.proof; p.committed.IsZero() && m.needsProof() && majorityOf(s, up) {
@@ -488,7 +482,7 @@ func (f *forecast) try(d decision) (ready bool, until time.Time) {
 // watchStopping gives the servers that have stopped the facts that the leader has found by now.
 func (f *forecast) watchStopping() {
 	s, w := &f.state, &f.stopping
-	if !s.Time.Before(w.noticed) {
+	if !s.Time.Before(w.noticedAt) {
 		f.noticeStops()
 		return
 	}
@@ -501,7 +495,7 @@ func (f *forecast) watchStopping() {
 
 // noticeStops has the leader and the Delegate find the stopped servers silent.
 func (f *forecast) noticeStops() {
-	if f.stopping.noticed.IsZero() {
+	if f.stopping.noticedAt.IsZero() {
 		return
 	}
 	for i := range f.state.Servers {
@@ -527,12 +521,12 @@ const minBulk = 8
 
 // pruneInBulk takes all but the last of the removals that the planner's step begins. It reports whether there were any.
 func (f *forecast) pruneInBulk(step Step) bool {
-	if !f.builtIn || !f.stopping.noticed.IsZero() || step.Action != ActionRemove || !prunableNonVoter(f.state.find(step.ID)) {
+	if !f.builtIn || !f.stopping.noticedAt.IsZero() || step.Action != ActionRemove || !prunableNonVoter(f.state.find(step.ID)) {
 		return false
 	}
 	for run := f.guessRemovals(); len(run) >= minBulk && run[0].ID == step.ID; run = run[:len(run)/2] {
 		taken, last := run[:len(run)-1], run[len(run)-1]
-		after := f.state.without(taken)
+		after := f.state.withoutServersOf(taken)
 		after.Time = last.Time
 		if next := f.plan(&after).step; next.Action != last.Action || next.ID != last.ID {
 			continue
@@ -579,19 +573,19 @@ func (f *forecast) guessRemovals() (run []Step) {
 		if _, held := p.firstHold(r.move); held || !prunableNonVoter(r.server) {
 			break
 		}
-		p.forget(r.move)
+		p.countAsRemoved(r.move)
 		run = append(run, Step{Time: r.due, Action: ActionRemove, ID: r.server.ID, Reason: whyPruned(&s.Config, r.server)})
 	}
 	if len(run) < minBulk {
 		return nil
 	}
-	others := f.state.without(run)
+	others := f.state.withoutServersOf(run)
 	horizon := f.plan(&others).deadline
 	return slices.DeleteFunc(run, func(step Step) bool { return !horizon.IsZero() && step.Time.After(horizon) })
 }
 
-// without returns s as it is once the servers of some steps have gone.
-func (s *State) without(steps []Step) State {
+// withoutServersOf returns s as it is once the servers of some steps have gone.
+func (s *State) withoutServersOf(steps []Step) State {
 	gone := make(map[raft.ServerID]bool, len(steps))
 	for _, step := range steps {
 		gone[step.ID] = true
@@ -599,4 +593,153 @@ func (s *State) without(steps []Step) State {
 	after := *s
 	after.Servers = slices.DeleteFunc(slices.Clone(s.Servers), func(srv ServerState) bool { return gone[srv.ID] })
 	return after
+}
+
+// holdsToShow returns a decision's Holds as they are to be shown. The planner notes every wait, whether or not a
+// step will follow it, and whoever reads a countdown expects the step. It decides nothing.
+func (p *proposer) holdsToShow(s *State, proposal Proposal, holds []Hold) []Hold {
+	if len(holds) == 0 {
+		return holds
+	}
+	var stabilizing, unready []int // positions in s.Servers, of non-voters with a StableAt and without
+	var graces []*Hold
+	// With potential voters to spare for every Hold, the guard keeps no non-voter that has failed.
+	enoughToSpare := newVoterRegistry(s).potential-len(holds) >= s.Config.MinQuorum
+	i := -1
+	for n := range holds {
+		h := &holds[n]
+		i = s.indexAfter(i, h.ID)
+		if i < 0 {
+			continue
+		}
+		switch srv := &s.Servers[i]; {
+		case awaitsStability(h) && srv.StableAt.IsZero():
+			unready = append(unready, i)
+		case awaitsStability(h):
+			stabilizing = append(stabilizing, i)
+		case h.Action == ActionRemove && h.Rule == RuleGrace && !srv.Retired && (!enoughToSpare || srv.voter() || srv.Stale):
+			graces = append(graces, h)
+		}
+		if s.countsFromElection(&s.Servers[i], h) {
+			h.Reason += ", counted from this leader's election"
+		}
+	}
+	if len(stabilizing)+len(unready)+len(graces) == 0 {
+		return holds
+	}
+
+	future, wanted := *s, make([]bool, len(s.Servers))
+	p.supposed = append(p.supposed[:0], s.Servers...)
+	future.Servers = p.supposed
+	future.supposeVotes(proposal, wanted)
+	for _, group := range byStableAt(s, stabilizing) {
+		p.supposeStable(&future, group, wanted)
+	}
+	explainLastingHolds(&future, graces) // before the unready get votes, which they may never do
+	p.supposeStable(&future, unready, wanted)
+	return slices.DeleteFunc(holds, func(h Hold) bool {
+		i = s.indexAfter(i, h.ID)
+		return awaitsStability(&h) && !wanted[i]
+	})
+}
+
+func awaitsStability(h *Hold) bool { return h.Action == ActionPromote && h.Rule == RuleNotStable }
+
+// countsFromElection reports whether h waits on a clock that began only when this leader did.
+func (s *State) countsFromElection(srv *ServerState, h *Hold) bool {
+	var since time.Time
+	switch {
+	case h.Until.IsZero() || !srv.MemberBeforeElection || s.watchedTooBriefly(srv) && h.Until.Equal(s.watchedEnoughAt(srv)):
+		return false
+	case awaitsStability(h):
+		since = srv.HealthySince
+	case h.Action == ActionRemove && h.Rule == RuleGrace:
+		since = cmp.Or(srv.StaleSince, srv.SilentSince)
+	case h.Action == ActionDemote && h.Rule == RuleGrace:
+		since = srv.UnresponsiveSince
+	}
+	return !since.IsZero() && since.Sub(s.Elected) < s.Config.LastContactThreshold
+}
+
+// supposeVotes gives the votes as proposed, in a State that is only supposed, and marks the servers that get one.
+func (s *State) supposeVotes(proposal Proposal, wanted []bool) {
+	for srv := range s.voters {
+		if srv.ID != s.Leader {
+			srv.Suffrage = NonVoter
+		}
+	}
+	i := -1
+	for _, id := range proposal.Voters {
+		i = s.indexAfter(i, id)
+		if i < 0 {
+			continue
+		}
+		wanted[i] = true
+		if s.Servers[i].member() {
+			s.Servers[i].Suffrage = Voter
+		}
+	}
+}
+
+// byStableAt groups servers in the order in which they become stable, as the first may take the only vote
+// there is. Each group costs every pass a proposal, so the last of a few has all that are left.
+func byStableAt(s *State, servers []int) (groups [][]int) {
+	const most = 4
+	at := func(i int) time.Time { return s.Servers[i].StableAt }
+	slices.SortFunc(servers, func(a, b int) int { return at(a).Compare(at(b)) })
+	for len(servers) > 0 {
+		n := slices.IndexFunc(servers, func(i int) bool { return at(i).After(at(servers[0])) })
+		if n < 0 || len(groups) == most-1 {
+			n = len(servers)
+		}
+		groups, servers = append(groups, servers[:n]), servers[n:]
+	}
+	return groups
+}
+
+// supposeStable grants what the Promoter would propose if nothing had been wrong with these servers for a long time.
+func (p *proposer) supposeStable(future *State, servers []int, wanted []bool) {
+	if !slices.ContainsFunc(servers, func(i int) bool { return !wanted[i] }) {
+		return
+	}
+	for _, i := range servers {
+		srv := &future.Servers[i]
+		srv.Answering, srv.Lagging, srv.Stalled, srv.Backlogged, srv.AwaitsJoinHook, srv.Leaving = true, false, false, false, false, false
+		srv.Empty, srv.Replaying = false, false
+		srv.HealthySince = future.Time.Add(-max(flapLimit, future.Config.ServerStabilizationTime))
+	}
+	deriveHealth(future)
+	future.supposeVotes(p.propose(future), wanted)
+}
+
+// explainLastingHolds takes the end off each grace after which the guard will keep the server, and says so
+// instead. Each removal that it allows leaves less room for the next.
+func explainLastingHolds(future *State, graces []*Hold) {
+	if len(graces) == 0 {
+		return
+	}
+	slices.SortStableFunc(graces, func(a, b *Hold) int {
+		if c := a.Until.Compare(b.Until); c != 0 {
+			return c
+		}
+		return pruningOrder(future.find(a.ID), future.find(b.ID))
+	})
+	r := newVoterRegistry(future)
+	r.nextVoter = func() *ServerState { return nil } // all that are to get a vote have it
+	for _, h := range graces {
+		m := move{action: ActionRemove, server: future.find(h.ID)}
+		if rule, reason := r.lastingHold(m); reason != "" {
+			h.Reason, h.Until = fmt.Sprintf("%s, and after that %s will keep it: %s", h.Reason, rule, reason), time.Time{}
+			continue
+		}
+		r.countAsRemoved(m)
+	}
+}
+
+// lastingHold returns the first rule after the grace that holds m, of those that no time mends.
+func (r *voterRegistry) lastingHold(m move) (Rule, string) {
+	if reason := r.listDoubt(m); reason != "" {
+		return RuleListDoubt, reason
+	}
+	return RuleMinQuorum, r.minQuorum(m)
 }

@@ -50,7 +50,7 @@ func deriveHealth(s *State) {
 
 	alignStabilization(s)
 	s.FailureTolerance = max(0, votes.tolerance())
-	belowMinQuorum, lastLeaderDown, reserve := votes.voters < s.Config.MinQuorum, lastLeaderDown(s, votes), -votes.majority()
+	belowMinQuorum, lastLeaderDown, spare := votes.voters < s.Config.MinQuorum, lastLeaderDown(s, votes), -votes.majority()
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
@@ -63,10 +63,10 @@ func deriveHealth(s *State) {
 			srv.Stable = !s.Time.Before(srv.StableAt)
 		}
 		if healthyVoterOrStandby(srv) && (srv.voter() || !s.Config.Paused && s.Problem == "") {
-			reserve++
+			spare++
 		}
 	}
-	s.OptimisticFailureTolerance = max(0, reserve)
+	s.OptimisticFailureTolerance = max(0, spare)
 	if zoned || s.Config.ZoneTag != "" {
 		setZoneRoles(s)
 	}
@@ -155,6 +155,29 @@ func trackSince(since *time.Time, holds bool, now time.Time) {
 	case since.IsZero():
 		*since = now
 	}
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
+	}
+	return a
+}
+
+// sooner returns t if it is still to come and before deadline, where zero means never.
+func sooner(deadline, t, now time.Time) time.Time {
+	if t.After(now) && (deadline.IsZero() || t.Before(deadline)) {
+		return t
+	}
+	return deadline
+}
+
+// waited returns the time since a wait began, if one has, leaving out what came before from.
+func waited(since, from, now time.Time) time.Duration {
+	if since.IsZero() {
+		return 0
+	}
+	return now.Sub(later(since, from))
 }
 
 // flapLimit is both the longest that flapping makes a stabilization time, and how long a server
@@ -336,7 +359,7 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 			doubt += fmt.Sprintf("; %q is unhealthy, as %s", srv.ID, srv.Reason)
 		}
 	}
-	reason = fmt.Sprintf("%s of %d would remain, and a majority is %d", count(remaining, "stable voter"), v.voters, v.majority())
+	reason = fmt.Sprintf("%s of %d would remain, and a majority is %d", plural(remaining, "stable voter"), v.voters, v.majority())
 	switch {
 	case remaining < v.majority():
 		return false, reason + doubt
@@ -347,8 +370,8 @@ func (s State) SafeToStop(ids ...raft.ServerID) (safe bool, reason string) {
 	}
 }
 
-// count returns "1 voter" or "2 voters".
-func count(n int, noun string) string {
+// plural returns "1 voter" or "2 voters".
+func plural(n int, noun string) string {
 	if n == 1 {
 		return "1 " + noun
 	}
@@ -418,11 +441,9 @@ func zoneIsOwedVote(s *State, srv *ServerState) bool {
 		return false
 	}
 	votes, most := map[zoneKey]int{}, 0
-	for i := range s.Servers {
-		if voter := &s.Servers[i]; voter.voter() {
-			votes[zoneOf(voter)]++
-			most = max(most, votes[zoneOf(voter)])
-		}
+	for voter := range s.voters {
+		votes[zoneOf(voter)]++
+		most = max(most, votes[zoneOf(voter)])
 	}
 	return most-votes[zoneOf(srv)] >= 2
 }
@@ -497,7 +518,7 @@ func listRisks(s *State) []Risk {
 	}
 	if v.voters < s.Config.MinQuorum {
 		add(RiskBelowMinQuorum, fmt.Sprintf("the cluster has %s, and MinQuorum is %d; add a server, or lower MinQuorum",
-			count(v.voters, "voter"), s.Config.MinQuorum))
+			plural(v.voters, "voter"), s.Config.MinQuorum))
 	}
 	add(RiskNoTolerance, whyNoTolerance(v))
 	add(RiskZoneHoldsQuorum, whyZoneHoldsQuorum(s, v))
@@ -530,7 +551,7 @@ func whyZoneHoldsQuorum(s *State, v votes) string {
 		return ""
 	}
 	return fmt.Sprintf("losing the zone %s would leave no majority of the %s",
-		strings.Join(slices.Sorted(maps.Keys(responsive)), " or "), count(v.voters, "voter"))
+		strings.Join(slices.Sorted(maps.Keys(responsive)), " or "), plural(v.voters, "voter"))
 }
 
 // whyZoneDown leaves out the servers that have been let go, and those that are yet to be added.

@@ -180,7 +180,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 	prover, _ := a.delegate.(commitProver)
 	return &leadership{
 		observer: observer{
-			raft: a.raft, address: leader.Address, contacts: contacts, classifier: a.promoter, memory: a.memory, requests: requests,
+			raft: a.raft, address: leader.Address, contacts: contacts, promoter: a.promoter, memory: a.memory, requests: requests,
 			proof: proof, self: self,
 			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, neverGivesWay: a.neverGivesWay, log: a.log,
 			observation: firstObservation(leader, a.lastLeader, config), departed: map[raft.ServerID]*serverWork{},
@@ -190,7 +190,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 		executor: executor{
 			callbacks: callbacks{
 				delegate: a.delegate, joinHook: a.joinHook, leaveHook: a.leaveHook, joinsOnRequest: a.joinsOnRequest,
-				listFollowsRaft: isMirror && mirror.MirrorsRaft(), requests: requests, runner: runner, log: a.log,
+				mirrorsRaft: isMirror && mirror.MirrorsRaft(), requests: requests, runner: runner, log: a.log,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, disk: a.disk, silent: self.silent},
 			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
@@ -221,10 +221,10 @@ func (l *leadership) canSkipPass(now, wake time.Time) bool {
 	// Another Propose may go by the time. So does the forgiving of flaps, which is in no hurry.
 	const longest = 10 * time.Second
 	due := !l.deadline.IsZero() && !now.Before(l.deadline) || !l.proposer.builtIn || now.Sub(l.observer.state.Time) >= longest
-	return !due && l.contacts.RestOn(now, wake) && l.observer.leaderStillIdle(now)
+	return !due && l.contacts.StillResting(now, wake) && l.observer.leaderStillIdle(now)
 }
 
-// memory is all that a process carries from one of its terms to the next. It is safe for concurrent
+// memory is what a process carries from one of its terms to the next. It is safe for concurrent
 // use, as a transfer ends after its term has.
 type memory struct {
 	revision atomic.Uint64 // of the State that was published last

@@ -112,7 +112,7 @@ type manualStep struct {
 	storeReservation func(ctx context.Context, judged []Reservation) error
 }
 
-// A request is a step asked for by hand.
+// A request is a manualStep whose caller waits for the answer.
 type request struct {
 	ctx context.Context
 	manualStep
@@ -261,6 +261,20 @@ func (p *planner) addByHand(id raft.ServerID) (decision, error) {
 	default:
 		return p.takeOrRefuse(move{action: ActionAdd, server: srv, address: srv.Address, byHand: true}, askedByHand)
 	}
+}
+
+// predecessor returns the superseded member that has the address which a server claims, or nil.
+func (s *State) predecessor(id raft.ServerID) *ServerState {
+	claimant := s.find(id)
+	if claimant == nil || !claimant.claimsAddress() {
+		return nil
+	}
+	for i := range s.Servers {
+		if srv := &s.Servers[i]; srv.Superseded && srv.RaftAddress == claimant.Address {
+			return srv
+		}
+	}
+	return nil
 }
 
 // takeOrRefuse makes m the step, or returns the Hold on it.

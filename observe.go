@@ -14,6 +14,7 @@ import (
 	"github.com/autopilot/autopilot/internal/backlog"
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
+	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/raftops"
 )
 
@@ -22,14 +23,14 @@ type observation struct {
 	state State
 	work  []*serverWork // by position in state.Servers
 
-	list         *listing  // the Delegate's latest good one; nil before the first
-	reading      uint64    // the number of its latest reading
-	readAt       time.Time // when that came
-	mayGiveWay   bool      // the leader may have to give way soon
-	merges       uint64    // counts the changes of the list and of raft's members
-	wasSuspended bool      // this process stood still for a time since the last pass
-	deadline     time.Time // when the first answering server turns silent unless it replies
-	leaderIdle   bool      // the leader has written nothing since the last pass, and waits for nothing of its own
+	list              *listing  // the Delegate's latest good one; nil before the first
+	reading           uint64    // the number of its latest reading
+	readAt            time.Time // when that came
+	mayGiveWay        bool      // the leader may have to give way soon
+	membershipVersion uint64    // counts the changes of the list and of raft's members
+	wasSuspended      bool      // this process stood still for a time since the last pass
+	deadline          time.Time // when the first answering server turns silent unless it replies
+	leaderIdle        bool      // the leader has written nothing since the last pass, and waits for nothing of its own
 }
 
 // workFor returns the work for a server, or nil if the server is gone.
@@ -61,7 +62,7 @@ type observer struct {
 	raft           Raft
 	address        raft.ServerAddress // of the leader's own transport
 	contacts       *contact.Table
-	classifier     classifier
+	promoter       Promoter
 	memory         *memory
 	requests       *requestQueue
 	proof          *proof
@@ -127,7 +128,7 @@ func (o *observer) observe() *observation {
 // so every server looks silent through no fault of its own.
 func (o *observer) advanceTo(now time.Time) {
 	s := &o.state
-	gap := max(0, now.Sub(later(s.Time, o.contacts.Awake())))
+	gap := max(0, now.Sub(later(s.Time, o.contacts.RanUntil())))
 	// The last pass set its timer by the Config that it had.
 	s.Time, o.wasSuspended = now, gap > 2*o.contacts.Limits().Interval
 	if o.wasSuspended {
@@ -152,13 +153,6 @@ func (o *observer) advanceTo(now time.Time) {
 // sameMembers is quick in the usual case, where raft hands out the very slice that it did before.
 func sameMembers(a, b []raft.Server) bool {
 	return len(a) == len(b) && len(a) > 0 && &a[0] == &b[0] || slices.Equal(a, b)
-}
-
-func later(a, b time.Time) time.Time {
-	if b.After(a) {
-		return b
-	}
-	return a
 }
 
 // merge rebuilds the servers from the list and raft's members, and carries their clocks and their
@@ -198,7 +192,7 @@ func (o *observer) merge(members []raft.Server) {
 			old, oldWork = old[1:], oldWork[1:]
 		} else {
 			// A member that was never listed counts as a potential voter: it may be one.
-			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true, MemberBeforeElection: o.merges == 0})
+			servers = append(servers, ServerState{Server: Server{ID: id}, NodeType: TypeVoter, Eligible: true, MemberBeforeElection: o.membershipVersion == 0})
 			o.work = append(o.work, o.newWork(id))
 		}
 		o.mergeServer(&servers[len(servers)-1], o.work[len(servers)-1], listed, member)
@@ -208,7 +202,7 @@ func (o *observer) merge(members []raft.Server) {
 	}
 	maps.DeleteFunc(o.departed, func(_ raft.ServerID, w *serverWork) bool { return !w.busy(ActionRemove) })
 	o.state.Servers, o.merged, o.members = servers, o.list, members
-	o.merges++
+	o.membershipVersion++
 	o.memory.retain(&o.state)
 }
 
@@ -248,19 +242,13 @@ func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, 
 	w.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
 	if listed != nil {
 		srv.Server = listed.Server
-		classify(o.classifier, srv)
+		classify(o.promoter, srv)
 	} else if srv.Address == "" {
 		srv.Address = address
 	}
 }
 
-// A classifier is the part of a Promoter that says what kind a server is.
-type classifier interface {
-	NodeType(Server) NodeType
-	IsPotentialVoter(NodeType) bool
-}
-
-func classify(c classifier, srv *ServerState) {
+func classify(c Promoter, srv *ServerState) {
 	srv.NodeType = c.NodeType(srv.Server)
 	srv.Eligible = c.IsPotentialVoter(srv.NodeType)
 }
@@ -294,14 +282,14 @@ func contactLimits(c Config) contact.Limits {
 // readReplies turns the replies into the facts of each member. It reports whether a majority of the
 // voters, without the leader, is known to have no backlog.
 func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
-	s, keeping := &o.state, votes{}
+	s, voters, keepUp := &o.state, 0, 0
 	survey := o.contacts.Survey(s.Time, lastIndex, contactLimits(s.Config))
 	s.RepliesIdentified, o.deadline = survey.Identified, survey.Deadline
 	others := survey.Members // in the order of s.Servers
 	for i, w := range o.work {
 		srv := &s.Servers[i]
 		if srv.voter() {
-			keeping.voters++
+			voters++
 		}
 		switch {
 		case !srv.member():
@@ -320,7 +308,7 @@ func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
 			srv.OwnAddress, srv.Usurper, srv.Unprotected = f.Address, f.Usurper, f.Unprotected
 			srv.setFigures(f.At, f.Term, f.LastIndex, lastIndex)
 			if srv.voter() && !srv.Backlogged && (f.BacklogKnown || !srv.Answering) {
-				keeping.responsive++
+				keepUp++
 			}
 			if f.Interrupted {
 				srv.HealthySince = time.Time{}
@@ -330,7 +318,7 @@ func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
 			}
 		}
 	}
-	return keeping.tolerance() >= 0
+	return keepUp >= quorum.Majority(voters)
 }
 
 // refreshFigures brings the clock and the figures of a copy of the State up to date, between passes.
@@ -367,10 +355,10 @@ type leaderWatch struct {
 
 	checksDisks bool
 
-	lastIndex uint64
-	probed    time.Time // when the probe was last sent
-	excused   time.Time // until then, raft's loop had another reason to leave the probe waiting
-	resumed   time.Time // when this process last stood still
+	lastIndex         uint64
+	probed            time.Time // when the probe was last sent
+	probeExcusedUntil time.Time // until then, raft's loop had another reason to leave the probe waiting
+	lastSuspended     time.Time // when this process last stood still
 }
 
 // readLeader sets the leader's own facts, and those of the others that only it can ask for.
@@ -383,15 +371,15 @@ func (o *observer) readLeader(lastIndex uint64, othersKeepUp bool) {
 		return
 	}
 	if o.wasSuspended {
-		w.resumed = s.Time
+		w.lastSuspended = s.Time
 	}
 	asked, wrote := w.probe.WaitingSince(), lastIndex != w.lastIndex
 	hasAll := func(srv *ServerState) bool { return srv.LastIndex >= lastIndex }
 	if wrote || !asked.IsZero() && !majorityOf(s, hasAll) {
-		w.lastIndex, w.excused = lastIndex, s.Time
+		w.lastIndex, w.probeExcusedUntil = lastIndex, s.Time
 	}
-	blocked := waited(asked, later(w.excused, w.resumed), s.Time)
-	writing := waited(w.disk.WritingSince(), w.resumed, s.Time)
+	blocked := waited(asked, later(w.probeExcusedUntil, w.lastSuspended), s.Time)
+	writing := waited(w.disk.WritingSince(), w.lastSuspended, s.Time)
 
 	leader.DiskHung = writing >= s.Config.stallThreshold()
 	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
@@ -434,9 +422,6 @@ func (o *observer) probeLoop(now time.Time) {
 	}
 }
 
-// probeInterval is how often a leader looks at its own loop and disk, if nothing else makes it look.
-func (c Config) probeInterval() time.Duration { return c.stallThreshold() / 5 }
-
 // checkDisks asks the others for a durable write, for as long as the leader might go silent.
 func (o *observer) checkDisks(leader *ServerState) {
 	w := &o.self
@@ -463,14 +448,6 @@ func (o *observer) giveWayHold() (Hold, bool) {
 		h.Reason, h.Until = "it has given way within the last ten minutes, and does so no more often; if it still leads, restart it", until
 	}
 	return h, h.Reason != ""
-}
-
-// waited returns the time since a wait began, if one has, leaving out what came before from.
-func waited(since, from, now time.Time) time.Duration {
-	if since.IsZero() {
-		return 0
-	}
-	return now.Sub(later(since, from))
 }
 
 // readWork sets the facts that rest on what this leader remembers.
@@ -507,41 +484,5 @@ func (o *observer) countFlaps() {
 			continue
 		}
 		o.memory.setFlapRecord(srv.ID, w.flapRecord)
-	}
-}
-
-// reviewWork drops the work that events have overtaken, and lists the steps that wait for the rest.
-func (o *observer) reviewWork() {
-	s := &o.state
-	s.Blocked = nil // a new slice, as the last one has been published
-	if b := o.memory.transferBackoff(); b.Waiting(s.Time) {
-		s.Blocked = []Hold{{Action: ActionTransfer, Rule: RuleRetry, Reason: "the last transfer failed: " + b.Cause, Until: b.Until}}
-	}
-	for i, w := range o.work {
-		if w.idle() {
-			continue
-		}
-		srv := &s.Servers[i]
-		if !srv.Failed && !srv.Retired && !o.requests.has(ActionRemove, srv.ID) {
-			if !w.removal.unlist.Busy() {
-				w.removal.handle(unlistOutdated)
-			}
-			if srv.wanted() {
-				w.removal.handle(wantedAgain)
-				srv.Leaving, srv.HadVote = w.removal.leaving(), w.removal.hadVote
-			}
-		}
-		if w.join.Busy() && !needsToJoin(s, srv, o.requests) {
-			w.join.Drop() // it would keep the removal waiting
-		}
-		if h, held := w.blocked(srv, s.Time); held {
-			s.Blocked = append(s.Blocked, h)
-		}
-	}
-	if !o.mayGiveWay {
-		return
-	}
-	if h, held := o.giveWayHold(); held {
-		s.Blocked = sortedHolds(append(s.Blocked, h))
 	}
 }

@@ -363,9 +363,9 @@ func (m *migration) shortfall(s *State, size int) string {
 	switch {
 	case fit < size && draining > 0:
 		return fmt.Sprintf("the new version has %s, %d of them draining, and needs %d that are not",
-			count(fit+draining, "healthy server"), draining, size)
+			plural(fit+draining, "healthy server"), draining, size)
 	case fit < size:
-		return fmt.Sprintf("the new version has %s and needs %d", count(fit, "healthy server"), size)
+		return fmt.Sprintf("the new version has %s and needs %d", plural(fit, "healthy server"), size)
 	}
 	for i := range s.Servers {
 		switch srv := &s.Servers[i]; {

@@ -15,8 +15,8 @@ import (
 )
 
 // The guard goes by what servers last replied. One may have died since, or have a disk that hangs and
-// has not been written to yet. So the last rule of the guard, which is a part of RuleLiveQuorum, asks for
-// evidence that is newer than the step.
+// has not been written to yet. So a step that the guard allows waits for evidence that is newer than
+// the step. RuleLiveQuorum holds it meanwhile.
 
 // needsProof reports whether m gives, takes or reserves a vote, or moves leadership. Even the vote of an
 // unresponsive server may be the one that the cluster needs next.
@@ -46,7 +46,7 @@ func (e evidence) confirmed(s *State, m move) bool {
 // shortWaitsOver reports whether m is done with the waits that end by themselves, and when they do.
 func (e evidence) shortWaitsOver(s *State, m move) (over bool, end time.Time) {
 	end = e.since.Add(s.Config.checkInterval())
-	return !m.needsReplies(s) || !s.Time.Before(end) || e.configReplicated(s) && e.backlogHeard(s, m), end
+	return !m.needsReplies(s) || !s.Time.Before(end) || e.configReplicated(s) && e.targetHadTimeToReport(s, m), end
 }
 
 // configReplicated reports whether the last change has reached every responsive voter, and not just
@@ -61,9 +61,9 @@ func (e evidence) configReplicated(s *State) bool {
 	return true
 }
 
-// backlogHeard reports whether the server that is to lead has had the time to tell of a backlog. Only its
+// targetHadTimeToReport reports whether the server that is to lead has had the time to tell of a backlog. Only its
 // reply to a heartbeat does, and a new leader's first replies may be to appends. The wait begins with a heartbeat.
-func (e evidence) backlogHeard(s *State, m move) bool {
+func (e evidence) targetHadTimeToReport(s *State, m move) bool {
 	return m.action != ActionTransfer || !e.since.Before(s.watchedEnoughAt(m.server))
 }
 
@@ -98,10 +98,6 @@ type proof struct {
 
 func newProof(index uint64) proof { return proof{index: index, stored: map[raft.ServerID]time.Time{}} }
 
-// proofWindow is how far apart servers may store a proof. A Monitor may report only once in a
-// LastContactThreshold.
-func (c Config) proofWindow() time.Duration { return max(c.stallThreshold(), 2*c.LastContactThreshold) }
-
 func (p *proof) expired(now time.Time) bool { return !p.expires.IsZero() && !now.Before(p.expires) }
 
 // pending reports whether the entry has yet to commit. No other is written meanwhile.
@@ -109,8 +105,8 @@ func (p *proof) pending() bool { return p.index > 0 && p.committed.IsZero() }
 
 func (p *proof) storedBy(srv *ServerState) bool { return !p.stored[srv.ID].IsZero() }
 
-// lapsed reports whether p is too old for m: it was complete more than LastContactThreshold ago.
-func (p *proof) lapsed(s *State, m move) bool {
+// tooOldFor reports whether p is too old for m: it was complete more than LastContactThreshold ago.
+func (p *proof) tooOldFor(s *State, m move) bool {
 	return p.index == 0 || p.expired(s.Time) || m.backedBy(s, func(srv *ServerState) bool {
 		return p.storedBy(srv) && s.Time.Sub(p.stored[srv.ID]) >= s.Config.LastContactThreshold
 	})
@@ -125,7 +121,7 @@ func (p *proof) late(s *State, srv *ServerState) bool {
 // evidence returns what p and the replies show for a step that fell due at since, on the configuration at configIndex.
 func (p *proof) evidence(s *State, m move, since time.Time, configIndex uint64) evidence {
 	hasConfig := func(srv *ServerState) bool { return srv.LastIndex >= configIndex }
-	current := m.needsProof() && !p.lapsed(s, m)
+	current := m.needsProof() && !p.tooOldFor(s, m)
 	return evidence{since: since, hasConfig: hasConfig, confirms: func(srv *ServerState) bool {
 		// A proof may have served the step before, and that step's own entry is then the newer one.
 		stored := !m.needsProof() || current && p.storedBy(srv) && hasConfig(srv)
@@ -230,16 +226,16 @@ func (e *executor) prove(o *observation, step Step) bool {
 
 func (e *executor) proofIsDue(s *State, m move) bool {
 	// A Monitor that turns out not to see a barrier would show it as pending for good.
-	return !e.proof.pending() && e.proof.lapsed(s, m) || raftops.LacksBarriers(e.submitter.raft) && !e.byConfiguration
+	return !e.proof.pending() && e.proof.tooOldFor(s, m) || raftops.LacksBarriers(e.submitter.raft) && !e.proofIsRecommit
 }
 
 func (e *executor) writeProof(o *observation, step Step) {
 	at, w, index := e.attempt, o.workFor(step.ID), e.submitter.raft.LastIndex()+1
-	*e.proof, e.byConfiguration = newProof(index), raftops.LacksBarriers(e.submitter.raft)
+	*e.proof, e.proofIsRecommit = newProof(index), raftops.LacksBarriers(e.submitter.raft)
 	e.log.Debug("proof", "index", index)
 
 	write := func(ctx context.Context) error { return raftops.Barrier(ctx, e.submitter.raft.Barrier) }
-	if configIndex := at.index; e.byConfiguration {
+	if configIndex := at.index; e.proofIsRecommit {
 		at.index = 0
 		write = func(ctx context.Context) error {
 			ctx, cancel := call.WithTimeout(ctx)

@@ -25,10 +25,11 @@ var planning = []string{
 	"reconcile", "planByHand", "proposer.holdsToShow", "Forecast",
 }
 
-// Planning may use these packages, and of any other only the names that follow.
+// Planning may use these packages, and of any other only the names that follow. Package runtime tells only
+// whether a short cut may be taken, and a test in internal/safety requires the same result without it.
 var (
 	purePackages = []string{"cmp", "errors", "fmt", "maps", "slices", "sort", "strings", "quorum", "version"}
-	pureNames    = []string{"time.Time.", "time.Duration.", "call.Pace.Doubled", "Promoter.", "classifier.", "runtime.Callers", "runtime.Func"}
+	pureNames    = []string{"time.Time.", "time.Duration.", "call.Pace.Doubled", "Promoter.", "runtime.Callers", "runtime.Func"}
 )
 
 func TestPlanningIsPure(t *testing.T) {

@@ -43,14 +43,14 @@ func (k stepKey) move(s *State) move {
 type planner struct {
 	voterRegistry
 	decision
-	upgrade   Upgrade
-	proposed  []bool // by position in state.Servers: the proposal has it vote
-	kept      []raft.ServerID
-	keptUntil map[raft.ServerID]time.Time
+	upgrade        Upgrade
+	proposed       []bool // by position in state.Servers: the proposal has it vote
+	notPruned      []raft.ServerID
+	notPrunedUntil map[raft.ServerID]time.Time
 }
 
-// reconcile returns the first step that the guard allows, and all that it holds. It is pure: the
-// loop, Forecast and the command line share it, and there is no other copy of the rules.
+// reconcile returns the first step that the guard allows, and all that it holds. It is pure, and the
+// loop, Forecast and the command line share it.
 func reconcile(s *State, proposal Proposal) decision {
 	p := newPlanner(s, proposal)
 	p.keepVotes()
@@ -64,7 +64,7 @@ func reconcile(s *State, proposal Proposal) decision {
 }
 
 func newPlanner(s *State, proposal Proposal) *planner {
-	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, kept: proposal.Keep, keptUntil: proposal.KeepUntil}
+	p := &planner{voterRegistry: newVoterRegistry(s), upgrade: proposal.Upgrade, notPruned: proposal.Keep, notPrunedUntil: proposal.KeepUntil}
 	p.proposed = make([]bool, len(s.Servers))
 	p.holds = make([]Hold, 0, p.unhealthy) // most of those are held for something
 	p.readProposal(proposal.Voters)
@@ -89,7 +89,7 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 	for _, id := range voters {
 		i = p.state.indexAfter(i, id)
 		if i < 0 {
-			p.note(Hold{Action: ActionPromote, ID: id, Rule: RuleBadProposal,
+			p.addHold(Hold{Action: ActionPromote, ID: id, Rule: RuleBadProposal,
 				Reason: "the Promoter wants it to vote, but it is neither listed nor a member"})
 			continue
 		}
@@ -99,7 +99,7 @@ func (p *planner) readProposal(voters []raft.ServerID) {
 	if usable {
 		return
 	}
-	p.note(Hold{Action: ActionDemote, ID: p.state.Leader, Rule: RuleBadProposal,
+	p.addHold(Hold{Action: ActionDemote, ID: p.state.Leader, Rule: RuleBadProposal,
 		Reason: "the Promoter wants no responsive server that may vote, so every voter stays"})
 	for i := range servers {
 		p.proposed[i] = p.proposed[i] || servers[i].voter()
@@ -123,10 +123,10 @@ func (p *planner) mayRemove(m move) bool {
 	if !p.passes(m) {
 		return false
 	}
-	if p.state.Time.Before(p.votersWatched) {
+	if p.state.Time.Before(p.votersWatchedAt) {
 		h := m.hold(RuleGrace, "this leader has watched another voter for less than LastContactThreshold")
-		h.Until = p.votersWatched
-		p.note(h)
+		h.Until = p.votersWatchedAt
+		p.addHold(h)
 		return false
 	}
 	return true
@@ -195,10 +195,10 @@ func (p *planner) firstHold(m move) (Hold, bool) {
 	if m.server.AwaitsRequest {
 		return m.hold(RuleOnRequest, "it is listed, but servers join only on request; have the application add it"), true
 	}
-	if m.prunes() && slices.Contains(p.kept, m.server.ID) {
+	if m.prunes() && slices.Contains(p.notPruned, m.server.ID) {
 		return m.hold(RuleKept, "the Promoter wants it kept; if it is gone for good, remove it by hand"), true
 	}
-	if until := p.keptUntil[m.server.ID]; m.prunes() && p.state.Time.Before(until) {
+	if until := p.notPrunedUntil[m.server.ID]; m.prunes() && p.state.Time.Before(until) {
 		h := m.hold(RuleGrace, "it has been given a longer grace than the Config's")
 		h.Until = until
 		return h, true
@@ -234,12 +234,12 @@ func (p *planner) blocked(m move) (Hold, bool) {
 func (p *planner) passes(m move) bool {
 	h, held := p.firstHold(m)
 	if held {
-		p.note(h)
+		p.addHold(h)
 	}
 	return !held
 }
 
-func (p *planner) note(h Hold) { p.holds = append(p.holds, h) }
+func (p *planner) addHold(h Hold) { p.holds = append(p.holds, h) }
 
 func (p *planner) undecided() bool { return p.step.Action == "" }
 
@@ -262,7 +262,7 @@ func (p *planner) finish() decision {
 		if !blind {
 			h.Rule, h.Reason = RulePaused, "the autopilot is paused; this is its next step, as "+p.step.Reason
 		}
-		p.note(h)
+		p.addHold(h)
 		p.step, p.successor, p.givesWay = Step{}, "", false
 	}
 	p.holds = sortedHolds(p.holds)
@@ -291,14 +291,6 @@ func (p *planner) finish() decision {
 		}
 	}
 	return p.decision
-}
-
-// sooner returns t if it is still to come and before deadline, where zero means never.
-func sooner(deadline, t, now time.Time) time.Time {
-	if t.After(now) && (deadline.IsZero() || t.Before(deadline)) {
-		return t
-	}
-	return deadline
 }
 
 // keepVotes sets aside the part of a proposal that would move a vote too soon: the demotion of a voter
@@ -344,10 +336,10 @@ func (p *planner) keepVotes() {
 func (p *planner) keepVote(m move, until time.Time, reason string) {
 	h := m.hold(RuleGrace, reason)
 	h.Until = until
-	p.note(h)
+	p.addHold(h)
 	p.proposed[p.state.index(m.server.ID)] = true
 	if m.successor != nil {
-		p.note(onSuccessor(h, m))
+		p.addHold(onSuccessor(h, m))
 		p.proposed[p.state.index(m.successor.ID)] = false
 	}
 }
@@ -362,14 +354,14 @@ func (p *planner) giveWay() {
 	}
 	resign := move{action: ActionResign, server: leader}
 	if h, held := p.blocked(resign); held {
-		p.note(h)
+		p.addHold(h)
 		return
 	}
 	switch {
 	case leader.DiskHung:
 		p.goSilent(resign)
 	case leader.Stalled:
-		p.note(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when "+
+		p.addHold(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when "+
 			"WatchDisk shows a write that hangs; unless it is restoring a snapshot, restart it"))
 	default:
 		p.handOverBacklogged(resign)
@@ -381,13 +373,13 @@ func (p *planner) giveWay() {
 // be no better off, and an election takes several writes in a row where a leader carries on.
 func (p *planner) goSilent(m move) {
 	able := 0
-	for i := range p.state.Servers {
-		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive && srv.DiskWorks {
+	for srv := range p.state.voters {
+		if srv.Responsive && srv.DiskWorks {
 			able++
 		}
 	}
 	if able < p.majority() {
-		p.note(m.hold(RuleLiveQuorum, fmt.Sprintf("only %d of %d voters have just shown that their disks work, which is too few "+
+		p.addHold(m.hold(RuleLiveQuorum, fmt.Sprintf("only %d of %d voters have just shown that their disks work, which is too few "+
 			"to elect another; look at the storage, and have every server call WatchDisk", able, p.voters)))
 		return
 	}
@@ -398,9 +390,9 @@ func (p *planner) handOverBacklogged(resign move) {
 	target := p.nextLeader((*ServerState).fitToLead)
 	switch others := p.responsive - 1; {
 	case target == nil:
-		p.note(resign.hold(RuleLeader, "its FSM has a backlog, but no other voter is fit to lead"))
+		p.addHold(resign.hold(RuleLeader, "its FSM has a backlog, but no other voter is fit to lead"))
 	case others < p.majority():
-		p.note(resign.hold(RuleLiveQuorum, fmt.Sprintf("its FSM has a backlog, but only %d of %d voters are responsive without it, "+
+		p.addHold(resign.hold(RuleLiveQuorum, fmt.Sprintf("its FSM has a backlog, but only %d of %d voters are responsive without it, "+
 			"which is no majority; bring voters back", others, p.voters)))
 	default:
 		if m := (move{action: ActionTransfer, server: target}); p.passes(m) {
@@ -445,20 +437,6 @@ func whySuperseded(srv *ServerState) string {
 	return fmt.Sprintf("it is superseded: another server has taken its address, %s", srv.RaftAddress)
 }
 
-// predecessor returns the superseded member that has the address which a server claims, or nil.
-func (s *State) predecessor(id raft.ServerID) *ServerState {
-	claimant := s.find(id)
-	if claimant == nil || !claimant.claimsAddress() {
-		return nil
-	}
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Superseded && srv.RaftAddress == claimant.Address {
-			return srv
-		}
-	}
-	return nil
-}
-
 // breakCycles parks one of each ring of members that have taken each other's addresses. Raft lets
 // no two members share an address, so none of them could move first.
 func (p *planner) breakCycles(moved []*ServerState) {
@@ -470,7 +448,7 @@ func (p *planner) breakCycles(moved []*ServerState) {
 		srv := start
 		for p.mayMove(srv) && visitedFrom[srv] == nil {
 			visitedFrom[srv] = start
-			srv = p.holder(srv.Address)
+			srv = p.memberAt(srv.Address)
 		}
 		if visitedFrom[srv] != start {
 			continue // the chain ends, or runs into one that has been followed
@@ -490,7 +468,7 @@ func (p *planner) mayMove(srv *ServerState) bool {
 func (p *planner) cheapestToPark(first *ServerState) *ServerState {
 	cost := func(srv *ServerState) rank { return prefer(!srv.voter(), srv.ID != p.state.Leader) }
 	cheapest := first
-	for srv := p.holder(first.Address); srv != first; srv = p.holder(srv.Address) {
+	for srv := p.memberAt(first.Address); srv != first; srv = p.memberAt(srv.Address) {
 		if cost(srv) < cost(cheapest) || cost(srv) == cost(cheapest) && srv.ID < cheapest.ID {
 			cheapest = srv
 		}
@@ -528,13 +506,13 @@ func (p *planner) promote(outgoing *ServerState) bool {
 		}
 		m := move{action: ActionPromote, server: srv}
 		if h, held := p.blocked(m); held && h.Rule == RuleHook {
-			p.note(h)
+			p.addHold(h)
 			continue
 		}
 		// A server that may be on its way to a vote is explained even before the Promoter asks for it.
 		switch h, unfit := p.unfitToVote(m); {
 		case unfit && (p.proposed[i] || h.Rule == RuleNotStable && srv.member() && srv.wanted() && !srv.Failed):
-			p.note(h)
+			p.addHold(h)
 		case !unfit && p.proposed[i]:
 			due = append(due, srv)
 		}
@@ -612,7 +590,7 @@ func (p *planner) swap(outgoing *ServerState, promotion move) {
 	}
 	m := move{action: ActionDemote, server: outgoing, successor: promotion.server}
 	if h, held := p.firstHold(m); held {
-		p.note(onSuccessor(h, m))
+		p.addHold(onSuccessor(h, m))
 		return
 	}
 	if p.undecided() {
@@ -676,8 +654,8 @@ func (p *planner) sortByZone(servers []*ServerState, direction int) {
 		return
 	}
 	weight := map[zoneKey]int{zoneOf(p.state.find(p.state.Leader)): 1}
-	for i := range p.state.Servers {
-		if srv := &p.state.Servers[i]; srv.voter() && srv.Responsive {
+	for srv := range p.state.voters {
+		if srv.Responsive {
 			weight[zoneOf(srv)] += 2
 		}
 	}
@@ -690,7 +668,7 @@ func (p *planner) moveLeadership(named raft.ServerID) {
 	var target *ServerState
 	if named != "" && named != p.state.Leader {
 		if h, unfit := p.unfitToLead(named, (*ServerState).fitToLead); unfit {
-			p.note(h)
+			p.addHold(h)
 		} else {
 			target = p.state.find(named)
 		}
@@ -729,7 +707,7 @@ func (p *planner) leaderMustGo() (reason string, waiting []Hold) {
 		case held && h.Rule == RuleLeader:
 			reason, waiting = why, append(waiting, h)
 		case held:
-			p.note(h)
+			p.addHold(h)
 		}
 	}
 	if !p.proposed[i] {

@@ -40,7 +40,7 @@ func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.Serv
 			if !slices.EqualFunc(stored, judged, Reservation.equal) {
 				return nil, errReservationsChanged
 			}
-			return sortedReservations(append(without(stored, id), r)), nil
+			return sortedReservations(append(dropReservation(stored, id), r)), nil
 		})
 		if err == nil {
 			granted <- r
@@ -69,7 +69,7 @@ func (a *Autopilot) Release(ctx context.Context, store ConfigStore, id raft.Serv
 		return fmt.Errorf("release %q: %s", id, s.Problem)
 	}
 	defer a.Refresh()
-	if err := editReservations(ctx, store, func(stored []Reservation) ([]Reservation, error) { return without(stored, id), nil }); err != nil {
+	if err := editReservations(ctx, store, func(stored []Reservation) ([]Reservation, error) { return dropReservation(stored, id), nil }); err != nil {
 		return fmt.Errorf("release %q: %w", id, err)
 	}
 	return nil
@@ -87,8 +87,8 @@ func editReservations(ctx context.Context, store ConfigStore, edit func([]Reserv
 	})
 }
 
-// without also drops the Reservations that have expired.
-func without(all []Reservation, id raft.ServerID) []Reservation {
+// dropReservation also drops the Reservations that have expired.
+func dropReservation(all []Reservation, id raft.ServerID) []Reservation {
 	return slices.DeleteFunc(all, func(r Reservation) bool { return r.ID == id || !time.Now().Before(r.Until) })
 }
 
@@ -153,14 +153,12 @@ func (p *planner) reserve(m move, holder string) (decision, error) {
 // reserve stores a Reservation where another attempt would go to raft. So no step is under way
 // meanwhile, and the next one reads a Config that has it.
 func (e *executor) reserve(s *State, step Step, req *request) {
-	e.enter(attemptSubmitted, s.Time)
-	if !e.upToDate(s) {
-		e.enter(attemptIdle, s.Time)
+	if !e.beginSubmitting(s) {
 		return
 	}
 	judged := s.Config.Reserved
 	e.runner.Go(func(ctx context.Context) {
-		err := e.runner.Bounded(ctx, func(ctx context.Context) error { return req.storeReservation(ctx, judged) })
+		err := e.runner.CallWithTimeout(ctx, func(ctx context.Context) error { return req.storeReservation(ctx, judged) })
 		e.reader.ask()
 		switch {
 		case err == nil:

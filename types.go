@@ -49,6 +49,15 @@ func (s Server) clone() Server {
 	return s
 }
 
+func (s *Server) equal(o *Server) bool { return s.ID == o.ID && s.Status == o.Status && s.agrees(o) }
+
+// agrees reports whether two records of one ID say the same, apart from the status.
+func (s *Server) agrees(o *Server) bool {
+	return s.Address == o.Address && s.Version == o.Version && s.ReadReplica == o.ReadReplica &&
+		s.Drain == o.Drain && s.LeaderPriority == o.LeaderPriority &&
+		(len(s.Tags)+len(o.Tags) == 0 || maps.Equal(s.Tags, o.Tags))
+}
+
 // Status is the application's word on whether a server is there.
 type Status uint8
 
@@ -278,6 +287,12 @@ type Mirror interface {
 	// MirrorsRaft reports whether a server leaves the list only as it leaves raft. A removal then does
 	// not wait for the Delegate to drop the server.
 	MirrorsRaft() bool
+}
+
+// A Declarer is a Delegate that may have no failure detector. Only forecasts ask.
+type Declarer interface {
+	// Declared reports whether a server that stops stays listed as it is, until somebody changes the list.
+	Declared() bool
 }
 
 // A Hook does the application's own work when a server joins or leaves. It runs on the leader.

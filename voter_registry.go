@@ -65,11 +65,11 @@ type voterRegistry struct {
 	stale     int // members
 	unhealthy int // servers
 
-	leaderStalled bool
-	votersWatched time.Time           // when every unresponsive voter has been watched for long enough
-	nextVoter     func() *ServerState // only a reason needs it
+	leaderStalled   bool
+	votersWatchedAt time.Time           // when every unresponsive voter has been watched for long enough
+	nextVoter       func() *ServerState // only a reason needs it
 
-	holders map[raft.ServerAddress]*ServerState // built on first use
+	byAddress map[raft.ServerAddress]*ServerState // built on first use
 }
 
 func newVoterRegistry(s *State) voterRegistry {
@@ -92,24 +92,24 @@ func newVoterRegistry(s *State) voterRegistry {
 			r.unhealthy++
 			r.leaderStalled = r.leaderStalled || srv.Stalled && srv.ID == s.Leader
 			if srv.voter() && !srv.Responsive {
-				r.votersWatched = later(r.votersWatched, s.watchedEnoughAt(srv))
+				r.votersWatchedAt = later(r.votersWatchedAt, s.watchedEnoughAt(srv))
 			}
 		}
 	}
 	return r
 }
 
-// holder returns the member that has an address in raft's configuration, or nil.
-func (r *voterRegistry) holder(address raft.ServerAddress) *ServerState {
-	if r.holders == nil {
-		r.holders = make(map[raft.ServerAddress]*ServerState, len(r.state.Servers))
+// memberAt returns the member that has an address in raft's configuration, or nil.
+func (r *voterRegistry) memberAt(address raft.ServerAddress) *ServerState {
+	if r.byAddress == nil {
+		r.byAddress = make(map[raft.ServerAddress]*ServerState, len(r.state.Servers))
 		for i := range r.state.Servers {
 			if srv := &r.state.Servers[i]; srv.member() {
-				r.holders[srv.RaftAddress] = srv
+				r.byAddress[srv.RaftAddress] = srv
 			}
 		}
 	}
-	return r.holders[address]
+	return r.byAddress[address]
 }
 
 // after returns the votes once m is done.
@@ -126,8 +126,8 @@ func (r *voterRegistry) after(m move) votes {
 	return v
 }
 
-// forget counts as if the removal m were done.
-func (r *voterRegistry) forget(m move) {
+// countAsRemoved counts as if the removal m were done.
+func (r *voterRegistry) countAsRemoved(m move) {
 	r.votes = r.after(m)
 	if m.server.potentialVoter() {
 		r.potential--
@@ -243,7 +243,7 @@ func (r *voterRegistry) listDoubt(m move) string {
 		return ""
 	}
 	return fmt.Sprintf("it answers, and the list has only %s where %d are needed to trust it; "+
-		"mend the list, or stop the server", count(r.healthy, "healthy voter"), need)
+		"mend the list, or stop the server", plural(r.healthy, "healthy voter"), need)
 }
 
 // addressConflict keeps one process from being counted as two members, and a second process with
@@ -252,7 +252,7 @@ func (r *voterRegistry) addressConflict(m move) string {
 	if m.action != ActionAdd && m.action != ActionReaddress {
 		return ""
 	}
-	if holder := r.holder(m.address); holder != nil {
+	if holder := r.memberAt(m.address); holder != nil {
 		return fmt.Sprintf("%s belongs to %s in raft's configuration; correct the list, or remove %[2]s", m.address, holder.ID)
 	}
 	if m.action == ActionReaddress {
@@ -325,8 +325,8 @@ func (r *voterRegistry) addressRisksMajority(m move) string {
 	}
 	// Raft counts the replies of voters that have each other's addresses, and parking one silences it.
 	heard := 0
-	for i := range r.state.Servers {
-		if srv := &r.state.Servers[i]; srv.voter() && (srv.Responsive || srv.Usurper != "") {
+	for srv := range r.state.voters {
+		if srv.Responsive || srv.Usurper != "" {
 			heard++
 		}
 	}
@@ -348,10 +348,10 @@ func (r *voterRegistry) minQuorum(m move) string {
 		if next := r.nextVoter(); next != nil && r.potential > floor {
 			advice = fmt.Sprintf("it waits for %s to get a vote", next.ID)
 		}
-		return fmt.Sprintf("%s would remain and MinQuorum is %d; %s", count(r.voters-1, "voter"), floor, advice)
+		return fmt.Sprintf("%s would remain and MinQuorum is %d; %s", plural(r.voters-1, "voter"), floor, advice)
 	case m.action == ActionRemove && m.server.potentialVoter() && r.potential-1 < floor:
 		return fmt.Sprintf("%s would remain and MinQuorum is %d; add a server, or lower MinQuorum",
-			count(r.potential-1, "potential voter"), floor)
+			plural(r.potential-1, "potential voter"), floor)
 	}
 	return ""
 }
@@ -372,8 +372,8 @@ func (r *voterRegistry) reserved(m move) string {
 		return ""
 	}
 	var stopping []raft.ServerID
-	for i := range r.state.Servers {
-		if srv := &r.state.Servers[i]; srv.voter() && m.countsAsStopped(srv) {
+	for srv := range r.state.voters {
+		if m.countsAsStopped(srv) {
 			stopping = append(stopping, srv.ID)
 		}
 	}

@@ -94,8 +94,8 @@ func (r polledRaft) showsFSM() bool {
 	return stats["commit_index"] != "" && stats["applied_index"] != "" && stats["fsm_pending"] != ""
 }
 
-func (r polledRaft) AppliedIndex() uint64 { return raftops.Figure(r.Stats(), "applied_index") }
-func (r polledRaft) CommitIndex() uint64  { return raftops.Figure(r.Stats(), "commit_index") }
+func (r polledRaft) AppliedIndex() uint64 { return raftops.Stat(r.Stats(), "applied_index") }
+func (r polledRaft) CommitIndex() uint64  { return raftops.Stat(r.Stats(), "commit_index") }
 
 // ReloadableConfig has raft's default timeouts, as Stats does not tell them.
 func (polledRaft) ReloadableConfig() raft.ReloadableConfig {
@@ -110,7 +110,7 @@ func (r polledRaft) Barrier(timeout time.Duration) raft.Future {
 	}
 	last := r.LastIndex()
 	for end := time.Now().Add(timeout); time.Now().Before(end); time.Sleep(raftPoll / 10) {
-		if stats := r.Stats(); raftops.Figure(stats, "applied_index") >= last && raftops.Figure(stats, "fsm_pending") == 0 {
+		if stats := r.Stats(); raftops.Stat(stats, "applied_index") >= last && raftops.Stat(stats, "fsm_pending") == 0 {
 			return answered{}
 		}
 	}

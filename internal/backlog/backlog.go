@@ -144,7 +144,7 @@ type queue struct {
 }
 
 func (g *Gauge) look() queue {
-	return queue{committed: g.raft.CommitIndex(), queued: g.raft.AppliedIndex(), batches: raftops.Figure(g.raft.Stats(), "fsm_pending")}
+	return queue{committed: g.raft.CommitIndex(), queued: g.raft.AppliedIndex(), batches: raftops.Stat(g.raft.Stats(), "fsm_pending")}
 }
 
 // levelSince finds a backlog if a batch of an earlier queue still waits: more wait than have arrived since.

@@ -5,8 +5,8 @@ import "time"
 // A Pace is a wait that doubles each time, up to a limit.
 type Pace struct{ First, Limit time.Duration }
 
-// Usual is the Pace for what does no harm by failing.
-var Usual = Pace{First: time.Second, Limit: time.Minute}
+// DefaultPace is the Pace for what does no harm by failing.
+var DefaultPace = Pace{First: time.Second, Limit: time.Minute}
 
 // Doubled returns First doubled n times. A First beyond the Limit stays as it is.
 func (p Pace) Doubled(n int) time.Duration {

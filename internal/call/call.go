@@ -64,9 +64,9 @@ func WithTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeoutCause(ctx, timeout, errTimeout)
 }
 
-// Bounded returns f's error, or gives up on it when it is overdue or ctx ends. It does not call f if
+// CallWithTimeout returns f's error, or gives up on it when it is overdue or ctx ends. It does not call f if
 // ctx has ended already. After an error f may still be running, so read nothing that it sets.
-func (r *Runner) Bounded(ctx context.Context, f func(context.Context) error) error {
+func (r *Runner) CallWithTimeout(ctx context.Context, f func(context.Context) error) error {
 	ctx, cancel := WithTimeout(ctx)
 	defer cancel()
 	return signal.Abandonable(ctx, r.group.Go, func() error { return f(ctx) })

@@ -97,7 +97,7 @@ func TestSuccessThatIsDroppedOnItsWayToTheLoopDoesNotCount(t *testing.T) {
 func TestBoundedGivesUpOnACallThatIgnoresItsContext(t *testing.T) {
 	loop(t, func(t *testing.T, r *call.Runner, _ func()) {
 		answerAfter := func(d time.Duration) error {
-			return r.Bounded(t.Context(), func(context.Context) error { time.Sleep(d); return errNoSpace })
+			return r.CallWithTimeout(t.Context(), func(context.Context) error { time.Sleep(d); return errNoSpace })
 		}
 		require.ErrorIs(t, answerAfter(9*time.Second), errNoSpace)
 		require.EqualError(t, answerAfter(11*time.Second), "no answer within 10s")
@@ -113,7 +113,7 @@ func TestNothingIsCalledOrLeftWaitingOnceTheLoopHasEnded(t *testing.T) {
 		end()
 		late := func(context.Context) error { t.Error("a call began"); return errNoSpace }
 		new(call.Callback).Start(r, late, func() {})
-		require.ErrorIs(t, r.Bounded(ctx, late), context.Canceled)
+		require.ErrorIs(t, r.CallWithTimeout(ctx, late), context.Canceled)
 		group.Wait()
 	})
 }
@@ -134,7 +134,7 @@ func TestDrainWaitsAMomentAndNoLonger(t *testing.T) {
 
 func TestPaceThatBeginsBeyondItsLimitStaysThere(t *testing.T) {
 	assert.Equal(t, time.Hour, call.Pace{First: time.Hour, Limit: time.Minute}.Doubled(3))
-	assert.Equal(t, time.Minute, call.Usual.Doubled(1000))
+	assert.Equal(t, time.Minute, call.DefaultPace.Doubled(1000))
 }
 
 func TestPhasesHaveNames(t *testing.T) {

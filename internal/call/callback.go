@@ -72,7 +72,7 @@ func (c *Callback) Start(r *Runner, f func(context.Context) error, returned func
 // Reject makes it Failed. That is also the end of a success that turns out to have had no effect.
 func (c *Callback) Reject(err error) {
 	c.phase = Failed
-	c.Fail(err, time.Now(), Usual)
+	c.Fail(err, time.Now(), DefaultPace)
 }
 
 // Drop forgets it. One that is running is told to stop, and stays Busy until it has.

@@ -9,12 +9,12 @@ import (
 // A rest is a time without Surveys. It lasts while every member replies in each Limits.Interval, and says
 // what it said before. Each such round also shows that this process runs, which the Surveys would have.
 type rest struct {
-	on    bool
-	news  bool // some reply since the last Survey has differed from the one before
-	alarm *time.Timer
-	round uint64    // counts them, so that an entry can tell whether it has replied in this one
-	left  int       // members that have not
-	awake time.Time // when the last round ended
+	on       bool
+	news     bool // some reply since the last Survey has differed from the one before
+	alarm    *time.Timer
+	round    uint64    // counts them, so that an entry can tell whether it has replied in this one
+	left     int       // members that have not
+	ranUntil time.Time // when the last round ended
 }
 
 // Rest has Changed tell of any reply that has news or is overdue, until the next Survey. No Survey is
@@ -24,7 +24,7 @@ func (t *Table) Rest(now, deadline, wake time.Time) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.ordered) == 0 {
-		t.rest.on, t.rest.awake = true, wake // nothing shows otherwise, and there is nobody to misjudge
+		t.rest.on, t.rest.ranUntil = true, wake // nothing shows otherwise, and there is nobody to misjudge
 		return true
 	}
 	if t.rest.news || deadline.Sub(now) < 2*t.limits.Interval {
@@ -38,29 +38,29 @@ func (t *Table) Rest(now, deadline, wake time.Time) bool {
 	return true
 }
 
-// RestOn reports whether a Rest still holds, which it then may until wake.
-func (t *Table) RestOn(now, wake time.Time) bool {
+// StillResting reports whether a Rest still holds, which it then may until wake.
+func (t *Table) StillResting(now, wake time.Time) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !t.rest.on || t.rest.news || now.Sub(t.rest.awake) >= t.limits.Interval {
+	if !t.rest.on || t.rest.news || now.Sub(t.rest.ranUntil) >= t.limits.Interval {
 		return false
 	}
 	if len(t.ordered) == 0 {
-		t.rest.awake = wake
+		t.rest.ranUntil = wake
 	}
 	return true
 }
 
-// Awake returns until when this process is taken to have run without a break since the last Survey, or
+// RanUntil returns until when this process is taken to have run without a break since the last Survey, or
 // zero if there has been no Rest.
-func (t *Table) Awake() time.Time {
+func (t *Table) RanUntil() time.Time {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.rest.awake
+	return t.rest.ranUntil
 }
 
 func (t *Table) beginRound(now time.Time) {
-	t.rest.round, t.rest.left, t.rest.awake = t.rest.round+1, len(t.ordered), now
+	t.rest.round, t.rest.left, t.rest.ranUntil = t.rest.round+1, len(t.ordered), now
 	t.rest.alarm.Reset(t.limits.Interval)
 }
 
@@ -70,7 +70,7 @@ func (t *Table) countReply(e *entry, reply Reply, now time.Time) {
 	if !t.rest.on {
 		return
 	}
-	if t.rest.news || now.Sub(t.rest.awake) > t.limits.Interval {
+	if t.rest.news || now.Sub(t.rest.ranUntil) > t.limits.Interval {
 		t.endRest()
 		signal.Poke(t.changed)
 		return

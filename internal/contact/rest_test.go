@@ -25,7 +25,7 @@ func (l *leader) rounds(n int, from ...contact.Endpoint) {
 func (l *leader) rest() bool {
 	return l.Rest(time.Now(), l.survey().Deadline, time.Now().Add(time.Second))
 }
-func (l *leader) restsOn() bool { return l.RestOn(time.Now(), time.Now().Add(time.Second)) }
+func (l *leader) restsOn() bool { return l.StillResting(time.Now(), time.Now().Add(time.Second)) }
 
 func TestWhatEndsARest(t *testing.T) {
 	for name, event := range map[string]func(*leader){
@@ -43,7 +43,7 @@ func TestWhatEndsARest(t *testing.T) {
 				l.rounds(100, b, c)
 				require.False(t, l.woken())
 				require.True(t, l.restsOn())
-				assert.Equal(t, time.Now(), l.Awake(), "the replies show that this process runs")
+				assert.Equal(t, time.Now(), l.RanUntil(), "the replies show that this process runs")
 
 				event(l)
 				assert.True(t, l.woken())

@@ -16,17 +16,17 @@ type Table struct {
 	term    uint64
 	changed chan struct{}
 
-	mu        sync.Mutex
-	entries   map[Endpoint]*entry
-	members   []raft.Server
-	ordered   []*entry // by position in members
-	facts     []Facts  // of the last Survey
-	limits    Limits
-	marks     []mark // of the last Limits.Silence, oldest first
-	floor     uint64 // the lowest index that counts as caught up
-	anonymous bool   // some reply did not tell who sent it
-	eager     bool
-	rest      rest
+	mu            sync.Mutex
+	entries       map[Endpoint]*entry
+	members       []raft.Server
+	ordered       []*entry // by position in members
+	facts         []Facts  // of the last Survey
+	limits        Limits
+	leaderIndexes []indexAt // of the last Limits.Silence, oldest first
+	caughtUpIndex uint64    // the lowest index that counts as caught up
+	anonymous     bool      // some reply did not tell who sent it
+	eager         bool
+	rest          rest
 }
 
 type entry struct {
@@ -34,13 +34,13 @@ type entry struct {
 	usurper     raft.ServerID // the last other server to reply there
 	usurperAt   time.Time
 	interrupted bool
-	told        Verdict // by the last Survey, or by Changed since
+	lastVerdict Verdict // by the last Survey, or by Changed since
 	member      bool
 	round       uint64 // of a rest, in which it last replied
 }
 
-// A mark is the leader's last index at some time.
-type mark struct {
+// An indexAt is the leader's last index at some time.
+type indexAt struct {
 	at    time.Time
 	index uint64
 }
@@ -112,8 +112,8 @@ func (t *Table) Report(from Endpoint, reply Reply) {
 	e.Heard, e.usurper = Heard{reply, now.Add(-max(0, reply.Age))}, ""
 	v := t.verdict(e, now)
 	e.interrupted = e.interrupted || wasSilent || restarted || v != Responsive
-	if v != e.told || restarted || t.eager {
-		e.told, t.rest.news = v, true
+	if v != e.lastVerdict || restarted || t.eager {
+		e.lastVerdict, t.rest.news = v, true
 		signal.Poke(t.changed)
 	}
 }
@@ -124,17 +124,17 @@ func (t *Table) Survey(now time.Time, lastIndex uint64, limits Limits) Survey {
 	defer t.mu.Unlock()
 	t.limits = limits
 	t.endRest()
-	t.rest.awake, t.rest.news = time.Time{}, false
-	t.floor = min(lastIndex-min(lastIndex, limits.Trailing), t.earlierIndex(now, lastIndex))
+	t.rest.ranUntil, t.rest.news = time.Time{}, false
+	t.caughtUpIndex = min(lastIndex-min(lastIndex, limits.Trailing), t.earlierIndex(now, lastIndex))
 	t.facts = slices.Grow(t.facts[:0], len(t.ordered))[:len(t.ordered)]
 
 	var oldest time.Time // of the replies that still count
 	for i, e := range t.ordered {
-		e.told = t.verdict(e, now)
+		e.lastVerdict = t.verdict(e, now)
 		f := &t.facts[i]
-		f.Heard, f.Verdict, f.Interrupted, f.Usurper = e.Heard, e.told, e.interrupted, t.usurper(e, now)
+		f.Heard, f.Verdict, f.Interrupted, f.Usurper = e.Heard, e.lastVerdict, e.interrupted, t.usurper(e, now)
 		e.interrupted = false
-		if e.told != Silent && (oldest.IsZero() || e.At.Before(oldest)) {
+		if e.lastVerdict != Silent && (oldest.IsZero() || e.At.Before(oldest)) {
 			oldest = e.At
 		}
 	}
@@ -172,7 +172,7 @@ func (t *Table) verdict(e *entry, now time.Time) Verdict {
 		return Silent
 	case e.StalledFor > 0 && e.StalledFor >= t.limits.Stall:
 		return Stalled
-	case e.Term != t.term || e.LastIndex < max(t.floor, 1) || e.Loading || e.Empty:
+	case e.Term != t.term || e.LastIndex < max(t.caughtUpIndex, 1) || e.Loading || e.Empty:
 		return Lagging
 	default:
 		return Responsive
@@ -190,11 +190,11 @@ func (t *Table) usurper(e *entry, now time.Time) raft.ServerID {
 // earlierIndex returns what the leader had Limits.Silence ago, to within an Interval. Under heavy
 // writes every follower is more than Limits.Trailing behind, and this shows who keeps up.
 func (t *Table) earlierIndex(now time.Time, lastIndex uint64) uint64 {
-	if n := len(t.marks); n == 0 || now.Sub(t.marks[n-1].at) >= t.limits.Interval/4 {
-		t.marks = append(t.marks, mark{now, lastIndex})
+	if n := len(t.leaderIndexes); n == 0 || now.Sub(t.leaderIndexes[n-1].at) >= t.limits.Interval/4 {
+		t.leaderIndexes = append(t.leaderIndexes, indexAt{now, lastIndex})
 	}
-	for len(t.marks) > 1 && now.Sub(t.marks[1].at) >= t.limits.Silence {
-		t.marks = slices.Delete(t.marks, 0, 1)
+	for len(t.leaderIndexes) > 1 && now.Sub(t.leaderIndexes[1].at) >= t.limits.Silence {
+		t.leaderIndexes = slices.Delete(t.leaderIndexes, 0, 1)
 	}
-	return t.marks[0].index
+	return t.leaderIndexes[0].index
 }

@@ -1,4 +1,4 @@
-// Package raftops has every dealing with the quirks of hashicorp/raft v1.7.3: futures that may never
+// Package raftops deals with the quirks of hashicorp/raft v1.7.3: futures that may never
 // be answered, a configuration that does not tell its index, a transfer that does not tell who won,
 // and leadership that has to be looked for. Its tests pin each of them on real raft.
 //
@@ -53,8 +53,8 @@ func AwaitFSM(ctx context.Context, barrier func(timeout time.Duration) raft.Futu
 	return true
 }
 
-// Figure returns one of the numbers in raft's Stats.
-func Figure(stats map[string]string, name string) uint64 {
+// Stat returns one of the numbers in raft's Stats.
+func Stat(stats map[string]string, name string) uint64 {
 	n, _ := strconv.ParseUint(stats[name], 10, 64) // raft has written it
 	return n
 }
@@ -67,8 +67,8 @@ func LastEntry(r interface{ LastIndex() uint64 }) (index, term uint64) {
 		return r.LastIndex(), 0
 	}
 	stats := shown.Stats()
-	if Figure(stats, "last_snapshot_index") > Figure(stats, "last_log_index") {
-		return Figure(stats, "last_snapshot_index"), Figure(stats, "last_snapshot_term")
+	if Stat(stats, "last_snapshot_index") > Stat(stats, "last_log_index") {
+		return Stat(stats, "last_snapshot_index"), Stat(stats, "last_snapshot_term")
 	}
-	return Figure(stats, "last_log_index"), Figure(stats, "last_log_term")
+	return Stat(stats, "last_log_index"), Stat(stats, "last_log_term")
 }

@@ -172,7 +172,7 @@ func (g *group) finishJob() {
 			continue
 		}
 		b := g.retries[name]
-		b.Fail(fmt.Errorf("%s failed: %w", name, err), time.Now(), call.Usual)
+		b.Fail(fmt.Errorf("%s failed: %w", name, err), time.Now(), call.DefaultPace)
 		g.retries[name] = b
 	}
 	g.job = nil
