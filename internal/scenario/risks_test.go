@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/testing/cluster"
@@ -54,5 +55,21 @@ func TestRiskOfAMisspeltTag(t *testing.T) {
 		s := c.Wait(time.Second, func(s autopilot.State) bool { return s.Config.ZoneTag == "zoen" })
 		assert.Equal(t, []autopilot.Risk{{Kind: autopilot.RiskTagUnused, Reason: `ZoneTag is "zoen", and no server has that tag, so each is a zone of its own; ` +
 			`VersionTag is "image", and no server has that tag, so no version is known`}}, s.Risks)
+	})
+}
+
+// A leader that has stood still watches every server anew, and meanwhile calls no zone down.
+func TestRiskOfALostZoneOutlastsAPauseOfTheLeader(t *testing.T) {
+	threeZones(t, cluster.Options{}, oneStandbyEach, func(t *testing.T, c *cluster.Cluster) {
+		c.Kill("c1", "c2")
+		c.List.SetStatus(autopilot.StatusFailed, "c1", "c2")
+		time.Sleep(30 * time.Second)
+		require.Contains(t, risks(c.State()), autopilot.RiskZoneDown)
+
+		c.Freeze(c.Leader().ID, 400*time.Millisecond)
+		time.Sleep(420 * time.Millisecond)
+		c.List.Configure(func(c *autopilot.Config) { c.MaxTrailingLogs++ }) // any news has the risks listed again
+		time.Sleep(2 * threshold)
+		assert.Contains(t, risks(c.State()), autopilot.RiskZoneDown)
 	})
 }
