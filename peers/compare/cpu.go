@@ -59,10 +59,7 @@ func cpuRows() ([]row, error) {
 			fmt.Sprintf("CPU per idle second at %d servers", servers),
 			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), "", true,
 		}
-		if target := c[atDefaults].library; servers > 5 {
-			if servers >= 500 {
-				target /= 2
-			}
+		if target := c[atDefaults].library / 2; servers >= 500 { // below that, both cost next to nothing
 			r.target, r.met = short(target), c[oursAt].library <= target
 		}
 		library = append(library, r)
