@@ -25,7 +25,7 @@ type knowledge struct {
 	changes  []cluster.Change          // in this term
 	requests []*request                // that have had no answer
 
-	resignations uint64 // that the test's goroutine has judged
+	gaveWay time.Time // when it last went silent, or handed over unasked with a fault of its FSM
 }
 
 type toldList struct {
@@ -61,7 +61,21 @@ func (k *knowledge) told(list []autopilot.Server) {
 // A tappedMonitor embeds the concrete type, through which the autopilot hears of its disk.
 type tappedMonitor struct {
 	*monitor.Monitor
-	knowledge *knowledge
+	simulation *simulation
+	node       *cluster.Node
+	knowledge  *knowledge
+}
+
+func (m tappedMonitor) Silence(ctx context.Context) {
+	m.simulation.judgeResignation(m.node)
+	m.knowledge.noteGaveWay()
+	m.Monitor.Silence(ctx)
+}
+
+func (k *knowledge) noteGaveWay() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.gaveWay = time.Now()
 }
 
 func (m tappedMonitor) Watch(ctx context.Context, r autopilot.Reporter) {
@@ -109,8 +123,13 @@ func (s *simulation) audit(st *step) {
 	k := s.knows(st.By)
 	k.mu.Lock()
 	st.endsSwap, st.byHand = k.secondHalf(st.before, st.Change), k.requestFor(st.Change)
-	allowed, objection := st.endsSwap || st.byHand != nil, "it planned on no State"
+	allowed, objection := st.endsSwap || st.byHand != nil || !s.audited, "it planned on no State"
 	k.heirs = nil
+	if !s.audited { // so any non-voter may have been fit for a vote
+		for _, m := range st.before {
+			k.heirs = append(k.heirs, m.ID)
+		}
+	}
 	for _, state := range k.states {
 		objection = k.objection(state, st.before, st.Change)
 		allowed = allowed || objection == ""

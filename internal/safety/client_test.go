@@ -3,7 +3,9 @@ package safety_test
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -12,32 +14,62 @@ import (
 
 // A client writes through whoever leads, at a steady rate: it does not wait for one write before the next.
 type client struct {
-	began time.Time
+	began   time.Time
+	stopped atomic.Bool
+	next    atomic.Int64
 
 	mu           sync.Mutex
 	acknowledged []string
 	times        []time.Time
+	newest       position // of an acknowledged write
 }
 
+// startClient also starts 30 that write again as soon as they have an answer, if the schedule is saturated.
 func (s *simulation) startClient() *client {
-	ctx, c := s.t.Context(), &client{began: s.start.Add(s.idle)}
+	c := &client{began: s.start.Add(s.idle), newest: position{1, 1}} // the first configuration must survive too
+	s.t.Cleanup(func() { c.stopped.Store(true) })
 	go func() {
-		time.Sleep(time.Until(c.began))
-		for n := 0; ctx.Err() == nil; n++ {
-			go c.write(s, fmt.Sprint(n))
-			time.Sleep(s.writeEvery)
+		for time.Sleep(time.Until(c.began)); !c.stopped.Load(); time.Sleep(s.writeEvery) {
+			go c.write(s)
 		}
 	}()
+	for i := 0; s.saturated && i < 30; i++ {
+		go func() {
+			for !c.stopped.Load() {
+				if !c.write(s) {
+					time.Sleep(s.writeEvery)
+				}
+			}
+		}()
+	}
 	return c
 }
 
-func (c *client) write(s *simulation, command string) {
-	if s.c.Apply([]byte(command)) != nil {
-		return
+// write goes to the latest leader. Among wiped voters it goes to any server that takes itself for one, be it deposed.
+func (c *client) write(s *simulation) bool {
+	number, n := c.next.Add(1), s.leader()
+	if leaders := s.leaders(); s.family == wipedVoters && len(leaders) > 0 {
+		n = leaders[int(number)%len(leaders)]
+	}
+	if n == nil {
+		return false
+	}
+	command, term := fmt.Sprint(number), n.Raft.CurrentTerm()
+	f := n.Raft.Apply([]byte(command), time.Second)
+	if f.Error() != nil {
+		return false
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.acknowledged, c.times = append(c.acknowledged, command), append(c.times, time.Now())
+	c.newest = position{max(c.newest.term, term), max(c.newest.index, f.Index())}
+	return true
+}
+
+func (c *client) acknowledgedWrites() (commands []string, newest position) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Clone(c.acknowledged), c.newest
 }
 
 // waitingSince returns since when the client has tried in vain.
@@ -50,12 +82,14 @@ func (c *client) waitingSince() time.Time {
 	return c.times[len(c.times)-1]
 }
 
-// An outage counts a run's seconds without writes.
+// An outage is what a run leaves to be compared.
 type outage struct {
-	seconds int
+	seconds map[int]excuse // those without a write
 	// withMajority counts those throughout which a majority of the voters could store, apply and reach
 	// one of them, however slowly.
 	withMajority int
+	displaced    []time.Duration // the times of the events that took a disk or an address
+	trace        string
 }
 
 // second returns the whole seconds for which the client has been writing.
@@ -72,7 +106,10 @@ func (s *simulation) watchMajority() {
 }
 
 // outage counts the whole seconds so far in which the client wrote, and no write was acknowledged.
-func (s *simulation) outage(end time.Time) (o outage) {
+func (s *simulation) outage() outage {
+	s.mu.Lock()
+	o := outage{seconds: map[int]excuse{}, displaced: slices.Clone(s.taken), trace: strings.Join(s.trace, "\n")}
+	s.mu.Unlock()
 	c := s.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -80,9 +117,9 @@ func (s *simulation) outage(end time.Time) (o outage) {
 	for _, at := range c.times {
 		served[c.second(at)] = true
 	}
-	for second := range c.second(end) {
+	for second := range c.second(time.Now()) {
 		if !served[second] {
-			o.seconds++
+			o.seconds[second] = s.excuses[second]
 			if !s.hopeless[second] {
 				o.withMajority++
 			}
@@ -93,9 +130,7 @@ func (s *simulation) outage(end time.Time) (o outage) {
 
 // checkWrites requires every server to come to have every write that has been acknowledged so far.
 func (s *simulation) checkWrites() {
-	s.client.mu.Lock()
-	acknowledged := slices.Clone(s.client.acknowledged)
-	s.client.mu.Unlock()
+	acknowledged, _ := s.client.acknowledgedWrites()
 	s.count("acknowledged writes", len(acknowledged))
 	limit := time.Now().Add(toResume)
 	for _, id := range s.ids() {

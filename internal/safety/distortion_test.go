@@ -3,8 +3,6 @@ package safety_test
 import (
 	"context"
 	"errors"
-	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -25,7 +23,8 @@ func (s *simulation) distort(d distortion) {
 	s.c.List.Drop() // signals a change
 }
 
-func (s *simulation) drawDistortion(d dice, id, other raft.ServerID) (string, distortion) {
+// distortions returns each kind by its name. past is the list when it begins.
+func distortions(past []autopilot.Server, id, other raft.ServerID) map[string]distortion {
 	editing := func(edit func(*autopilot.Server)) distortion {
 		return func(_ context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
 			for i := range list {
@@ -41,8 +40,7 @@ func (s *simulation) drawDistortion(d dice, id, other raft.ServerID) (string, di
 			return slices.DeleteFunc(list, func(srv autopilot.Server) bool { return (srv.ID == id || srv.ID == other) != keep }), nil
 		}
 	}
-	past, _ := s.c.List.KnownServers(context.Background())
-	distortions := map[string]distortion{
+	all := map[string]distortion{
 		"stays as it is now": func(context.Context, []autopilot.Server) ([]autopilot.Server, error) { return past, nil },
 		"is slow": func(ctx context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
 			select {
@@ -59,10 +57,9 @@ func (s *simulation) drawDistortion(d dice, id, other raft.ServerID) (string, di
 		"has misaddressed": editing(func(srv *autopilot.Server) { srv.Address += "-wrong" }),
 	}
 	if racy.Detector {
-		delete(distortions, "has misaddressed")
+		delete(all, "has misaddressed")
 	}
-	name := pick(d, slices.Sorted(maps.Keys(distortions))...)
-	return fmt.Sprintf("the list %s [%s %s]", name, id, other), distortions[name]
+	return all
 }
 
 // unreliable is a Delegate that distorts the List, and notes what it told its autopilot.

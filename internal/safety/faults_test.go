@@ -1,10 +1,10 @@
 package safety_test
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -19,23 +19,15 @@ const (
 	names       = "abcdefghijklmnopqrstuvwxyz"
 )
 
-// An injection is an event that is taking place.
+// An injection is an event that is taking place, on the servers that have its places now.
 type injection struct {
 	*simulation
 	event
-	dice
-	id, other raft.ServerID
 }
 
-// inject lets an event take place. A third of them aim at whoever leads.
 func (s *simulation) inject(e event) {
-	d := newDice(s.seed, e.source)
-	in := injection{s, e, d, pick(d, s.servers...).ID, pick(d, s.servers...).ID}
-	if leader := s.leader(); d.oneIn(3) && leader != nil {
-		in.id = leader.ID
-	}
-	in.id = cmp.Or(e.aim, in.id)
-	if in.happen() {
+	e.id, e.other = s.servers[strings.Index(names, string(e.id))].ID, s.servers[strings.Index(names, string(e.other))].ID
+	if (injection{s, e}).happen() {
 		s.count("event: "+e.kind, 1)
 	}
 }
@@ -48,39 +40,43 @@ func (in injection) happen() bool {
 	case "kill zone":
 		in.kill(in.zoneOf(id)...)
 	case "partition":
-		in.partition(slices.Compact([]raft.ServerID{id, pick(in.dice, id, in.other)}))
+		side := []raft.ServerID{id}
+		if in.withOther && in.other != id {
+			side = append(side, in.other)
+		}
+		in.partition(side)
 	case "partition zone":
 		in.partition(in.zoneOf(id))
 	case "cut":
 		in.sever(fmt.Sprintf("cut %s to %s", id, in.other), func(from, to raft.ServerID) bool { return from == id && to == in.other && from != to })
 	case "slow link":
-		delay := pick(in.dice, 20*time.Millisecond, 100*time.Millisecond, 300*time.Millisecond)
-		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
-		c.Slow(id, delay)
+		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", in.delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
+		c.Slow(id, in.delay)
 	case "hang disk":
-		in.brake(hungDisk, "", c.HangDisk)
+		in.impair(hungDisk, "", c.HangDisk)
 	case "fill disk":
-		in.brake(fullDisk, "", c.FillDisk)
+		in.impair(fullDisk, "", c.FillDisk)
 	case "slow disk":
-		delay := pick(in.dice, 50*time.Millisecond, 300*time.Millisecond, 700*time.Millisecond, 3*time.Second)
-		in.brake(slowDisk, " by "+delay.String(), func(ids ...raft.ServerID) { c.SlowDisk(delay, ids...) })
+		in.impair(slowDisk, " by "+in.delay.String(), func(ids ...raft.ServerID) { c.SlowDisk(in.delay, ids...) })
 	case "stick FSM":
-		in.brake(stuckFSM, "", c.StickFSM)
+		in.impair(stuckFSM, "", c.StickFSM)
 	case "slow FSM":
-		delay := pick(in.dice, 100*time.Millisecond, 400*time.Millisecond, 2*time.Second)
-		in.brake(slowFSM, " by "+delay.String(), func(ids ...raft.ServerID) { c.SlowFSM(delay, ids...) })
+		in.impair(slowFSM, " by "+in.delay.String(), func(ids ...raft.ServerID) { c.SlowFSM(in.delay, ids...) })
 	case "join":
 		if len(in.servers) == mostServers {
 			return false
 		}
-		in.servers = append(in.servers, in.add(in.newServer(in.dice, len(in.servers))))
+		in.servers = append(in.servers, in.add(in.newServer(len(in.servers))))
 		in.log("join %s", in.servers[len(in.servers)-1].ID)
 	case "wipe", "move", "reuse", "exchange":
 		return in.displace()
 	case "distort":
-		name, d := in.drawDistortion(in.dice, id, in.other)
+		past, _ := c.List.KnownServers(context.Background()) // a List does not fail
+		name := fmt.Sprintf("the list %s [%s %s]", in.event.distortion, id, in.other)
 		in.begin(fault{name: name, harm: distorted, undo: func() { in.distort(nil) }}, distorted)
-		in.distort(d)
+		in.distort(distortions(past, id, in.other)[in.event.distortion])
+	case "crash", "restart", "heal", "mend", "wipe voter", "depose and wipe":
+		in.crashOrWipe()
 	case "transfer", "hand over", "remove":
 		return in.askByHand()
 	default:
@@ -119,6 +115,7 @@ func (s *simulation) end(f *fault) {
 	if f.harm != down {
 		f.undo()
 	}
+	s.relistReturned()
 }
 
 func (s *simulation) zoneOf(id raft.ServerID) (ids []raft.ServerID) {
@@ -135,7 +132,7 @@ func (in injection) kill(ids ...raft.ServerID) {
 		in.begin(fault{name: "kill " + string(id), harm: down, on: id, undo: func() { in.c.Restart(id); in.relist(id) }}, down)
 	}
 	in.c.Kill(ids...)
-	if in.oneIn(2) {
+	if in.listed {
 		in.c.List.SetStatus(autopilot.StatusFailed, ids...)
 	}
 }
@@ -166,10 +163,10 @@ func (in injection) sever(name string, severs func(from, to raft.ServerID) bool)
 	each(in.c.Cut)
 }
 
-// brake gives a disk or an FSM a fault. One in eight hits every server at once.
-func (in injection) brake(h harm, detail string, apply func(...raft.ServerID)) {
-	ids, replaces, mend := []raft.ServerID{in.id}, badDisk, in.c.MendDisk
-	if in.oneIn(8) && in.aim == "" {
+// impair gives a disk or an FSM a fault. One in eight hits every server at once.
+func (in injection) impair(h harm, detail string, apply func(...raft.ServerID)) {
+	ids, replaces, mend := []raft.ServerID{in.id}, badDisk, func(ids ...raft.ServerID) { in.c.SlowDisk(in.perWrite, ids...) }
+	if in.everywhere {
 		ids = in.ids()
 	}
 	if h&badFSM != 0 {
@@ -201,11 +198,13 @@ func (in injection) configure() {
 		in.record(id).LeaderPriority = int(in.at.Milliseconds()) + 1 // higher than any before
 		in.c.List.Edit(id, func(srv *autopilot.Server) { srv.LeaderPriority = in.record(id).LeaderPriority })
 	case "configure":
-		minimum, target := pick(in.dice, 3, 3, 2, 1), pick(in.dice, 0, 3, 3, 5)
-		zoneTag, migrates, cleans := pick(in.dice, "", "zone"), in.oneIn(2), !in.oneIn(4)
-		in.log("configure MinQuorum %d, TargetVoters %d, ZoneTag %q, UpgradeMigration %t, CleanupDeadServers %t", minimum, target, zoneTag, migrates, cleans)
+		to := in.settings
+		in.configured = true
+		in.log("configure MinQuorum %d, TargetVoters %d, ZoneTag %q, UpgradeMigration %t, CleanupDeadServers %t",
+			to.MinQuorum, to.TargetVoters, to.ZoneTag, to.UpgradeMigration, to.CleanupDeadServers)
 		edit(func(c *autopilot.Config) {
-			c.MinQuorum, c.TargetVoters, c.ZoneTag, c.UpgradeMigration, c.CleanupDeadServers = minimum, target, zoneTag, migrates, cleans
+			c.MinQuorum, c.TargetVoters, c.ZoneTag = to.MinQuorum, to.TargetVoters, to.ZoneTag
+			c.UpgradeMigration, c.CleanupDeadServers = to.UpgradeMigration, to.CleanupDeadServers
 		})
 	default:
 		in.t.Fatalf("there is no event %q", in.kind)
@@ -225,6 +224,9 @@ func (in injection) askByHand() bool {
 		r.id, ask = "", func(ctx context.Context, _ raft.ServerID) error { return leader.Autopilot.HandOver(ctx) }
 	case "remove":
 		r.action, ask = autopilot.ActionRemove, leader.Autopilot.Remove
+		in.mu.Lock()
+		in.removed[r.id] = true
+		in.mu.Unlock()
 	}
 	in.log("by hand: %s %s, of %s", in.kind, r.id, leader.ID)
 	answered := in.knows(leader.ID).asked(r)
@@ -259,6 +261,7 @@ func (in injection) displace() bool {
 		return false
 	}
 
+	in.taken = append(in.taken, in.at)
 	var gone []*fault
 	for _, v := range victims {
 		f := in.begin(fault{name: fmt.Sprint(in.kind, " ", victims), harm: down, on: v, undo: func() {}}, down)
@@ -279,8 +282,9 @@ func (in injection) displace() bool {
 	case "reuse":
 		gone[0].undo, gone = nil, nil
 		in.c.List.Drop(id)
-		heir := in.newServer(in.dice, slices.Index(in.ids(), id))
-		heir.Address = at
+		in.heirs++
+		heir := in.newServer(slices.Index(in.ids(), id))
+		heir.ID, heir.Address = raft.ServerID(names[len(names)-in.heirs]), at
 		*in.record(id) = in.add(heir)
 		in.log("%s has the address of %s", heir.ID, id)
 	}

@@ -17,10 +17,10 @@ import (
 const patience = 30 * time.Second
 
 // watchWrites fails the schedule if a majority of the voters has been sound for so long and no write has
-// succeeded, unless that is one of the stated limits.
+// succeeded, unless that is one of the stated limits. An excuse holds only while its cause is there, and
+// for toResume after that.
 func (s *simulation) watchWrites() {
-	since := s.client.waitingSince()
-	if !lasted(since, patience) || since.Equal(s.excused) {
+	if s.client.stopped.Load() || !lasted(s.client.waitingSince(), patience) || s.failed.Load() {
 		return
 	}
 	window := s.truth.history().since(time.Now().Add(-patience))
@@ -28,10 +28,10 @@ func (s *simulation) watchWrites() {
 	if sound == nil {
 		return
 	}
-	s.excused = since
-	if limit := s.limit(sound, window); limit != "" {
-		s.explain("no write for 30 s with a sound majority: "+limit, "%v are sound, under %q", idsOf(sound), window.names())
-	} else {
+	if e := cmp.Or(s.raftsOwn(sound, patience), s.ourLimit(sound)); e != none {
+		s.lastExcused = time.Now()
+		s.explain(loss{noWrite, e}, "%v are sound, under %q", idsOf(sound), window.names())
+	} else if time.Since(s.lastExcused) > toResume {
 		s.fail("no write has succeeded for %s, though %v are sound, under %q", patience, idsOf(sound), window.names())
 	}
 }
@@ -81,44 +81,76 @@ func compareLogs(a, b *cluster.Node) int {
 	return slices.Compare(last(a), last(b))
 }
 
-// limit names the stated limit that keeps a sound majority from writing, if one does.
-func (s *simulation) limit(sound []*cluster.Node, window faults) string {
-	if s.slowLeadersOnly(window) {
-		return "raft keeps electing a server whose link is too slow for a leader's lease"
-	}
-	leader := s.leader()
-	if leader == nil {
-		if _, stranded := s.stranded(sound); stranded {
-			return "the last change of votes has not reached enough of it"
-		}
-		return ""
-	}
-	state, _ := leader.Autopilot.State() // without one there is no Hold to go by
-	now := s.truth.inForce()
-	ailing := now.harm(leader.ID, badDisk|badFSM)
+// raftsOwn names the outage of raft's own making that has kept some servers from writing for a time, if one has.
+func (s *simulation) raftsOwn(group []*cluster.Node, waited time.Duration) excuse {
+	leader, now := s.leader(), s.truth.inForce()
 	switch {
-	case !ailing && s.wedgedVoter(leader, sound) != nil:
-		return "raft cannot bring a voter up to date after compaction"
-	case ailing && window.harm("", paused):
-		return "an operator has paused the autopilot"
-	case ailing && slices.ContainsFunc(state.Holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign && !h.Until.IsZero() }):
-		return "the leader has given way once already"
-	case now.harm(leader.ID, badFSM) && now.harm("", distorted) && len(state.Servers) > 0 && !slices.ContainsFunc(sound, func(n *cluster.Node) bool {
-		srv, _ := state.Server(n.ID)
-		return srv.Suffrage == autopilot.Voter && !srv.Stale && !srv.Failed
-	}):
-		return "the list disowns every voter that the leader could give way to"
+	case s.slowLeadersOnly(waited):
+		return slowLinkLeads
+	case leader == nil && slices.ContainsFunc(group, refusesPreVotes):
+		return refusesPreVote
+	case leader == nil:
+		return none
+	case !now.harm(leader.ID, badDisk|badFSM) && s.wedgedVoter(leader, group) != nil:
+		return cannotCatchUp
 	// Giving way takes a StallThreshold, and a little more.
-	case lasted(s.truth.queue(leader).full, patience-autopilot.DefaultStallThreshold-3*time.Second):
-		return "the leader's FSM blocked raft's loop before it could give way"
+	case lasted(s.truth.queue(leader).full, 0) && s.truth.queue(leader).full.Sub(s.truth.queue(leader).waiting) < toNotice+time.Second:
+		return loopBlocked
 	// Those that it reaches answer its heartbeats, and so refuse to vote for another.
-	case slices.ContainsFunc(sound, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
+	case slices.ContainsFunc(group, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
 		!most(membersOf(leader), func(v raft.Server) bool {
 			return v.ID != leader.ID && !now.part(leader.ID, v.ID) && !now.harm(v.ID, noStores)
-		}):
-		return "the leader is cut off from a part of it, and keeps the rest from voting"
+		}) && (waited > 0 || now.harm(leader.ID, badDisk|badFSM)):
+		return partlyCutOff
+	case waited > 0: // the rest only delay a write
+		return none
+	case now.harm(leader.ID, slowDisk):
+		return slowLeader
+	case slices.ContainsFunc(votersOf(membersOf(leader)), func(v raft.Server) bool { return s.backedOffFrom(leader, v, now) }):
+		return backingOff
 	}
-	return ""
+	return none
+}
+
+// refusesPreVotes reports whether n is a candidate that still names a leader.
+func refusesPreVotes(n *cluster.Node) bool {
+	_, leader := n.Raft.LeaderWithID()
+	return n.Up() && n.Raft.State() == raft.Candidate && leader != ""
+}
+
+// backedOffFrom reports whether a voter's faults have ended within toResume, and it has not been sent what it lacks.
+func (s *simulation) backedOffFrom(leader *cluster.Node, v raft.Server, now faults) bool {
+	out := func(fs faults) bool { return fs.harm(v.ID, noStores) || fs.part(leader.ID, v.ID) }
+	return !out(now) && out(s.truth.history().since(time.Now().Add(-toResume))) && !s.caughtUp(leader, v.ID, threshold)
+}
+
+// ourLimit names the stated limit of the autopilot's that keeps a sound majority from writing, if one does.
+func (s *simulation) ourLimit(sound []*cluster.Node) excuse {
+	leader, now := s.leader(), s.truth.inForce()
+	if leader == nil {
+		if _, stranded := s.stranded(sound); stranded {
+			return changeUnheard
+		}
+		return none
+	}
+	k := s.knows(leader.ID)
+	k.mu.Lock()
+	gaveWay, lists := k.gaveWay, slices.Clone(k.lists)
+	k.mu.Unlock()
+	lists = slices.DeleteFunc(lists, func(l toldList) bool { return len(l.servers) == 0 })
+	owned := func(srv autopilot.Server) bool {
+		return srv.Status <= autopilot.StatusAlive && slices.Contains(idsOf(sound), srv.ID) && slices.Contains(voterIDs(membersOf(leader)), srv.ID)
+	}
+	switch {
+	case !now.harm(leader.ID, badDisk|badFSM):
+	case s.truth.history().since(time.Now().Add(-toResume)).harm("", paused):
+		return operatorPaused
+	case !gaveWay.IsZero() && len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at):
+		return gaveWayBefore
+	case now.harm(leader.ID, badFSM) && len(lists) > 0 && !slices.ContainsFunc(lists[len(lists)-1].servers, owned):
+		return listDisowns
+	}
+	return none
 }
 
 // An election is when a leader was first seen in its term.
@@ -135,12 +167,13 @@ func (s *simulation) noteElection() {
 	}
 }
 
-// slowLeadersOnly reports whether election upon election has gone to a server on a slow link, with no
+// slowLeadersOnly reports whether election upon election has gone to a server on a slow link for a time, with no
 // help from the autopilot. Votes may take longer than a lease, and each term leaves that server's log the newest.
-func (s *simulation) slowLeadersOnly(window faults) bool {
-	then := time.Now().Add(-patience)
+func (s *simulation) slowLeadersOnly(waited time.Duration) bool {
+	then := time.Now().Add(-max(waited, 6*time.Second))
+	window := s.truth.history().since(then)
 	recent := slices.DeleteFunc(slices.Clone(s.elections), func(e election) bool { return e.at.Before(then) })
-	return len(recent) >= 5 &&
+	return len(recent) >= max(1, int(waited/(6*time.Second))) &&
 		!slices.ContainsFunc(recent, func(e election) bool { return !window.harm(e.leader, slowLink) }) &&
 		!slices.ContainsFunc(s.c.Changes(), func(ch cluster.Change) bool { return ch.Time.After(then) })
 }
@@ -209,7 +242,7 @@ func (s *simulation) lostForGood() bool {
 	if leader := s.leader(); leader != nil {
 		n := s.wedgedVoter(leader, up)
 		if n != nil {
-			s.explainLoss("raft cannot bring a voter up to date after compaction", "%s has a snapshot at %d, and the leader %s at %d",
+			s.explain(loss{lostForGood, cannotCatchUp}, "%s has a snapshot at %d, and the leader %s at %d",
 				n.ID, stat(n, "last_snapshot_index"), leader.ID, stat(leader, "last_snapshot_index"))
 		}
 		return n != nil
@@ -231,14 +264,6 @@ func (s *simulation) lostForGood() bool {
 		s.fail("the quorum is lost for good, and no server was destroyed or moved: %s", strings.Join(why, "; "))
 		return true
 	}
-	s.explainLoss("a voter was destroyed or moved", "after %q, %s", culprits.names(), strings.Join(why, "; "))
+	s.explain(loss{lostForGood, displacedVoter}, "after %q, %s", culprits.names(), strings.Join(why, "; "))
 	return true
-}
-
-// explainLoss also has the whole trace printed.
-func (s *simulation) explainLoss(cause, format string, args ...any) {
-	s.explain("quorum lost for good: "+cause, format, args...)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.noted = true
 }

@@ -7,13 +7,89 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"testing"
 )
 
-// A report sums up the schedules of one run of the test.
+// An excuse is a stated limit, for which the judge lets a loss pass. It grants one only by its own record, and
+// only for as long as that shows the cause.
+type excuse string
+
+const (
+	none excuse = ""
+
+	// For a schedule that is repeatably worse than paused, beside raft's own outages.
+	askedFor   excuse = "the operator asked for the smaller or even cluster"
+	afterProof excuse = "a fault hit a server after it had stored its proof"
+
+	// Raft's own outages.
+	slowLinkLeads  excuse = "raft keeps electing a server whose link is too slow for a leader's lease"
+	refusesPreVote excuse = "a candidate that still names the dead leader refuses every pre-vote"
+	cannotCatchUp  excuse = "raft cannot bring a voter up to date after compaction"
+	loopBlocked    excuse = "the leader's FSM blocked raft's loop before it could give way"
+	partlyCutOff   excuse = "the leader is cut off from a part of the majority, and keeps the rest from voting"
+	slowLeader     excuse = "the leader's disk is slow, and does not hang"
+	backingOff     excuse = "raft backs off from a voter that has come back"
+
+	// For a sound majority that does not write.
+	changeUnheard  excuse = "the last change of votes has not reached enough of the majority"
+	operatorPaused excuse = "an operator has paused the autopilot"
+	gaveWayBefore  excuse = "the leader has given way once already"
+	listDisowns    excuse = "the list disowns every voter that the leader could give way to"
+	displacedVoter excuse = "a voter was destroyed or moved"
+
+	// For a step.
+	needsStuckFSM excuse = "the majority stores, but needs a voter whose FSM is stuck"
+	byHandOver    excuse = "HandOver settled for it"
+	mostFSMsBad   excuse = "most voters' FSMs were stuck or slow"
+)
+
+// The kinds of loss.
+const (
+	worseThanPaused = "repeatably worse than paused"
+	noWrite         = "no write for 30 s with a sound majority"
+	lostForGood     = "quorum lost for good"
+	weakStep        = "a step left no working majority"
+	stuckSuccessor  = "leadership went to a stuck FSM"
+)
+
+// A loss is counted once for each schedule that has it.
+type loss struct {
+	kind   string
+	excuse excuse
+}
+
+// ceilings has in how many of 10,000 schedules each loss may be excused: about twice as many as it was
+// measured in. One that is not named here may be in rareLosses.
+var ceilings = map[loss]int{
+	{worseThanPaused, askedFor}:   200,
+	{worseThanPaused, afterProof}: 200,
+	{weakStep, afterProof}:        50,
+	{weakStep, needsStuckFSM}:     100,
+}
+
+const rareLosses = 20
+
+// A report sums up the schedules of one run of a test.
 type report struct {
 	mu       sync.Mutex
 	counts   map[string]int
+	losses   map[loss]map[uint64]bool // the seeds that have each
 	outcomes []outcome
+}
+
+// newReport returns one that is printed, and held to the ceilings, when the test ends.
+func newReport(t *testing.T) *report {
+	r := &report{counts: map[string]int{}, losses: map[loss]map[uint64]bool{}}
+	t.Cleanup(func() {
+		t.Log("\n", r)
+		for l, seeds := range r.losses {
+			// A short run may meet any loss twice.
+			if most := 2 + len(r.outcomes)*cmp.Or(ceilings[l], rareLosses)/10000; len(seeds) > most {
+				t.Errorf("%s: %d schedules are excused as %s, and at most %d may be", l.kind, len(seeds), l.excuse, most)
+			}
+		}
+	})
+	return r
 }
 
 // An outcome has a schedule's seconds without writes, with the autopilot at work and paused.
@@ -24,27 +100,35 @@ type outcome struct {
 
 func (o outcome) String() string {
 	return fmt.Sprintf("seed %d: %d s without writes (%d with a working majority); when paused, %d s (%d)",
-		o.seed, o.working.seconds, o.working.withMajority, o.paused.seconds, o.paused.withMajority)
+		o.seed, len(o.working.seconds), o.working.withMajority, len(o.paused.seconds), o.paused.withMajority)
 }
 
+// count does nothing on a nil report, which is that of a rerun.
 func (r *report) count(what string, n int) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.counts[what] += n
+	if r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.counts[what] += n
+	}
+}
+
+func (r *report) excuse(l loss, seed uint64) {
+	if r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if r.losses[l] == nil {
+			r.losses[l] = map[uint64]bool{}
+		}
+		r.losses[l][seed] = true
+	}
 }
 
 func (r *report) add(o outcome) {
 	r.count("schedules", 1)
-	r.count("seconds without writes", o.working.seconds)
-	r.count("seconds without writes, when paused", o.paused.seconds)
+	r.count("seconds without writes", len(o.working.seconds))
+	r.count("seconds without writes, when paused", len(o.paused.seconds))
 	r.count("seconds without writes with a working majority", o.working.withMajority)
 	r.count("seconds without writes with a working majority, when paused", o.paused.withMajority)
-	// An election or two more or less is raft's own chance.
-	if gain := o.paused.seconds - o.working.seconds; gain > 5 {
-		r.count("schedules: more than 5 s better than paused", 1)
-	} else if gain < -5 {
-		r.count("schedules: more than 5 s worse than paused", 1)
-	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.outcomes = append(r.outcomes, o)
@@ -52,17 +136,12 @@ func (r *report) add(o outcome) {
 
 func (r *report) String() string {
 	var b strings.Builder
-	for _, what := range slices.Sorted(maps.Keys(r.counts)) {
-		fmt.Fprintf(&b, "%9d  %s\n", r.counts[what], what)
+	counts := maps.Clone(r.counts)
+	for l, seeds := range r.losses {
+		counts[fmt.Sprintf("excused: %s: %s", l.kind, l.excuse)] = len(seeds)
 	}
-	worst := func(title string, badness func(outcome) int) {
-		slices.SortFunc(r.outcomes, func(a, b outcome) int { return cmp.Or(badness(b)-badness(a), cmp.Compare(a.seed, b.seed)) })
-		fmt.Fprintln(&b, title)
-		for _, o := range r.outcomes[:min(5, len(r.outcomes))] {
-			fmt.Fprintf(&b, "    %s\n", o)
-		}
+	for _, what := range slices.Sorted(maps.Keys(counts)) {
+		fmt.Fprintf(&b, "%9d  %s\n", counts[what], what)
 	}
-	worst("the longest without writes:", func(o outcome) int { return o.working.seconds })
-	worst("the worst beside their paused twins:", func(o outcome) int { return o.working.seconds - o.paused.seconds })
 	return b.String()
 }

@@ -37,17 +37,14 @@ const threshold = 500 * time.Millisecond // LastContactThreshold
 
 // TestSimulation runs schedules of faults on real raft in virtual time, each with the autopilot at work
 // and again with it paused. A seed fixes the faults but not raft's own timing, so a failure prints its trace.
-func TestSimulation(t *testing.T) {
-	totals := &report{counts: map[string]int{}}
-	t.Cleanup(func() { t.Log("\n", totals) })
-	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
+func TestSimulation(t *testing.T) { judgeSeeds(t, *schedules, drawSchedule) }
+
+func judgeSeeds(t *testing.T, seeds int, draw func(uint64) schedule) {
+	totals := newReport(t)
+	for seed := *firstSeed; seed < *firstSeed+seeds; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			t.Parallel()
-			plan := drawSchedule(uint64(seed))
-			o := outcome{seed: plan.seed}
-			defer func() { totals.add(o); t.Log(o) }()
-			synctest.Test(t, func(t *testing.T) { simulate(t, plan, true, totals, &o.paused) })
-			synctest.Test(t, func(t *testing.T) { simulate(t, plan, false, totals, &o.working) })
+			t.Log(judgeSchedule(t, draw(uint64(seed)), totals))
 		})
 	}
 }
@@ -55,28 +52,35 @@ func TestSimulation(t *testing.T) {
 // A simulation is one run of a schedule.
 type simulation struct {
 	schedule
-	t      *testing.T
-	twin   bool // the autopilot is paused
-	totals *report
-	c      *cluster.Cluster
-	client *client
-	start  time.Time // of the storm
-	booted atomic.Bool
-	truth  *truth
+	t          *testing.T
+	twin       bool    // the autopilot is paused
+	totals     *report // nil for a run that is only compared
+	c          *cluster.Cluster
+	client     *client
+	start      time.Time // of the storm
+	booted     atomic.Bool
+	failed     atomic.Bool
+	recovering atomic.Bool // the disks have been replaced by hand, so the record is void
+	truth      *truth
 
 	// Only the test's goroutine uses these.
-	servers   []autopilot.Server // those that exist, as they should be listed
-	named     int
-	agenda    []appointment
-	displaced map[raft.ServerID]fault
-	members   []raft.Server // of the latest leader
-	elections []election
-	hopeless  map[int]bool // by the client's seconds
-	excused   time.Time    // when the client began the wait that has been explained
+	servers     []autopilot.Server // those that exist, as they should be listed
+	heirs       int                // servers that have taken over a place
+	agenda      []appointment
+	displaced   map[raft.ServerID]fault
+	taken       []time.Duration // the times of the events that have taken a disk or an address
+	members     []raft.Server   // of the latest leader
+	elections   []election
+	hopeless    map[int]bool   // by the client's seconds
+	excuses     map[int]excuse // likewise
+	lastExcused time.Time      // a wait of a sound majority
+	placement   placement
+	configured  bool // an event has changed the settings
 
 	mu         sync.Mutex
 	trace      []string
-	noted      bool // the trace tells of something that must be explained
+	explained  map[loss]bool
+	removed    map[raft.ServerID]bool // an operator has asked for that
 	distortion distortion
 	knowledge  map[raft.ServerID]*knowledge
 }
@@ -86,32 +90,50 @@ type appointment struct {
 	do func()
 }
 
-func simulate(t *testing.T, plan schedule, twin bool, totals *report, result *outage) {
+func simulate(t *testing.T, plan schedule, twin bool, totals *report) outage {
 	s := &simulation{
-		schedule: plan, t: t, twin: twin, totals: totals, start: time.Now(),
-		truth:     newTruth(),
-		displaced: map[raft.ServerID]fault{}, hopeless: map[int]bool{}, knowledge: map[raft.ServerID]*knowledge{},
+		schedule: plan, t: t, twin: twin, totals: totals, start: time.Now(), truth: newTruth(),
+		displaced: map[raft.ServerID]fault{}, hopeless: map[int]bool{}, excuses: map[int]excuse{}, explained: map[loss]bool{},
+		removed: map[raft.ServerID]bool{}, knowledge: map[raft.ServerID]*knowledge{},
 	}
 	defer s.printTrace()
 	t.Cleanup(func() { time.Sleep(time.Minute) }) // for the goroutines that sleep
-	s.boot()
+	s.forgetSteps()
+	if s.family == wipedVoters {
+		s.bootUnformed()
+	} else {
+		s.boot()
+	}
+	s.forgetSteps()
+	s.booted.Store(true)
 	s.client = s.startClient()
 	s.watchMajority()
 	for _, e := range s.events {
 		s.later(e.at, func() { s.inject(e) })
 	}
-	for at := time.Second; at < storm+lull && !twin; at += time.Second {
+	for at := time.Second; at < s.faultsEnd && !twin; at += time.Second {
 		s.later(at, s.watchVerdicts)
 	}
-	s.runUntil(storm + lull + recovery)
-	*result = s.outage(s.start.Add(storm + lull + recovery))
-	if twin || !s.converge() {
-		return
+	s.runUntil(s.faultsEnd + recovery)
+	result := s.outage()
+	switch {
+	case totals == nil:
+	case s.family == wipedVoters:
+		s.recoverFromWipes()
+	case s.converge():
+		settled := len(s.c.Changes())
+		time.Sleep(5 * time.Second)
+		require.Empty(t, s.c.Changes()[settled:], "it changes a cluster that has converged")
+		s.checkWrites()
 	}
-	settled := len(s.c.Changes())
-	time.Sleep(5 * time.Second)
-	require.Empty(t, s.c.Changes()[settled:], "it changes a cluster that has converged")
-	s.checkWrites()
+	return result
+}
+
+// forgetSteps begins the record of where the votes are.
+func (s *simulation) forgetSteps() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.placement = placement{first: s.members, gained: map[raft.ServerID]time.Time{}, promoted: map[raft.ServerID]bool{}}
 }
 
 func (s *simulation) later(at time.Duration, do func()) {
@@ -141,7 +163,8 @@ func (s *simulation) runUntil(end time.Duration) {
 			s.truth.noteQueues(s.c.Nodes())
 			s.truth.noteConfigurations(s.c.Nodes())
 			s.noteElection()
-			s.watchResignations()
+			s.endEmptiness()
+			s.watchPlacement()
 			s.watchWrites()
 		}
 	}
@@ -151,14 +174,29 @@ func hasten(c *autopilot.Config) {
 	c.ServerStabilizationTime, c.StaleGrace, c.DeadServerThreshold, c.MaxTrailingLogs = time.Second, 2*time.Second, 4*time.Second, 10
 }
 
+// startCluster starts the first voters, with the judge's taps in place.
+func (s *simulation) startCluster(options cluster.Options) {
+	for range s.voters {
+		s.servers = append(s.servers, s.newServer(len(s.servers)))
+	}
+	options.Servers, options.Pipes = s.servers, true
+	options.AfterStore, options.BeforeBarrier, options.BeforeChange = s.truth.noteWrite, s.truth.noteProof, s.beforeChange
+	options.Delegate = func(n *cluster.Node, l *cluster.List) autopilot.Delegate { return unreliable{l, s, s.learn(n.ID)} }
+	if !s.twin {
+		options.Monitor = func(n *cluster.Node) autopilot.Monitor { return tappedMonitor{n.Monitor, s, n, s.knows(n.ID)} }
+	}
+	if !s.twin && s.audited {
+		options.Autopilot = []autopilot.Option{autopilot.WithPromoter(tappedPromoter{simulation: s})}
+	}
+	s.c = cluster.Start(s.t, options)
+	for i := range s.servers {
+		s.servers[i].Address = s.c.Node(s.servers[i].ID).Address
+	}
+}
+
 // boot builds the cluster that both runs of a schedule start from: a leads, and every server is stable.
 func (s *simulation) boot() {
-	d := newDice(s.seed, 1)
-	for i := range s.voters {
-		s.servers = append(s.servers, s.newServer(d, i))
-	}
-	options := cluster.Options{
-		Servers: s.servers, Pipes: true, AfterStore: s.truth.noteWrite, BeforeBarrier: s.truth.noteProof, BeforeChange: s.beforeChange,
+	s.startCluster(cluster.Options{
 		Config: func(c *autopilot.Config) { c.Paused = true }, // until there is a cluster to audit
 		Raft: func(c *raft.Config) {
 			c.CommitTimeout = 250 * time.Millisecond
@@ -166,16 +204,7 @@ func (s *simulation) boot() {
 				c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 2*time.Second, 8, 8
 			}
 		},
-		Delegate: func(n *cluster.Node, l *cluster.List) autopilot.Delegate { return unreliable{l, s, s.learn(n.ID)} },
-	}
-	if !s.twin {
-		options.Monitor = func(n *cluster.Node) autopilot.Monitor { return tappedMonitor{n.Monitor, s.knows(n.ID)} }
-		options.Autopilot = []autopilot.Option{autopilot.WithPromoter(tappedPromoter{simulation: s})}
-	}
-	s.c = cluster.Start(s.t, options)
-	for i := range s.servers {
-		s.servers[i].Address = s.c.Node(s.servers[i].ID).Address
-	}
+	})
 	s.c.State()
 	require.NoError(s.t, s.askByHandOf(s.c.Leader(), "a"))
 	s.c.List.Configure(func(c *autopilot.Config) {
@@ -187,7 +216,7 @@ func (s *simulation) boot() {
 		}
 	})
 	for range s.standbys {
-		s.servers = append(s.servers, s.add(s.newServer(d, len(s.servers))))
+		s.servers = append(s.servers, s.add(s.newServer(len(s.servers))))
 	}
 	s.c.Wait(time.Minute, func(state autopilot.State) bool { return s.settled(state, s.voters) })
 	if !s.hasty {
@@ -201,8 +230,13 @@ func (s *simulation) boot() {
 	})
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.start, s.trace = time.Now(), nil
-	s.booted.Store(true)
+	s.start, s.trace, s.members = time.Now(), nil, membersOf(s.c.Leader())
+}
+
+// config returns the settings as the simulator has made them.
+func (s *simulation) config() autopilot.Config {
+	c, _ := s.c.List.Config(context.Background()) // a List does not fail
+	return c
 }
 
 func (s *simulation) askByHandOf(leader *cluster.Node, id raft.ServerID) error {
@@ -234,7 +268,7 @@ func (s *simulation) converge() bool {
 			s.relist(id) // a removal may have dropped it
 		}
 		s.runUntil(time.Since(s.start) + 250*time.Millisecond)
-		if lasted(s.start.Add(storm+lull), 2*patience) && lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
+		if lasted(s.start.Add(s.faultsEnd), 2*patience) && lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
 			return false
 		}
 		var state autopilot.State
@@ -266,10 +300,10 @@ func (s *simulation) record(id raft.ServerID) *autopilot.Server {
 	return nil
 }
 
-func (s *simulation) newServer(d dice, place int) autopilot.Server {
-	s.named++
+func (s *simulation) newServer(place int) autopilot.Server {
+	d := newDice(s.seed, uint64(1+place))
 	return autopilot.Server{
-		ID: raft.ServerID(names[s.named-1]), Status: pick(d, autopilot.StatusAlive, autopilot.StatusUnknown),
+		ID: raft.ServerID(names[place]), Status: pick(d, autopilot.StatusAlive, autopilot.StatusUnknown),
 		Tags: map[string]string{"zone": fmt.Sprint(place % 3)}, Version: pick(d, "1", "2"),
 	}
 }
@@ -281,9 +315,23 @@ func (s *simulation) add(srv autopilot.Server) autopilot.Server {
 
 func (s *simulation) relist(id raft.ServerID) { s.c.List.Set(*s.record(id)) }
 
-// count leaves out the boot, and the paused twin, which is there only to be compared with.
+// relistReturned lists again the servers that were pruned and are up, as a failure detector would.
+func (s *simulation) relistReturned() {
+	listed, _ := s.c.List.KnownServers(context.Background()) // a List does not fail
+	now := s.truth.inForce()
+	for _, id := range s.ids() {
+		s.mu.Lock()
+		removed := s.removed[id]
+		s.mu.Unlock()
+		if !removed && !now.harm(id, down) && !slices.ContainsFunc(listed, func(l autopilot.Server) bool { return l.ID == id }) {
+			s.relist(id)
+		}
+	}
+}
+
+// count leaves out the boot.
 func (s *simulation) count(what string, n int) {
-	if !s.twin && s.booted.Load() {
+	if s.booted.Load() {
 		s.totals.count(what, n)
 	}
 }
@@ -294,14 +342,22 @@ func (s *simulation) log(format string, args ...any) {
 	s.trace = append(s.trace, fmt.Sprintf("%9.3fs  ", time.Since(s.start).Seconds())+fmt.Sprintf(format, args...))
 }
 
-// explain counts a loss that is within the stated limits under its cause, and says what led to it.
-func (s *simulation) explain(cause, format string, args ...any) {
-	s.count(cause, 1)
-	s.log("%s: %s", cause, fmt.Sprintf(format, args...))
-	s.t.Logf("seed %d: %s: %s", s.seed, cause, fmt.Sprintf(format, args...))
+// explain counts a loss that is within the stated limits, and says what first led to it.
+func (s *simulation) explain(l loss, format string, args ...any) {
+	s.mu.Lock()
+	again := s.explained[l]
+	s.explained[l] = true
+	s.mu.Unlock()
+	if again {
+		return
+	}
+	s.totals.excuse(l, s.seed)
+	s.log("%s: %s: %s", l.kind, l.excuse, fmt.Sprintf(format, args...))
+	s.t.Logf("seed %d: %s: %s: %s", s.seed, l.kind, l.excuse, fmt.Sprintf(format, args...))
 }
 
 func (s *simulation) fail(format string, args ...any) {
+	s.failed.Store(true)
 	s.log("FAILURE: "+format, args...)
 	s.t.Errorf("%s\n%s", fmt.Sprintf(format, args...), s.c)
 }
@@ -309,7 +365,7 @@ func (s *simulation) fail(format string, args ...any) {
 func (s *simulation) printTrace() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.t.Failed() || s.noted || *traces {
+	if s.failed.Load() || s.t.Failed() && s.totals != nil || *traces && s.totals != nil {
 		s.t.Logf("%s, paused %t\n%s", s.schedule, s.twin, strings.Join(s.trace, "\n"))
 	}
 }

@@ -21,7 +21,7 @@ type step struct {
 
 func (s *simulation) beforeChange(ch cluster.Change) {
 	s.log("%s: %s %s", ch.By, ch, ch.Address)
-	if s.twin {
+	if s.twin || s.recovering.Load() {
 		return
 	}
 	if len(s.c.Changes()) > 150 { // changes take no virtual time, so a loop of them would never end
@@ -36,6 +36,12 @@ func (s *simulation) beforeChange(ch cluster.Change) {
 	st.after = membersAfter(st.before, ch)
 	s.count("step: "+string(ch.Action), 1)
 	s.audit(&st)
+	if st.byHand == nil {
+		s.notePlacement(st)
+	}
+	if st.byHand == nil && ch.Action == autopilot.ActionTransfer && s.truth.history().since(time.Now().Add(-toNotice)).harm(ch.By, badFSM) {
+		s.knows(ch.By).noteGaveWay()
+	}
 	if ch.Action == autopilot.ActionTransfer || !slices.Equal(voterIDs(st.before), voterIDs(st.after)) {
 		s.judge(st)
 	} else if now := s.truth.inForce(); s.works(st.before, now, noStores) && !s.works(st.after, now, noStores) {
@@ -97,7 +103,7 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 	now := s.truth.inForce()
 	if s.works(st.after, now, noStores) {
 		if s.works(st.before, now, noStores|stuckFSM) && !s.works(st.after, now, noStores|stuckFSM) {
-			s.explain("step left a majority that stores, but needs a voter whose FSM is stuck", "%s: %s, under %q", st.By, st, now.names())
+			s.explain(loss{weakStep, needsStuckFSM}, "%s: %s, under %q", st.By, st, now.names())
 		}
 		return
 	}
@@ -106,12 +112,8 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 			return !stored[m.ID].IsZero() && (f.on == m.ID && f.harm&noStores != 0 || faults{f}.part(st.By, m.ID))
 		})
 	}
-	culprits, cause := now.where(late), "step left no working majority, for a fault after its proof"
-	if !s.works(st.before, now, noStores) {
-		cause = "step found no working majority, for a fault after its proof"
-	}
 	if s.works(st.after, now.where(func(f fault) bool { return !late(f) }), noStores) {
-		s.explain(cause, "%s: %s, and %q", st.By, st, culprits.names())
+		s.explain(loss{weakStep, afterProof}, "%s: %s, and %q", st.By, st, now.where(late).names())
 	} else {
 		s.fail("%s: %s leaves no working majority, and no fault after its proof explains that: %q", st.By, st, now.names())
 	}
@@ -124,32 +126,25 @@ func (s *simulation) judgeSuccessor(st step) {
 	switch {
 	case !s.truth.inForce().harm(st.ID, stuckFSM) || !lasted(s.truth.queue(s.c.Node(st.ID)).waiting, 2*time.Second):
 	case st.byHand != nil && st.byHand.id == "":
-		s.explain("leadership went to a stuck FSM, by HandOver", "%s: %s", st.By, st)
+		s.explain(loss{stuckSuccessor, byHandOver}, "%s: %s", st.By, st)
 	case !most(st.before, func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) }):
-		s.explain("leadership went to a stuck FSM, as most voters' were stuck or slow", "%s: %s", st.By, st)
+		s.explain(loss{stuckSuccessor, mostFSMsBad}, "%s: %s", st.By, st)
 	default:
 		s.fail("%s: %s gives leadership to a server whose FSM is stuck", st.By, st)
 	}
 }
 
-// watchResignations judges the one step that does not go through raft. Its proof is a write to the
+// judgeResignation is for the one step that does not go through raft. Its proof is a write to the
 // others' disks, which may be two thresholds old.
-func (s *simulation) watchResignations() {
-	for _, n := range s.c.Nodes() {
-		k := s.knows(n.ID)
-		if !n.Up() || n.Autopilot.Counters().Steps[autopilot.ActionResign] == k.resignations {
-			continue
-		}
-		k.resignations++
-		s.log("%s: resign", n.ID)
-		s.count("step: resign", 1)
-		history, members := s.truth.history(), membersOf(n)
-		old := history.throughout(time.Now().Add(-4 * threshold))
-		switch {
-		case !history.since(time.Now().Add(-threshold)).harm(n.ID, hungDisk|slowDisk):
-			s.fail("%s goes silent, and nothing is wrong with its disk", n.ID)
-		case !most(members, func(v raft.Server) bool { return v.ID != n.ID && !old.harm(v.ID, down|hungDisk) }):
-			s.fail("%s goes silent, and the others are too few to elect another, under %q", n.ID, old.names())
-		}
+func (s *simulation) judgeResignation(n *cluster.Node) {
+	s.log("%s: resign", n.ID)
+	s.count("step: resign", 1)
+	history := s.truth.history()
+	old := history.throughout(time.Now().Add(-4 * threshold))
+	switch {
+	case !history.since(time.Now().Add(-threshold)).harm(n.ID, hungDisk|slowDisk):
+		s.fail("%s goes silent, and nothing is wrong with its disk", n.ID)
+	case !most(membersOf(n), func(v raft.Server) bool { return v.ID != n.ID && !old.harm(v.ID, down|hungDisk) }):
+		s.fail("%s goes silent, and the others are too few to elect another, under %q", n.ID, old.names())
 	}
 }

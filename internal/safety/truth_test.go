@@ -24,14 +24,15 @@ const (
 	slowDisk
 	stuckFSM
 	slowFSM
-	paused // by an operator
+	emptied // it has a new disk that is not yet filled
+	paused  // by an operator
 	drained
 	distorted
 
 	badDisk  = hungDisk | fullDisk | slowDisk
 	badFSM   = stuckFSM | slowFSM
 	noStores = down | hungDisk | fullDisk
-	anyHarm  = down | slowLink | badDisk | badFSM // to one server
+	anyHarm  = down | slowLink | badDisk | badFSM | emptied // to one server
 )
 
 // A fault is one thing that is, or was, wrong.
@@ -84,10 +85,15 @@ type truth struct {
 	proofs         map[raft.ServerID]write // the entry that each leader last asked for with a barrier
 	configurations map[raft.ServerID][]configuration
 	queues         map[*cluster.Node]queue
+	disks          map[raft.ServerID]diskRecord
+	newest         position // on any disk, ever
 }
 
 func newTruth() *truth {
-	return &truth{writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}, configurations: map[raft.ServerID][]configuration{}}
+	return &truth{
+		writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}, configurations: map[raft.ServerID][]configuration{},
+		disks: map[raft.ServerID]diskRecord{},
+	}
 }
 
 // A write put the entries up to an index on a disk.
@@ -124,12 +130,14 @@ func (t *truth) noteWrite(id raft.ServerID, index, term uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.writes[id] = append(t.writes[id], write{time.Now(), index, term})
+	t.fill(id, position{term, index})
 }
 
 func (t *truth) noteWipe(id raft.ServerID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	delete(t.writes, id)
+	delete(t.disks, id)
 }
 
 // firstWrite returns the first write to a server's disk that meets a condition.
@@ -280,9 +288,14 @@ func most(members []raft.Server, met func(raft.Server) bool) bool {
 	return 2*len(slices.DeleteFunc(slices.Clone(voters), func(v raft.Server) bool { return !met(v) })) > len(voters)
 }
 
+// leaders returns the servers that take themselves for the leader.
+func (s *simulation) leaders() []*cluster.Node {
+	return slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() || n.Raft.State() != raft.Leader })
+}
+
 func (s *simulation) leader() (leader *cluster.Node) {
-	for _, n := range s.c.Nodes() {
-		if n.Up() && n.Raft.State() == raft.Leader && (leader == nil || n.Raft.CurrentTerm() > leader.Raft.CurrentTerm()) {
+	for _, n := range s.leaders() {
+		if leader == nil || n.Raft.CurrentTerm() > leader.Raft.CurrentTerm() {
 			leader = n
 		}
 	}

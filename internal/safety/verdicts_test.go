@@ -18,7 +18,7 @@ const (
 // watchVerdicts holds what the leader says of each server against the faults that are in force.
 func (s *simulation) watchVerdicts() {
 	leader, then := s.leader(), time.Now().Add(-toNotice)
-	if leader == nil || s.t.Failed() {
+	if leader == nil || s.failed.Load() {
 		return
 	}
 	state, err := leader.Autopilot.State()
