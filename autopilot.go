@@ -192,6 +192,7 @@ func (a *Autopilot) Run(ctx context.Context) error {
 // follow ends and begins leaderships to match raft.
 func (a *Autopilot) follow(ctx context.Context, calls *call.Group) {
 	defer a.changed.Raise()
+	a.memory.noteVoters(raftops.Members(a.raft)) // so that a new leader knows whom the last one has demoted
 	leader, isLocal := raftops.CurrentLeader(a.raft)
 	if l := a.current.Load(); l != nil {
 		if l.leader == leader {

@@ -80,5 +80,7 @@ func ExampleForecast() {
 	for _, step := range outlook.Steps {
 		fmt.Println(step.Action, step.ID, "in", step.Time.Sub(outlook.Start))
 	}
-	// Output: remove d in 5m0s
+	// Output:
+	// demote d in 0s
+	// remove d in 5m0s
 }

@@ -21,8 +21,9 @@ import (
 // again.
 type attempt struct {
 	stepKey
-	request  *request // nil unless it was asked for by hand
-	givesWay bool
+	request    *request // nil unless it was asked for by hand
+	givesWay   bool
+	reinstates bool // as the last pass planned it
 
 	phase   attemptPhase
 	since   time.Time // when it entered the phase
@@ -138,6 +139,7 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 		e.enter(attemptCalling, s.Time)
 		return true
 	}
+	at.reinstates = d.reinstates
 	e.submit(o, steps)
 	return false
 }
@@ -244,12 +246,12 @@ func (e *executor) submit(o *observation, steps []Step) {
 func (e *executor) conclude(steps []Step, servers []*serverWork, done int, err error) {
 	for i, w := range servers[:done] {
 		w.retry = retry{}
-		switch steps[i].Action {
-		case ActionPromote:
+		if steps[i].Action == ActionPromote {
 			w.trusted = true
+			if e.attempt.reinstates {
+				w.reinstated = steps[i].Time
+			}
 			e.memory.setFlapRecord(steps[i].ID, w.flapRecord)
-		case ActionDemote:
-			w.demoted = true
 		}
 	}
 	if err != nil {
@@ -299,7 +301,6 @@ func (e *executor) idle(o *observation) bool {
 // the loop uses it.
 type serverWork struct {
 	flapRecord
-	demoted bool
 	join    call.Callback // the join hook
 	removal removal
 	retry   retry
@@ -344,7 +345,7 @@ func (w *serverWork) busy(action Action) bool {
 func (w *serverWork) reset() {
 	w.join.Drop()
 	w.removal.handle(serverGone)
-	w.retry, w.demoted, w.checkedVersion = retry{}, false, ""
+	w.retry, w.checkedVersion = retry{}, ""
 }
 
 // blocked returns the Hold for whatever would keep the next step for srv waiting.

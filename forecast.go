@@ -143,7 +143,10 @@ func (f *forecast) apply(step Step) {
 		srv.Answering = srv.ID == s.Leader || step.Address == srv.Address && !f.down[srv.ID]
 		srv.HealthySince, srv.SilentSince, srv.UnresponsiveSince = time.Time{}, time.Time{}, time.Time{}
 	case ActionPromote:
-		srv.Suffrage = Voter
+		srv.Suffrage, srv.Demoted = Voter, false
+		if srv.VoteNeeded {
+			srv.ReinstatedAt = s.Time
+		}
 	case ActionDemote:
 		srv.Suffrage, srv.Demoted = NonVoter, true
 	case ActionTransfer:
@@ -184,7 +187,7 @@ func (f *forecast) elect(able func(*ServerState) bool) {
 }
 
 // setLeader makes a server the leader, with no more than its first observation would tell it: none of the
-// last leader's clocks and memories, and no record of a server that is off the list.
+// last leader's clocks and memories, and no record of a server that is off the list. It has seen who voted.
 func (f *forecast) setLeader(leader raft.ServerID) {
 	s := &f.state
 	f.noticeStops()
@@ -202,7 +205,7 @@ func (f *forecast) setLeader(leader raft.ServerID) {
 			srv.LastContact = time.Time{}
 		}
 		srv.MemberBeforeElection, srv.WatchedSince = true, s.Time
-		srv.Demoted, srv.Flaps, srv.Leaving, srv.HadVote = false, 0, false, false
+		srv.ReinstatedAt, srv.Flaps, srv.Leaving, srv.HadVote = time.Time{}, 0, false, false
 		srv.Unproven, srv.DiskHung, srv.DiskWorks = false, false, false
 		for _, clock := range []*time.Time{&srv.HealthySince, &srv.SilentSince, &srv.StaleSince, &srv.UnresponsiveSince, &srv.BackloggedSince} {
 			*clock = time.Time{}

@@ -54,13 +54,14 @@ func deriveHealth(s *State) {
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		srv.Superseded = claimants != nil && superseded(s, srv, claimants[srv.RaftAddress])
-		srv.Stable, srv.StableAt = false, time.Time{}
+		srv.Stable, srv.StableAt, srv.VoteNeeded = false, time.Time{}, false
 		if srv.Healthy && !srv.ListConflict && !srv.AwaitsJoinHook && !srv.Leaving && !srv.Replaying {
 			srv.StableAt = srv.HealthySince.Add(stabilization(s, srv, belowMinQuorum))
 			if lastLeaderDown && readySinceElection(s, srv) {
 				srv.StableAt = srv.HealthySince
 			}
 			srv.Stable = !s.Time.Before(srv.StableAt)
+			srv.VoteNeeded = !srv.Stable && srv.Demoted && voteNeeded(s, srv, votes)
 		}
 		if healthyVoterOrStandby(srv) && (srv.voter() || !s.Config.Paused && s.Problem == "") {
 			spare++
@@ -196,6 +197,35 @@ func stabilization(s *State, srv *ServerState, belowMinQuorum bool) time.Duratio
 	default:
 		return call.Pace{First: plain, Limit: flapLimit}.Doubled(int(srv.Flaps))
 	}
+}
+
+// reinstateInterval is how often one server may get its vote back without waiting. Two servers that restart
+// in turn would otherwise pass a vote to and fro at each restart.
+const reinstateInterval = 10 * time.Minute
+
+// voteNeeded reports whether the vote of a demoted server would mend what its demotion may have caused: a
+// cluster that the loss of one server, or of one zone, stops.
+func voteNeeded(s *State, srv *ServerState, v votes) bool {
+	if srv.voter() || !srv.Eligible || srv.drainingOrReserved() || v.tolerance() < 0 ||
+		!srv.ReinstatedAt.IsZero() && s.Time.Sub(srv.ReinstatedAt) < reinstateInterval {
+		return false
+	}
+	if v.tolerance() == 0 && (v.responsive < v.voters || v.voters == 2) {
+		return true
+	}
+	zones := responsiveVotersByZone(s)
+	holding := zonesHoldingQuorum(zones, v)
+	if len(holding) == 0 {
+		return false
+	}
+	// It takes the place of an unresponsive voter if there is one, and otherwise of one in such a zone.
+	zones[srv.Zone]++
+	if v.responsive < v.voters {
+		v.responsive++
+	} else {
+		zones[holding[0]]--
+	}
+	return len(zonesHoldingQuorum(zones, v)) == 0
 }
 
 // healthyVoterOrStandby reports whether srv is a healthy voter, or a healthy standby.
@@ -435,6 +465,20 @@ func (s *ServerState) zoneUnknown() bool {
 	return s.Zone == "" && (s.Stale || s.Status == StatusFailed && len(s.Tags) == 0)
 }
 
+// givesBack reports whether a vote that goes from one server to another goes back to a zone that has lent it.
+func givesBack(s *State, from, to *ServerState) bool {
+	lead := 0
+	for voter := range s.voters {
+		switch zoneOf(voter) {
+		case zoneOf(from):
+			lead++
+		case zoneOf(to):
+			lead--
+		}
+	}
+	return lead >= 2
+}
+
 // zoneIsOwedVote reports whether another zone has two votes more than srv's, and so holds one of its.
 func zoneIsOwedVote(s *State, srv *ServerState) bool {
 	if s.Config.ZoneTag == "" {
@@ -540,18 +584,31 @@ func whyNoTolerance(v votes) string {
 }
 
 func whyZoneHoldsQuorum(s *State, v votes) string {
-	responsive := map[string]int{}
-	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Zone != "" && srv.voter() && srv.Responsive {
-			responsive[srv.Zone]++
-		}
-	}
-	maps.DeleteFunc(responsive, func(_ string, n int) bool { return n <= v.tolerance() })
-	if len(responsive) == 0 || v.tolerance() < 0 {
+	zones := zonesHoldingQuorum(responsiveVotersByZone(s), v)
+	if len(zones) == 0 || v.tolerance() < 0 {
 		return ""
 	}
-	return fmt.Sprintf("losing the zone %s would leave no majority of the %s",
-		strings.Join(slices.Sorted(maps.Keys(responsive)), " or "), plural(v.voters, "voter"))
+	return fmt.Sprintf("losing the zone %s would leave no majority of the %s", strings.Join(zones, " or "), plural(v.voters, "voter"))
+}
+
+func responsiveVotersByZone(s *State) map[string]int {
+	zones := map[string]int{}
+	for voter := range s.voters {
+		if voter.Responsive {
+			zones[voter.Zone]++
+		}
+	}
+	return zones
+}
+
+// zonesHoldingQuorum returns the named zones that have more responsive voters than can be lost, sorted.
+func zonesHoldingQuorum(responsive map[string]int, v votes) (zones []string) {
+	for _, zone := range slices.Sorted(maps.Keys(responsive)) {
+		if zone != "" && responsive[zone] > v.tolerance() {
+			zones = append(zones, zone)
+		}
+	}
+	return zones
 }
 
 // whyZoneDown leaves out the servers that have been let go, and those that are yet to be added.

@@ -231,7 +231,8 @@ type memory struct {
 
 	mu         sync.Mutex
 	flapping   map[raft.ServerID]flapRecord
-	madeLeader raft.ServerID // the server that this process last handed leadership to
+	voted      map[raft.ServerID]bool // the servers that it has seen vote, as a follower too
+	madeLeader raft.ServerID          // the server that this process last handed leadership to
 	transfers  call.Backoff
 	gaveWay    time.Time
 	config     *Config // the last that the Delegate gave; replaced, never changed
@@ -240,18 +241,20 @@ type memory struct {
 }
 
 func newMemory() *memory {
-	return &memory{flapping: map[raft.ServerID]flapRecord{}, counters: Counters{Steps: map[Action]uint64{}}}
+	return &memory{flapping: map[raft.ServerID]flapRecord{}, voted: map[raft.ServerID]bool{}, counters: Counters{Steps: map[Action]uint64{}}}
 }
 
 // A flapRecord is how a server has repaid this process's trust.
 type flapRecord struct {
-	trusted bool  // this process promoted it or made it leader
-	flaps   uint8 // times it has since lost its health or that leadership
+	trusted    bool      // this process promoted it or made it leader
+	flaps      uint8     // times it has since lost its health or that leadership
+	reinstated time.Time // when it last got a vote without waiting
 }
 
 func (r flapRecord) flapped() flapRecord {
 	const enough = 64 // to double any time up to flapLimit
-	return flapRecord{trusted: true, flaps: min(r.flaps+1, enough)}
+	r.trusted, r.flaps = true, min(r.flaps+1, enough)
+	return r
 }
 
 func (m *memory) flapRecord(id raft.ServerID) flapRecord {
@@ -264,6 +267,25 @@ func (m *memory) setFlapRecord(id raft.ServerID, r flapRecord) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.flapping[id] = r
+}
+
+// noteVoters remembers who votes, and forgets the servers that are no members.
+func (m *memory) noteVoters(members []raft.Server) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	voted := map[raft.ServerID]bool{}
+	for _, member := range members {
+		if member.Suffrage == raft.Voter || m.voted[member.ID] {
+			voted[member.ID] = true
+		}
+	}
+	m.voted = voted
+}
+
+func (m *memory) hasVoted(id raft.ServerID) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.voted[id]
 }
 
 // retain forgets the servers that are not in s.

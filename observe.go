@@ -163,6 +163,7 @@ func (o *observer) merge(members []raft.Server) {
 		records = o.list.records
 	}
 	if !sameMembers(members, o.members) {
+		o.memory.noteVoters(members)
 		o.sorted = sortedByID(members)
 		o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(o.sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
 	}
@@ -239,6 +240,7 @@ func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, 
 		srv.WatchedSince, w.silentFrom = o.state.Time, o.state.Time
 	}
 
+	srv.Demoted = srv.Suffrage == NonVoter && o.memory.hasVoted(srv.ID)
 	w.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
 	if listed != nil {
 		srv.Server = listed.Server
@@ -458,9 +460,10 @@ func (o *observer) readWork() {
 		srv := &s.Servers[i]
 		srv.AwaitsRequest = o.joinsOnRequest && !srv.member() && !o.requests.has(ActionAdd, srv.ID)
 		srv.AwaitsJoinHook = o.joinHook && !srv.voter() && w.join.Phase() != call.Succeeded
-		srv.Demoted, srv.Leaving, srv.HadVote = w.demoted, w.removal.leaving(), w.removal.hadVote
+		srv.Leaving, srv.HadVote = w.removal.leaving(), w.removal.hadVote
 		if srv.member() {
 			srv.Stale, srv.Flaps = o.list != nil && !w.listed && !w.removal.causedUnlisting(srv), w.flaps
+			srv.ReinstatedAt = w.reinstated
 		}
 		if text := versionText(&s.Config, srv); text != w.checkedVersion {
 			w.checkedVersion, srv.Warning = text, versionWarning(text)

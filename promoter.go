@@ -64,10 +64,11 @@ func (DefaultPromoter) NodeType(s Server) NodeType {
 func (DefaultPromoter) IsPotentialVoter(t NodeType) bool { return isVotingType(t) }
 
 // Propose chooses among the eligible servers that vote already, or are stable and neither draining nor reserved.
+// A server whose vote is needed need not be stable.
 func (DefaultPromoter) Propose(s State) Proposal {
 	candidates := make([]int, 0, len(s.Servers)) // positions in s.Servers
 	for i := range s.Servers {
-		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.Stable && !srv.drainingOrReserved()) {
+		if srv := &s.Servers[i]; srv.Eligible && (srv.voter() || srv.readyToVote() && !srv.drainingOrReserved()) {
 			candidates = append(candidates, i)
 		}
 	}
@@ -147,7 +148,7 @@ func choose(s *State, candidates []int, size int, m *migration) []int {
 		options[n] = option{
 			position: i, zone: zone,
 			fitness:    prefer(srv.Responsive, !srv.Draining, !s.departing(srv)),
-			incumbency: prefer(m.versionFavoursVote(i, srv), srv.voter(), srv.ID == s.Leader),
+			incumbency: prefer(m.versionFavoursVote(i, srv), srv.voter(), srv.ID == s.Leader, srv.voter() || srv.Stable),
 		}
 	}
 

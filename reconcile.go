@@ -11,11 +11,12 @@ import (
 
 // A decision is what the planner makes of one State.
 type decision struct {
-	step      Step          // the next step; its Action is empty if there is none
-	successor raft.ServerID // for a swap, the server to promote straight after the step
-	givesWay  bool          // the step is that of a leader that cannot serve
-	holds     []Hold
-	deadline  time.Time // when the decision may change by time alone; zero if never
+	step       Step          // the next step; its Action is empty if there is none
+	successor  raft.ServerID // for a swap, the server to promote straight after the step
+	givesWay   bool          // the step is that of a leader that cannot serve
+	reinstates bool          // the server that gains a vote is not stable, and gets it for VoteNeeded
+	holds      []Hold
+	deadline   time.Time // when the decision may change by time alone; zero if never
 }
 
 // steps returns the step and, for a swap, its second half.
@@ -24,6 +25,9 @@ func (d *decision) steps() []Step {
 		return []Step{d.step}
 	}
 	reason := fmt.Sprintf("it is stable and takes over the vote of %s", d.step.ID)
+	if d.reinstates {
+		reason = fmt.Sprintf("it is healthy again and takes over the vote of %s without waiting to be stable, as the cluster needs it", d.step.ID)
+	}
 	return []Step{d.step, {Action: ActionPromote, ID: d.successor, Reason: reason}}
 }
 
@@ -60,6 +64,7 @@ func reconcile(s *State, proposal Proposal) decision {
 	p.moveLeadership(proposal.Leader)
 	p.removeRetired()
 	p.prune()
+	p.dropDeadVoter()
 	return p.finish()
 }
 
@@ -252,6 +257,7 @@ func (p *planner) take(m move, reason string) {
 	if m.successor != nil {
 		p.successor = m.successor.ID
 	}
+	p.reinstates = m.successor != nil && m.successor.VoteNeeded || m.action == ActionPromote && m.server.VoteNeeded
 }
 
 // finish withholds the step if nothing may change at all, and finds the next deadline.
@@ -263,7 +269,7 @@ func (p *planner) finish() decision {
 			h.Rule, h.Reason = RulePaused, "the autopilot is paused; this is its next step, as "+p.step.Reason
 		}
 		p.addHold(h)
-		p.step, p.successor, p.givesWay = Step{}, "", false
+		p.step, p.successor, p.givesWay, p.reinstates = Step{}, "", false, false
 	}
 	p.holds = sortedHolds(p.holds)
 
@@ -285,6 +291,7 @@ func (p *planner) finish() decision {
 			p.deadline = sooner(p.deadline, srv.StaleSince.Add(s.Config.StaleGrace), s.Time)
 		case srv.Healthy && !srv.Stable:
 			p.deadline = sooner(p.deadline, srv.StableAt, s.Time)
+			p.deadline = sooner(p.deadline, srv.ReinstatedAt.Add(reinstateInterval), s.Time)
 		}
 		if s.watchedTooBriefly(srv) {
 			p.deadline = sooner(p.deadline, s.watchedEnoughAt(srv), s.Time)
@@ -517,6 +524,11 @@ func (p *planner) promote(outgoing *ServerState) bool {
 			due = append(due, srv)
 		}
 	}
+	if len(due) == 1 && outgoing == nil && p.needsPair() {
+		p.addHold(move{action: ActionPromote, server: due[0]}.hold(RulePair, fmt.Sprintf("%d voters would survive no more failures than %d, "+
+			"and %d are wanted, so it gets its vote together with the next stable server; add one", p.voters+1, p.voters, voterTarget(p.state))))
+		return true
+	}
 	p.sortByZone(due, 1)
 	for _, srv := range due {
 		if m := (move{action: ActionPromote, server: srv}); outgoing != nil {
@@ -528,8 +540,40 @@ func (p *planner) promote(outgoing *ServerState) bool {
 	return len(due) > 0
 }
 
+// needsPair reports whether one promotion would leave an even number of voters on the way to an odd target.
+// That number needs a larger majority, so it only adds a server whose failure can stop the cluster.
+func (p *planner) needsPair() bool {
+	if p.voters%2 == 0 || p.voters < p.state.Config.MinQuorum {
+		return false
+	}
+	for i := range p.state.Servers {
+		if p.state.Servers[i].voter() && !p.proposed[i] {
+			return false // a demotion follows
+		}
+	}
+	target := voterTarget(p.state)
+	return target%2 == 1 && p.voters < target
+}
+
+// dropDeadVoter demotes a silent or stalled voter of an even number. The odd number that remains survives
+// whatever the even one could, and one failure more while that voter is away. It comes after pruning, whose
+// order a demotion would change.
+func (p *planner) dropDeadVoter() {
+	if p.voters%2 == 1 || p.voters <= p.state.Config.MinQuorum || p.tolerance() < 0 {
+		return
+	}
+	for voter := range p.state.voters {
+		dead := (!voter.Answering || voter.Stalled) && voter.ID != p.state.Leader && !p.state.watchedTooBriefly(voter)
+		if m := (move{action: ActionDemote, server: voter}); dead && p.undecided() && p.passes(m) {
+			p.take(m, fmt.Sprintf("%s, and the other %d voters can take one more failure without its vote", voter.Reason, p.voters-1))
+		}
+	}
+}
+
 func (p *planner) whyPromoted(srv *ServerState) string {
 	switch {
+	case srv.VoteNeeded:
+		return "it is healthy again and gets its vote back without waiting to be stable, as the cluster needs it"
 	case p.upgrade.moving() && slices.Contains(p.upgrade.New, srv.ID):
 		return "it is stable, and the votes are moving to its version"
 	case srv.Zone != "":
@@ -555,7 +599,7 @@ func (p *planner) unfitToVote(m move) (Hold, bool) {
 		return m.hold(RuleNotStable, "the join hook has not succeeded for it yet"), true
 	case srv.Replaying:
 		return m.hold(RuleNotStable, "its FSM is still replaying its log"), true
-	case !srv.Stable:
+	case !srv.readyToVote():
 		h := m.hold(RuleNotStable, "it has been healthy for less than ServerStabilizationTime")
 		if srv.Flaps > 0 {
 			h.Reason = "it has been healthy for less than its stabilization time, which is longer because it has flapped"

@@ -107,7 +107,7 @@ type ServerState struct {
 
 	// MemberBeforeElection means it has been a member for as long as this leader has led.
 	MemberBeforeElection bool `json:"member_before_election,omitempty"`
-	// Demoted means this leader has demoted it.
+	// Demoted means it has lost a vote that this process saw it have.
 	Demoted bool `json:"demoted,omitempty"`
 	// Flaps is how many times its stabilization time is doubled.
 	Flaps uint8 `json:"flaps,omitempty"`
@@ -129,6 +129,9 @@ type ServerState struct {
 	Healthy bool `json:"healthy"`
 	// Stable means healthy for the whole stabilization time, with no restart, and not replaying.
 	Stable bool `json:"stable"`
+	// VoteNeeded means demoted, healthy again, and not yet stable, while its vote would raise the failure
+	// tolerance from 0 or end RiskZoneHoldsQuorum. It then gets the vote without waiting, once in ten minutes.
+	VoteNeeded bool `json:"vote_needed,omitempty"`
 	// Failed means listed as failed or left, or as unknown and not answering.
 	Failed bool `json:"failed"`
 	// Superseded means gone, with another server at its address.
@@ -172,6 +175,8 @@ type ServerState struct {
 	// WatchedSince is when the leader began or resumed watching a member at RaftAddress. Its silence
 	// counts for nothing until LastContactThreshold after that.
 	WatchedSince time.Time `json:"watched_since,omitzero"`
+	// ReinstatedAt is when this process last gave it a vote for VoteNeeded.
+	ReinstatedAt time.Time `json:"reinstated_at,omitzero"`
 	// StableAt is when a healthy server's stabilization time ends.
 	StableAt time.Time `json:"stable_at,omitzero"`
 
@@ -228,6 +233,9 @@ func (s *ServerState) wanted() bool { return !s.Stale && s.Status.live() }
 
 // drainingOrReserved reports whether s is to get neither a vote nor the lead.
 func (s *ServerState) drainingOrReserved() bool { return s.Draining || s.Reserved }
+
+// readyToVote reports whether s has no more to wait for before it may get a vote.
+func (s *ServerState) readyToVote() bool { return s.Stable || s.VoteNeeded }
 
 // fitToLead reports whether s would serve writes at once if it led.
 func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }

@@ -197,6 +197,7 @@ const (
 // The other things a step can wait for.
 const (
 	RuleNotStable    Rule = "not-stable"    // the server is not fit for a vote or for leadership yet
+	RulePair         Rule = "pair"          // one more vote would make an even number, short of an odd target
 	RuleBadProposal  Rule = "bad-proposal"  // the Promoter asks for what cannot be
 	RuleKept         Rule = "kept"          // the Promoter names the server in Proposal.Keep
 	RuleRetired      Rule = "retired"       // Add was called for a server in Config.Retired

@@ -221,7 +221,7 @@ func (s *State) voteKept(m move) (until time.Time, reason string) {
 		return until, ""
 	case srv.catchingUp():
 		reason = "it is catching up, and keeps its vote for ServerStabilizationTime"
-	case m.successor != nil && m.successor.Zone != srv.Zone:
+	case m.successor != nil && m.successor.Zone != srv.Zone && !givesBack(s, srv, m.successor):
 		reason = "its vote is lent to another zone only once it has been unresponsive for ServerStabilizationTime"
 	default:
 		return until, ""

@@ -228,5 +228,7 @@ servers: [{id: a}, {id: b}, {id: c}, {id: d, status: failed, for: 2m}]`))
 	for _, step := range outlook.Steps {
 		fmt.Println(step.Action, step.ID, "in", step.Time.Sub(outlook.Start))
 	}
-	// Output: remove d in 3m0s
+	// Output:
+	// demote d in 0s
+	// remove d in 3m0s
 }

@@ -93,6 +93,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("list_conflict", doc.Boolean(&e.ListConflict)),
 		doc.Key("member_before_election", doc.Boolean(&e.MemberBeforeElection)),
 		doc.Key("demoted", doc.Boolean(&e.Demoted)),
+		doc.Key("reinstated_ago", ago(&e.ReinstatedAt)),
 		doc.Key("flaps", func(v doc.Value) error {
 			var flaps uint64
 			err := doc.Natural(&flaps)(v)

@@ -76,6 +76,7 @@ type server struct {
 	ListConflict           bool                `json:"list_conflict,omitempty"`
 	MemberBeforeElection   bool                `json:"member_before_election,omitempty"`
 	Demoted                bool                `json:"demoted,omitempty"`
+	ReinstatedAgo          string              `json:"reinstated_ago,omitempty"`
 	Flaps                  uint8               `json:"flaps,omitempty"`
 	AwaitsRequest          bool                `json:"awaits_request,omitempty"`
 	AwaitsJoinHook         bool                `json:"awaits_join_hook,omitempty"`
@@ -109,6 +110,9 @@ func export(s *autopilot.State, srv *autopilot.ServerState) server {
 	}
 	if srv.Stale {
 		e.Status = "stale"
+	}
+	if !srv.ReinstatedAt.IsZero() {
+		e.ReinstatedAgo = age(s, srv.ReinstatedAt)
 	}
 	if s.Time.Sub(srv.WatchedSince) < s.Config.LastContactThreshold {
 		e.WatchedFor = age(s, srv.WatchedSince)

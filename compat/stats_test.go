@@ -171,7 +171,7 @@ func TestCallbacksGetNoRecordThatTheApplicationDidNotMake(t *testing.T) {
 		e := a.launch("e")
 		require.NoError(t, a.Leader().Raft.AddNonvoter(e.ID, e.Address, 0, 0).Error())
 		time.Sleep(30 * time.Second)
-		assert.Equal(t, []string{"remove " + string(unheardOf), "promote e"}, trace(t, pilot))
+		assert.Equal(t, []string{"demote " + string(unheardOf), "remove " + string(unheardOf), "promote e"}, trace(t, pilot))
 	})
 }
 

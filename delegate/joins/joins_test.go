@@ -32,9 +32,11 @@ func TestARunningClusterIsAdoptedAsItIs(t *testing.T) {
 
 		w.List.Configure(func(c *autopilot.Config) { c.Paused = false })
 		assert.Equal(t, "abcd+e", w.after(20*time.Second))
-		w.newLeader()
-		assert.Equal(t, "abcd+e", w.after(20*time.Second))
 		assert.Empty(t, w.Trace())
+		old := string(w.Leader().ID)
+		w.newLeader()
+		assert.Equal(t, "abcd+e", w.after(30*time.Second))
+		assert.Subset(t, []string{"demote " + old, "promote " + old}, w.Trace(), "one of four voters may have been away")
 		assert.Equal(t, 1, w.written())
 	})
 }
@@ -139,7 +141,7 @@ func TestSilencePrunesReplicasAndVotersAtTheirOwnTimes(t *testing.T) {
 	for _, c := range []struct {
 		voters, replicas time.Duration
 		first            string
-	}{{time.Minute, 20 * time.Second, "abcd"}, {20 * time.Second, time.Minute, "abc+e"}} {
+	}{{time.Minute, 20 * time.Second, "abc+d"}, {20 * time.Second, time.Minute, "abc+e"}} {
 		o := cluster.Options{Config: func(config *autopilot.Config) {
 			config.DeadServerThreshold, config.DeadReplicaThreshold = c.voters, c.replicas
 		}}
@@ -147,12 +149,12 @@ func TestSilencePrunesReplicasAndVotersAtTheirOwnTimes(t *testing.T) {
 			require.NoError(t, errors.Join(w.join(w.launch("d", false)), w.join(w.launch("e", true))))
 			time.Sleep(15 * time.Second)
 			w.Kill("d", "e")
-			assert.Equal(t, "abcd+e", w.after(19*time.Second))
+			assert.Equal(t, "abc+de", w.after(19*time.Second), "a dead fourth voter is demoted")
 			assert.Equal(t, c.first, w.after(2*time.Second))
 			assert.Equal(t, c.first, w.after(38*time.Second))
 			assert.Equal(t, "abc", w.after(2*time.Second))
 			var reasons []string
-			for _, step := range w.State().Steps[3:] {
+			for _, step := range w.State().Steps[4:] {
 				reasons = append(reasons, string(step.ID)+": "+step.Reason)
 			}
 			assert.ElementsMatch(t, []string{

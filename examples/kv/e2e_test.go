@@ -104,10 +104,19 @@ func TestClusterUnderFaults(t *testing.T) {
 	}
 
 	phase("SIGSTOP the leader")
-	paused := f.node(f.leader())
-	paused.signal(syscall.SIGSTOP)
-	time.Sleep(4 * time.Second)
-	paused.signal(syscall.SIGCONT)
+	frozen := f.leader()
+	others := []*process{f.node((frozen + 1) % 3), f.node((frozen + 2) % 3)}
+	elections := func() int {
+		return len(others[0].lines(": managing the cluster")) + len(others[1].lines(": managing the cluster"))
+	}
+	before := elections()
+	f.node(frozen).signal(syscall.SIGSTOP)
+	eventually(t, "another server is elected", func() bool { return elections() > before })
+	eventually(t, "a write without the frozen leader", func() bool {
+		status, _ := others[0].do("PUT", "/kv/probe", "")
+		return status == http.StatusNoContent
+	})
+	f.node(frozen).signal(syscall.SIGCONT)
 
 	phase("restart each in turn")
 	for i := range 3 {

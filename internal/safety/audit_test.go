@@ -1,9 +1,11 @@
 package safety_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -131,7 +133,7 @@ func (s *simulation) audit(st *step) {
 		}
 	}
 	for _, state := range k.states {
-		objection = k.objection(state, st.before, st.Change)
+		objection = cmp.Or(s.neverVoted(state), k.objection(state, st.before, st.Change))
 		allowed = allowed || objection == ""
 	}
 	k.changes = append(k.changes, st.Change)
@@ -139,6 +141,17 @@ func (s *simulation) audit(st *step) {
 	if !allowed {
 		s.fail("%s: %s was not allowed: %s", st.By, st, objection)
 	}
+}
+
+// neverVoted names a server that is said to be demoted, and had no vote at the start or since.
+func (s *simulation) neverVoted(state autopilot.State) string {
+	for _, srv := range state.Servers {
+		promoted := func(c cluster.Change) bool { return c.Action == autopilot.ActionPromote && c.ID == srv.ID }
+		if srv.Demoted && strings.Index(names, string(srv.ID)) >= s.voters && !slices.ContainsFunc(s.c.Changes(), promoted) {
+			return fmt.Sprintf("%s has never voted", srv.ID)
+		}
+	}
+	return ""
 }
 
 // A request is a step that was asked for by hand. The Oracle knows only the planner's own.
@@ -183,12 +196,11 @@ func (k *knowledge) objection(s autopilot.State, members []raft.Server, ch clust
 		return untrue
 	}
 	o := safety.NewOracle(s)
-	o.ClaimantMustReply = true
+	o.ClaimantMustReply, o.BuiltIn = true, true
 	voters, sized := len(voterIDs(members)), s.Config.TargetVoters > 0 || s.Config.ZoneTag != ""
 	for _, srv := range s.Servers {
-		demoted := slices.ContainsFunc(k.changes, func(c cluster.Change) bool { return c.Action == autopilot.ActionDemote && c.ID == srv.ID })
 		standby := sized && voters%2 == 1 && ch.Action == autopilot.ActionDemote && srv.HealthySince.Sub(s.Elected) <= threshold
-		if demoted && voters < s.Config.MinQuorum || standby {
+		if standby {
 			o.Excused = append(o.Excused, srv.ID)
 		}
 	}

@@ -1,6 +1,7 @@
 package safety
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -33,6 +34,7 @@ func (c Case) Check() error {
 
 func (c Case) check(plan autopilot.Outlook) error {
 	o := NewOracle(c.State, c.Down...)
+	o.BuiltIn = c.Promoter == nil
 	if len(plan.Steps) > 4*len(o.servers) {
 		return errors.New("the plan takes more than four steps for each server")
 	}
@@ -47,7 +49,7 @@ func (c Case) check(plan autopilot.Outlook) error {
 	if slices.ContainsFunc(plan.End.Holds, func(h autopilot.Hold) bool { return h.Reason == "" }) {
 		return errors.New("a Hold has no reason")
 	}
-	if err := o.unfinished(plan.End.Holds, c.Promoter == nil); err != nil {
+	if err := o.unfinished(plan.End.Holds); err != nil {
 		return err
 	}
 
@@ -91,7 +93,12 @@ func (o *Oracle) Replay(steps []autopilot.Step) error {
 		if step.Action == autopilot.ActionDemote && o.keepsVote(n, successor) {
 			return fmt.Errorf("demote %s: grace: it keeps its vote for ServerStabilizationTime", step.ID)
 		}
+		var heir *node
+		if successor != nil && o.promotable(successor) {
+			heir = successor
+		}
 		o.apply(step)
+		o.heir = heir
 
 		swap = successor != nil
 		if !swap {
@@ -124,12 +131,12 @@ func (o *Oracle) mayRemove(n *node) bool {
 
 // unfinished finds work that the rules allow and the plan leaves undone, or leaves unexplained. A
 // guard that held everything would break no rule.
-func (o *Oracle) unfinished(holds []autopilot.Hold, builtIn bool) error {
+func (o *Oracle) unfinished(holds []autopilot.Hold) error {
 	o.now = o.now.Add(1000 * time.Hour)
-	if err := o.leaderLeftAiling(holds); err != nil {
+	if err := cmp.Or(o.leaderLeftAiling(holds), o.deadVoteLeft()); err != nil {
 		return err
 	}
-	everyoneVotes := builtIn && o.config.TargetVoters == 0 && o.config.ZoneTag == ""
+	everyoneVotes := o.BuiltIn && o.config.TargetVoters == 0 && o.config.ZoneTag == ""
 	for _, n := range o.servers {
 		step := autopilot.Step{ID: n.id, Address: n.listedAt}
 		switch {

@@ -105,6 +105,9 @@ func drawLiveState(t *rapid.T) autopilot.State {
 		}
 
 		srv.MemberBeforeElection, srv.Demoted, srv.Flaps = mostly(t, "before election", true, false), rarely(t, "demoted"), mostly[uint8](t, "flaps", 0, 1, 64)
+		if rarely(t, "reinstated") {
+			srv.ReinstatedAt = ago("reinstated at")
+		}
 		srv.Unprotected = mostly(t, "unprotected", "", "", "", "a line is missing: mon.WatchDisk(logs, stable)")
 		srv.Leaving = rarely(t, "leaving")
 		srv.HadVote, srv.WatchedSince = srv.Leaving && rapid.Bool().Draw(t, "had vote"), ago("watched")

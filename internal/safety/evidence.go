@@ -3,6 +3,7 @@ package safety
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -88,5 +89,56 @@ func (o *Oracle) keepsVote(n, successor *node) bool {
 	if n.isResponsive() || n.draining || n.replica || departed || o.now.Sub(n.unresponsive) >= o.config.ServerStabilizationTime {
 		return false
 	}
-	return n.answers && !n.stalled || successor != nil && successor.zone != n.zone
+	return n.answers && !n.stalled || successor != nil && successor.zone != n.zone && o.votesBeside(n) < o.votesBeside(successor)+2
+}
+
+// votesBeside counts the votes of n's zone. A server without one is alone in its own.
+func (o *Oracle) votesBeside(n *node) int {
+	return o.count(func(c *node) bool { return c.votes && (c == n || c.zone != "" && c.zone == n.zone) })
+}
+
+// zoneHoldsQuorum reports whether the responsive voters outside some zone are no majority.
+func (o *Oracle) zoneHoldsQuorum() bool {
+	return o.any(func(n *node) bool {
+		outside := o.count(func(c *node) bool { return c.votes && c.isResponsive() && c.zone != n.zone })
+		return n.zone != "" && n.votes && n.isResponsive() && 2*outside <= o.voters()
+	})
+}
+
+// needed reports whether a demoted server may have its vote back at once. It tries the vote in every place.
+func (o *Oracle) needed(n *node) bool {
+	if !n.demoted || n.votes || o.now.Sub(n.reinstated) < 10*time.Minute {
+		return false
+	}
+	fragile, zoneHolds := o.spare(nil) == 0, o.zoneHoldsQuorum()
+	mends := func() bool { return fragile && o.spare(nil) > 0 || zoneHolds && !o.zoneHoldsQuorum() }
+	n.votes = true
+	defer func() { n.votes = false }()
+	return mends() || o.any(func(c *node) bool {
+		if c == n || !c.votes {
+			return false
+		}
+		c.votes = false
+		defer func() { c.votes = true }()
+		return mends()
+	})
+}
+
+// lacksPartner reports whether n's vote would make an even number that no other step makes odd again.
+// It asks only under TargetVoters, and only where no voter is on its way out.
+func (o *Oracle) lacksPartner(n *node) bool {
+	voters, target := o.voters(), o.config.TargetVoters
+	return o.BuiltIn && voters%2 == 1 && target%2 == 1 && voters < target && voters >= o.config.MinQuorum &&
+		!o.any(func(c *node) bool { return c != n && o.promotable(c) || c.votes && c.replica })
+}
+
+// deadVoteLeft finds a vote that should have been taken from a silent or stalled voter of an even number.
+func (o *Oracle) deadVoteLeft() error {
+	for _, n := range o.servers {
+		demotion := autopilot.Step{Action: autopilot.ActionDemote, ID: n.id}
+		if o.voters()%2 == 0 && n.votes && (!n.answers || n.stalled) && !o.superseded(n) && o.Breach(demotion) == "" {
+			return fmt.Errorf("demote %s is allowed and was left undone, with an even number of voters", n.id)
+		}
+	}
+	return nil
 }

@@ -22,9 +22,12 @@ type Oracle struct {
 
 	lastLeader  *node // if leadership has changed in the steps that were replayed
 	justDemoted *node // by the last step, which may be half a swap
+	heir        *node // that step's successor, if it was fit for the vote before it
 
 	// ClaimantMustReply is true where replies tell who sent them.
 	ClaimantMustReply bool
+	// BuiltIn is true where the Promoter is the built-in one.
+	BuiltIn bool
 	// Excused has the servers that count as stable while healthy, by one of the exceptions.
 	Excused []raft.ServerID
 }
@@ -39,6 +42,8 @@ type node struct {
 	replica, draining         bool
 	inherited                 bool // it was a member at that change
 	retired                   bool
+	demoted                   bool
+	reinstated                time.Time // when it last got a vote without waiting
 	reservedUntil             time.Time
 	healthy, silent, unlisted time.Time // since when
 
@@ -57,6 +62,7 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 		nodes[i] = node{
 			id: srv.ID, member: srv.Suffrage != autopilot.NonMember, votes: srv.Suffrage == autopilot.Voter, status: srv.Status.String(),
 			listedAt: srv.Address, raftAt: srv.RaftAddress, saysAt: srv.OwnAddress, usurper: srv.Usurper,
+			demoted: srv.Demoted, reinstated: srv.ReinstatedAt,
 			behind: srv.Lagging, dead: slices.Contains(down, srv.ID),
 			replica: srv.ReadReplica, draining: srv.Drain || slices.Contains(s.Config.Drained, srv.ID),
 			healthy: srv.HealthySince, silent: srv.SilentSince, unlisted: srv.StaleSince,
@@ -130,8 +136,12 @@ func (o *Oracle) deadVoter() bool {
 }
 
 func (o *Oracle) promotable(n *node) bool {
-	waited := o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id) || o.standsInForLastLeader(n)
-	return n.member && !n.votes && o.isHealthy(n) && waited && !n.replica && !n.draining && !o.reserved(n)
+	return n.member && !n.votes && o.isHealthy(n) && (o.waited(n) || o.needed(n) || o.heir == n) && !n.replica && !n.draining && !o.reserved(n)
+}
+
+func (o *Oracle) waited(n *node) bool {
+	return o.now.Sub(n.healthy) >= o.config.ServerStabilizationTime || slices.Contains(o.Excused, n.id) || o.standsInForLastLeader(n) ||
+		n.demoted && o.voters() < o.config.MinQuorum
 }
 
 func (o *Oracle) reserved(n *node) bool { return o.now.Before(n.reservedUntil) }
@@ -187,6 +197,9 @@ func (o *Oracle) Breach(step autopilot.Step) string {
 		}
 		if o.voters()%2 == 1 && o.deadVoter() {
 			return "the unresponsive voter must be demoted first"
+		}
+		if o.lacksPartner(n) {
+			return "pair: it makes an even number, short of an odd target"
 		}
 		if !n.keepsUp() && 2*o.count((*node).votesAndKeepsUp) <= o.voters()+1 {
 			return "live-quorum: the majority would need a backlog"
@@ -310,9 +323,12 @@ func (o *Oracle) apply(step autopilot.Step) {
 		n.unresponsive, n.usurper = o.now, ""
 		n.answers = n.id == o.leader || !n.dead && n.raftAt == n.listedAt
 	case autopilot.ActionPromote:
-		n.votes = true
+		if !o.waited(n) {
+			n.reinstated = o.now
+		}
+		n.votes, n.demoted = true, false
 	case autopilot.ActionDemote:
-		n.votes, o.justDemoted = false, n
+		n.votes, n.demoted, o.justDemoted = false, true, n
 	case autopilot.ActionTransfer:
 		old := o.get(o.leader)
 		old.answers = old.raftAt == old.listedAt
@@ -321,7 +337,7 @@ func (o *Oracle) apply(step autopilot.Step) {
 	case autopilot.ActionResign:
 		o.changeLeader(o.servers[slices.IndexFunc(o.servers, (*node).electable)])
 	case autopilot.ActionRemove:
-		n.member, n.votes, n.answers, n.raftAt = false, false, false, ""
+		n.member, n.votes, n.answers, n.raftAt, n.demoted = false, false, false, "", false
 		o.servers = slices.DeleteFunc(o.servers, func(c *node) bool { return c == n && (!n.retired || !n.listedLive()) })
 	}
 }
@@ -331,7 +347,7 @@ func (o *Oracle) changeLeader(n *node) {
 	o.lastLeader, o.leader = o.get(o.leader), n.id
 	for _, c := range o.servers {
 		c.healthy, c.silent, c.unlisted, c.unresponsive, c.counted = o.now, o.now, o.now, o.now, time.Time{}
-		c.diskHung, c.diskWorks, c.inherited = false, false, c.member
+		c.diskHung, c.diskWorks, c.inherited, c.reinstated = false, false, c.member, time.Time{}
 		if c.member {
 			c.watched = o.now
 		}

@@ -93,9 +93,11 @@ func (s *simulation) raftsOwn(group []*cluster.Node, waited time.Duration) excus
 		return none
 	case !now.harm(leader.ID, badDisk|badFSM) && s.wedgedVoter(leader, group) != nil:
 		return cannotCatchUp
-	// Giving way takes a StallThreshold, and a little more.
-	case lasted(s.truth.queue(leader).full, 0) && s.truth.queue(leader).full.Sub(s.truth.queue(leader).waiting) < toNotice+time.Second:
+	case s.blockedTooSoon(leader):
 		return loopBlocked
+	// Its entries reach the FSM in a few large batches, so a backlog shows late, and each step waits for its disk.
+	case now.harm(leader.ID, slowDisk) && !lasted(s.truth.queue(leader).waiting, slowLeaderLimit) && now.harm(leader.ID, badFSM):
+		return slowLeader
 	// Those that it reaches answer its heartbeats, and so refuse to vote for another.
 	case slices.ContainsFunc(group, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
 		!most(membersOf(leader), func(v raft.Server) bool {
@@ -110,6 +112,23 @@ func (s *simulation) raftsOwn(group []*cluster.Node, waited time.Duration) excus
 		return backingOff
 	}
 	return none
+}
+
+// slowLeaderLimit is how long a leader with a slow disk may take to give way for its FSM.
+const slowLeaderLimit = 45 * time.Second
+
+// blockedTooSoon reports whether the queue of a leader's FSM was full before that could have given way. That
+// takes a StallThreshold and a little more, in which it leads and no other fault gets in the way.
+func (s *simulation) blockedTooSoon(leader *cluster.Node) bool {
+	q := s.truth.queue(leader)
+	if q.full.IsZero() {
+		return false
+	}
+	then := q.full.Add(-toNotice - time.Second)
+	inTheWay := s.truth.history().since(then).where(func(f fault) bool {
+		return f.began.Before(q.full) && !f.ended.IsZero() && f.harm&(anyHarm|severed|paused) != 0
+	})
+	return q.waiting.After(then) || len(inTheWay) > 0 || len(s.elections) > 0 && s.elections[len(s.elections)-1].at.After(then)
 }
 
 // refusesPreVotes reports whether n is a candidate that still names a leader.
@@ -183,7 +202,12 @@ func (s *simulation) slowLeadersOnly(waited time.Duration) bool {
 // entries that it has compacted, as happens while its disk is full.
 func (s *simulation) wedged(leader, n *cluster.Node) bool {
 	ahead := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && compareLogs(n, leader) < 0
-	return s.truth.loops(n) || ahead && s.truth.history().harm(n.ID, badDisk)
+	history := s.truth.history()
+	recent := history.since(time.Now().Add(-toResume))
+	// Or it has backed off to entries that the server has compacted, and so refuses.
+	refuses := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && !s.caughtUp(leader, n.ID, toResume) &&
+		!recent.harm(n.ID, anyHarm) && !recent.part(leader.ID, n.ID)
+	return s.truth.loops(n) || ahead && history.harm(n.ID, badDisk) || refuses
 }
 
 func (s *simulation) wedgedVoter(leader *cluster.Node, group []*cluster.Node) *cluster.Node {

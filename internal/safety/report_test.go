@@ -20,6 +20,8 @@ const (
 	// For a schedule that is repeatably worse than paused, beside raft's own outages.
 	askedFor   excuse = "the operator asked for the smaller or even cluster"
 	afterProof excuse = "a fault hit a server after it had stored its proof"
+	// Only in the families whose events depend on the cluster's state.
+	otherFaults excuse = "the twin lost other disks or addresses"
 
 	// Raft's own outages.
 	slowLinkLeads  excuse = "raft keeps electing a server whose link is too slow for a leader's lease"
@@ -49,6 +51,7 @@ const (
 	noWrite         = "no write for 30 s with a sound majority"
 	lostForGood     = "quorum lost for good"
 	weakStep        = "a step left no working majority"
+	lateVerdict     = "a stuck FSM showed late"
 	stuckSuccessor  = "leadership went to a stuck FSM"
 )
 

@@ -156,6 +156,7 @@ func (s *simulation) runUntil(end time.Duration) {
 			due := s.agenda[0]
 			s.agenda = s.agenda[1:]
 			synctest.Wait()
+			s.watchMajority()
 			due.do()
 		}
 		s.watchMajority()
@@ -245,7 +246,11 @@ func (s *simulation) askByHandOf(leader *cluster.Node, id raft.ServerID) error {
 }
 
 func (s *simulation) settled(state autopilot.State, voters int) bool {
-	return len(state.Servers) == len(s.servers) && len(state.With(autopilot.Voter)) == voters && len(state.Holds) == 0 &&
+	holds := len(state.Holds)
+	if holds == 1 && state.Holds[0].Rule == autopilot.RulePair && voters%2 == 0 && s.config().TargetVoters > voters {
+		voters, holds = voters-1, 0 // the last server has none to get its vote with
+	}
+	return len(state.Servers) == len(s.servers) && len(state.With(autopilot.Voter)) == voters && holds == 0 &&
 		!slices.ContainsFunc(state.Servers, func(srv autopilot.ServerState) bool { return !srv.Stable })
 }
 

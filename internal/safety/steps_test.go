@@ -36,9 +36,7 @@ func (s *simulation) beforeChange(ch cluster.Change) {
 	st.after = membersAfter(st.before, ch)
 	s.count("step: "+string(ch.Action), 1)
 	s.audit(&st)
-	if st.byHand == nil {
-		s.notePlacement(st)
-	}
+	s.notePlacement(st)
 	if st.byHand == nil && ch.Action == autopilot.ActionTransfer && s.truth.history().since(time.Now().Add(-toNotice)).harm(ch.By, badFSM) {
 		s.knows(ch.By).noteGaveWay()
 	}
@@ -72,7 +70,8 @@ func (st step) backedBy(met func(raft.ServerID) bool) bool {
 // judge holds a step that moves a vote or leadership against the truth.
 func (s *simulation) judge(st step) {
 	proof, earliest := s.truth.proof(st.By)
-	stored, fresh := s.truth.holders(st.before, earliest, proof.term), s.truth.holders(st.before, proof.index, proof.term)
+	// A swap is proved whole, so a disk may be wiped between its halves.
+	stored, fresh := s.truth.holders(st.before, earliest, proof.term, st.endsSwap), s.truth.holders(st.before, proof.index, proof.term, false)
 	history := s.truth.history()
 	// The leader learns of a write by its next pass, unless a fault delays the news.
 	oldNews := func(id raft.ServerID) bool {

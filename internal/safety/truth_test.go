@@ -82,7 +82,8 @@ type truth struct {
 	mu             sync.Mutex
 	faults         []*fault
 	writes         map[raft.ServerID][]write
-	proofs         map[raft.ServerID]write // the entry that each leader last asked for with a barrier
+	wiped          map[raft.ServerID][]write // what was on a disk before its last wipe
+	proofs         map[raft.ServerID]write   // the entry that each leader last asked for with a barrier
 	configurations map[raft.ServerID][]configuration
 	queues         map[*cluster.Node]queue
 	disks          map[raft.ServerID]diskRecord
@@ -92,7 +93,7 @@ type truth struct {
 func newTruth() *truth {
 	return &truth{
 		writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}, configurations: map[raft.ServerID][]configuration{},
-		disks: map[raft.ServerID]diskRecord{},
+		disks: map[raft.ServerID]diskRecord{}, wiped: map[raft.ServerID][]write{},
 	}
 }
 
@@ -136,18 +137,9 @@ func (t *truth) noteWrite(id raft.ServerID, index, term uint64) {
 func (t *truth) noteWipe(id raft.ServerID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.wiped[id] = t.writes[id]
 	delete(t.writes, id)
 	delete(t.disks, id)
-}
-
-// firstWrite returns the first write to a server's disk that meets a condition.
-func (t *truth) firstWrite(id raft.ServerID, met func(write) bool) (write, bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if i := slices.IndexFunc(t.writes[id], met); i >= 0 {
-		return t.writes[id][i], true
-	}
-	return write{}, false
 }
 
 func (w write) compare(o write) int {
@@ -195,12 +187,18 @@ func (t *truth) proof(leader raft.ServerID) (p write, earliest uint64) {
 	return p, t.lastBefore(leader, p.at).index + 1
 }
 
-// holders returns since when each of the members has had an entry on its disk.
-func (t *truth) holders(members []raft.Server, index, term uint64) map[raft.ServerID]time.Time {
+// holders returns since when each of the members has had an entry on its disk or, if evenWiped, had it before a wipe.
+func (t *truth) holders(members []raft.Server, index, term uint64, evenWiped bool) map[raft.ServerID]time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	stored := map[raft.ServerID]time.Time{}
 	for _, m := range members {
-		if w, ok := t.firstWrite(m.ID, func(w write) bool { return w.term == term && w.index >= index }); ok {
-			stored[m.ID] = w.at
+		writes := t.writes[m.ID]
+		if evenWiped {
+			writes = slices.Concat(t.wiped[m.ID], writes)
+		}
+		if i := slices.IndexFunc(writes, func(w write) bool { return w.term == term && w.index >= index }); i >= 0 {
+			stored[m.ID] = writes[i].at
 		}
 	}
 	return stored

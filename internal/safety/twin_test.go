@@ -65,17 +65,17 @@ func judgeSchedule(t *testing.T, plan schedule, totals *report) outcome {
 	totals.count("at work against paused: repeatably worse", 1)
 	e := excuseFor(working, paused)
 	worst := working[reruns/2]
-	switch {
-	case plan.family != fixedFaults && !slices.Equal(worst.displaced, paused[reruns/2].displaced):
-		totals.count("at work against paused: repeatably worse, with other disks or addresses lost", 1)
-	case e == none:
+	if e == none && plan.family != fixedFaults && !slices.Equal(worst.displaced, paused[reruns/2].displaced) {
+		e = otherFaults
+	}
+	if e == none {
 		t.Errorf("%s: at work %s s without writes, and paused %s\n%s\n%s", worseThanPaused, lengths(working), lengths(paused), plan, worst.trace)
-	default:
-		totals.excuse(loss{worseThanPaused, e}, plan.seed)
-		t.Logf("seed %d: %s: %s: %s s against %s", plan.seed, worseThanPaused, e, lengths(working), lengths(paused))
-		if *traces {
-			t.Log(worst.trace)
-		}
+		return o
+	}
+	totals.excuse(loss{worseThanPaused, e}, plan.seed)
+	t.Logf("seed %d: %s: %s: %s s against %s", plan.seed, worseThanPaused, e, lengths(working), lengths(paused))
+	if *traces {
+		t.Log(worst.trace)
 	}
 	return o
 }
@@ -145,7 +145,6 @@ type placement struct {
 	lastAt       time.Time
 }
 
-// notePlacement records a step of the autopilot's own.
 func (s *simulation) notePlacement(st step) {
 	proof, _ := s.truth.proof(st.By)
 	c, voters := s.config(), len(voterIDs(st.after))

@@ -42,7 +42,11 @@ func (s *simulation) watchVerdicts() {
 			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, toNotice)
 		// A heartbeat of a new term waits for the disk.
 		case srv.Healthy && !busy && !recent.harm(srv.ID, badDisk) && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
-			s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
+			if recent.harm(leader.ID, slowDisk) && !lasted(s.truth.queue(n).waiting, slowLeaderLimit) {
+				s.explain(loss{lateVerdict, slowLeader}, "%s is said to be healthy", srv.ID)
+			} else {
+				s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
+			}
 		case (srv.Backlogged || srv.Stalled && !s.wedged(leader, n)) && !recent.harm(srv.ID, anyHarm):
 			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
 		}

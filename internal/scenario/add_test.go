@@ -140,7 +140,8 @@ func TestWithJoinsOnRequestOnlyARemovalByHandLeavesAServerListed(t *testing.T) {
 		c.Kill(f[1])
 		s := c.Wait(time.Minute, held(f[1], autopilot.RuleDelegate))
 		assert.Contains(t, holdOf(s, f[1], autopilot.RuleDelegate).Reason, "list it as failed")
-		assert.Equal(t, removals(f[0]), c.Trace())
+		c.Wait(time.Second, is(f[1], func(srv autopilot.ServerState) bool { return srv.Suffrage == autopilot.NonVoter }))
+		assert.Equal(t, append(removals(f[0]), "demote "+string(f[1])), c.Trace(), "one of four voters is dead")
 	})
 }
 

@@ -171,7 +171,8 @@ func TestWrongListDoesNotMakeAnOutagePermanent(t *testing.T) {
 		for _, id := range []raft.ServerID{"b", "c"} {
 			c.List.Edit(id, func(s *autopilot.Server) { s.Address = "typo-" + s.Address })
 		}
-		s := c.Wait(time.Second, held("b", autopilot.RuleLiveQuorum))
+		// While only one of them is known to be silent, the step waits for a reply from the other.
+		s := c.Wait(time.Second, func(s autopilot.State) bool { return silent(server(s, "b")) && silent(server(s, "c")) })
 		assert.Contains(t, holdOf(s, "b", autopilot.RuleLiveQuorum).Reason, "nothing confirms that it has moved")
 		time.Sleep(10 * time.Second)
 		assert.Empty(t, changes())

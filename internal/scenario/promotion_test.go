@@ -247,11 +247,11 @@ func TestNextLeaderFinishesASwap(t *testing.T) {
 		pause(c, false)
 
 		s := c.Wait(time.Minute, is("f", voting))
-		assert.Equal(t, []string{"add f", "demote " + string(victim), "promote f"}, c.Trace())
+		assert.Equal(t, []string{"add f", "demote " + string(victim), "demote " + string(first), "promote f"}, c.Trace())
 		changes := c.Changes()
 		assert.Equal(t, first, changes[1].By)
-		assert.NotEqual(t, first, changes[2].By)
-		assert.Len(t, s.With(autopilot.Voter), 5)
+		assert.NotEqual(t, first, changes[3].By)
+		assert.Len(t, s.With(autopilot.Voter), 4)
 		assert.Equal(t, 1, s.FailureTolerance)
 	})
 }

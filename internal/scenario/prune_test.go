@@ -176,7 +176,7 @@ func TestTroubleWithRemoveFailedServerHoldsThatServerAlone(t *testing.T) {
 
 				troubled.Store(nil)
 				c.Wait(2*time.Minute, gone(f[0]))
-				assert.Equal(t, removals(f[1], f[0]), c.Trace())
+				assert.Equal(t, []string{"remove " + string(f[1]), "demote " + string(f[0]), "remove " + string(f[0])}, c.Trace())
 			})
 		})
 	}

@@ -183,10 +183,10 @@ func TestZoneKeepsItsVoteThroughBlipsOfItsLink(t *testing.T) {
 	})
 }
 
-func TestLentVoteGoesBackAfterThePlainWaitHoweverOftenItWasLent(t *testing.T) {
+func TestLentVoteGoesBackAtOnceAndThenAfterThePlainWaitHoweverOftenItWasLent(t *testing.T) {
 	t.Parallel()
 	threeZones(t, cluster.Options{}, []raft.ServerID{"a2"}, func(t *testing.T, c *cluster.Cluster) {
-		for range 4 {
+		for _, wait := range []time.Duration{0, stabilization, stabilization, stabilization} {
 			c.Kill("c1")
 			lost := c.Wait(time.Second, is("c1", silent)).Time
 			c.Wait(stabilization+time.Second, is("a2", voting))
@@ -195,7 +195,11 @@ func TestLentVoteGoesBackAfterThePlainWaitHoweverOftenItWasLent(t *testing.T) {
 			c.Restart("c1")
 			back := c.Wait(time.Minute, is("c1", healthy)).Time
 			c.WaitForVoters(stabilization+time.Second, "a1", "b1", "c1")
-			assert.WithinDuration(t, back.Add(stabilization), when(t, c, "promote c1"), 50*time.Millisecond)
+			if wait == 0 {
+				assert.WithinDuration(t, back, when(t, c, "promote c1"), 2*time.Second, "it waits only for its FSM to replay")
+			} else {
+				assert.WithinDuration(t, back.Add(wait), when(t, c, "promote c1"), 50*time.Millisecond)
+			}
 			c.Wait(time.Minute, is("a2", stable))
 		}
 	})

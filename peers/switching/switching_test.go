@@ -67,16 +67,15 @@ func TestOneProgramOnBothLibraries(t *testing.T) {
 			var got string
 			synctest.Test(t, func(t *testing.T) { got = s.run(t) })
 			assert.Equal(t, s.want, compared(got), "compat")
-			outcome, broke := runPeer(t, peer, s.name)
-			t.Logf("%s\ncompat: %s\n  peer: %s", s.name, got, outcome)
 			want, asserted := ofPeer[s.name]
-			if !asserted {
-				return
+			outcome, broke := runPeer(t, peer, s.name)
+			for tries := 1; asserted && broke && tries < 5; tries++ { // its own races come and go
+				outcome, broke = runPeer(t, peer, s.name)
 			}
-			if broke {
-				t.Skip("the peer gave nothing to compare with")
+			t.Logf("%s\ncompat: %s\n  peer: %s", s.name, got, outcome)
+			if asserted {
+				assert.Equal(t, want, compared(outcome), "the peer")
 			}
-			assert.Equal(t, want, compared(outcome), "the peer")
 		})
 	}
 }
