@@ -83,8 +83,8 @@ func TestKnownOutages(t *testing.T) {
 			lasting(0.56, "slow link", "a").by(300 * ms), during(0.57, 1.42, "kill", "b"), lasting(0.58, "hang disk", "b"),
 			during(0.6, 2.79, "kill", "d"), during(0.67, 7.8, "kill", "e"),
 		}}, []excuse{slowLinkLeads}},
-		"a candidate still names the dead leader": {schedule{voters: 3, compacts: true, events: []event{
-			during(0.5, 6, "slow disk", "b").by(3000 * ms), lasting(2, "transfer", "c"), lasting(2.5, "kill", "c"),
+		"a candidate still names the dead leader": {schedule{voters: 3, events: []event{
+			during(1, 9, "kill", "b"), lasting(2, "transfer", "c"), during(8.9, 15, "slow disk", "b").by(3000 * ms), lasting(9.7, "kill", "c"),
 		}}, []excuse{refusesPreVote}},
 		"a busy leader's FSM sticks, and it is cut off for a moment": {schedule{voters: 5, standbys: 1, compacts: true, writeEvery: 50 * ms, events: []event{
 			lasting(1.3, "stick FSM", "a"), during(3.19, 4, "partition", "a"), lasting(14, "fill disk", "a"),

@@ -199,6 +199,10 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 	if !lasted(s.client.waitingSince(), time.Second) {
 		return none, false
 	}
+	sound := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return now.harm(n.ID, noStores) })
+	if e := s.raftsOwn(sound, 0); e != none {
+		return e, true
+	}
 	if leader := s.placement.leader; leader != nil {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]
@@ -208,14 +212,12 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 			return afterProof, true
 		}
 	}
-	sound := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return now.harm(n.ID, noStores) })
 	if s.leader() == nil && s.works(s.members, now, noStores) {
 		if _, stranded := s.stranded(sound); stranded {
 			return afterProof, true // the leader was lost before its change had reached the others
 		}
 	}
-	e = s.raftsOwn(sound, 0)
-	return e, e != none
+	return none, false
 }
 
 // whyMisplaced is for voters that have no working majority where the twin's have one. Each step has left one,
