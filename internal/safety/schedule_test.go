@@ -130,8 +130,13 @@ func drawSchedule(seed uint64) schedule {
 	if seed%5 == 0 {
 		p.family, kinds = displacements, append(kinds, slices.Repeat(displacing, 4)...)
 	}
+	// Among many events, a leader seldom keeps a fault for long while the others stay sound.
+	events, badLeader := pick(d, 3, 6, 12, 24), seed%10 == 3
+	if badLeader {
+		events = pick(d, 1, 2, 3)
+	}
 	var at time.Duration
-	for range pick(d, 3, 6, 12, 24) {
+	for range events {
 		// Faults come in bursts, some within a round trip of each other.
 		at = (at + d.upTo(pick(d, 100*time.Millisecond, time.Second, storm))) % storm
 		lasts := pick(d, d.upTo(time.Second), d.upTo(10*time.Second), storm+lull-at)
@@ -139,6 +144,10 @@ func drawSchedule(seed uint64) schedule {
 	}
 	slices.SortStableFunc(p.events, func(a, b event) int { return cmp.Compare(a.at, b.at) })
 	p.aim(d)
+	if badLeader {
+		kind := []string{"hang disk", "stick FSM"}[seed/10%2]
+		p.events = slices.Insert(p.events, 0, event{lasts: p.faultsEnd, kind: kind, id: "a", other: "a"})
+	}
 	return p
 }
 
