@@ -164,6 +164,8 @@ func (s *simulation) ourLimit(sound []*cluster.Node) excuse {
 	case !now.harm(leader.ID, badDisk|badFSM):
 	case s.truth.history().since(time.Now().Add(-toResume)).harm("", paused):
 		return operatorPaused
+	case now.harm(leader.ID, hungDisk) && now.where(func(f fault) bool { return 2*f.delay > threshold }).harm(leader.ID, slowLink):
+		return linkTooSlow
 	case !gaveWay.IsZero() && len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at):
 		return gaveWayBefore
 	case now.harm(leader.ID, badFSM) && len(lists) > 0 && !slices.ContainsFunc(lists[len(lists)-1].servers, owned):

@@ -20,6 +20,8 @@ const (
 	// For a schedule that is repeatably worse than paused, beside raft's own outages.
 	askedFor   excuse = "the operator asked for the smaller or even cluster"
 	afterProof excuse = "a fault hit a server after it had stored its proof"
+	// The proof does not test an FSM, so this is harm that a step does.
+	stuckUnseen excuse = "a step relied on an FSM that was stuck already, and whose backlog did not show or count"
 	// Only in the families whose events depend on the cluster's state.
 	otherFaults excuse = "the twin lost other disks or addresses"
 
@@ -37,6 +39,7 @@ const (
 	operatorPaused excuse = "an operator has paused the autopilot"
 	gaveWayBefore  excuse = "the leader has given way once already"
 	listDisowns    excuse = "the list disowns every voter that the leader could give way to"
+	linkTooSlow    excuse = "the leader's link is too slow for the others to show that their disks work"
 	displacedVoter excuse = "a voter was destroyed or moved"
 
 	// For a step.

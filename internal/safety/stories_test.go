@@ -71,7 +71,7 @@ func TestSimulationStories(t *testing.T) {
 	}
 }
 
-// TestKnownOutages has the outages that random schedules have found, and that no step prevents. Raft's timing
+// TestKnownOutages has the outages that random schedules have found, and that the autopilot does not prevent. Raft's timing
 // decides whether one happens in a run. The judge must then find its cause, and no other.
 func TestKnownOutages(t *testing.T) {
 	const ms = time.Millisecond
@@ -100,6 +100,12 @@ func TestKnownOutages(t *testing.T) {
 		"the FSM sticks on a leader with a slow disk": {schedule{voters: 5, standbys: 1, events: []event{
 			lasting(0.26, "slow disk", "a").by(700 * ms), lasting(2.26, "stick FSM", "a"),
 		}}, []excuse{slowLeader}},
+		"the disk hangs on a leader whose link is slow": {schedule{voters: 5, events: []event{
+			lasting(0, "hang disk", "a"), lasting(0.3, "slow link", "a").by(300 * ms),
+		}}, []excuse{linkTooSlow, slowLinkLeads}},
+		"an FSM sticks just before its server is given the lead": {schedule{voters: 3, events: []event{
+			lasting(8.87, "stick FSM", "b"), lasting(9.42, "stick FSM", "c"), during(9.47, 10.46, "drain", "a"),
+		}}, []excuse{stuckUnseen, loopBlocked}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

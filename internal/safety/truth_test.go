@@ -42,7 +42,8 @@ type fault struct {
 	on           raft.ServerID                     // or
 	severs       func(from, to raft.ServerID) bool // what is sent this way is lost
 	began, ended time.Time
-	undo         func() // nil if it is for good
+	delay        time.Duration // of a slow link
+	undo         func()        // nil if it is for good
 }
 
 // faults is a selection of them, and the cluster as it would be with only these.

@@ -207,6 +207,10 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]
 		s.mu.Unlock()
+		// The judge of steps fails a transfer to an FSM that could have shown.
+		if now.where(func(f fault) bool { return f.began.Before(proved) }).harm(leader.ID, stuckFSM) {
+			return stuckUnseen, true
+		}
 		later := now.where(func(f fault) bool { return !proved.IsZero() && !f.began.Before(proved) })
 		if later.harm(leader.ID, anyHarm) || slices.ContainsFunc(s.members, func(m raft.Server) bool { return later.part(leader.ID, m.ID) }) {
 			return afterProof, true
@@ -234,6 +238,8 @@ func (s *simulation) whyMisplaced() excuse {
 		return none
 	case voters%2 == 0 && voters > len(voterIDs(p.first)) && everyoneVotes, voters < len(voterIDs(p.first)) && fewerWanted:
 		return askedFor
+	case s.explained[loss{weakStep, needsStuckFSM}] && s.works(s.members, s.truth.inForce(), noStores):
+		return stuckUnseen
 	default:
 		return afterProof
 	}
