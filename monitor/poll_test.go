@@ -37,6 +37,7 @@ func TestHungCallMakesOnlyThatServerUnhealthy(t *testing.T) {
 		})
 		c := cluster.Start(t, cluster.Options{
 			Servers: cluster.Servers("a", "b", "c", "d"),
+			Config:  func(c *autopilot.Config) { c.MinQuorum = 4 }, // or the silent voter would be demoted
 			Monitor: func(*cluster.Node) autopilot.Monitor { return rpc },
 		})
 		running.Store(c)

@@ -207,11 +207,15 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]
 		s.mu.Unlock()
-		// The judge of steps fails a transfer to an FSM that could have shown.
-		if now.where(func(f fault) bool { return f.began.Before(proved) }).harm(leader.ID, stuckFSM) {
+		// An FSM sticks only when it is given a write.
+		hitLater := func(f fault) bool {
+			return !proved.IsZero() && (!f.began.Before(proved) || f.harm == stuckFSM && s.client.began.After(proved))
+		}
+		later := now.where(hitLater)
+		// The judge of steps fails a transfer to an FSM whose backlog could have shown.
+		if !proved.IsZero() && now.harm(leader.ID, stuckFSM) && !later.harm(leader.ID, stuckFSM) {
 			return stuckUnseen, true
 		}
-		later := now.where(func(f fault) bool { return !proved.IsZero() && !f.began.Before(proved) })
 		if later.harm(leader.ID, anyHarm) || slices.ContainsFunc(s.members, func(m raft.Server) bool { return later.part(leader.ID, m.ID) }) {
 			return afterProof, true
 		}
