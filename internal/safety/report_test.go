@@ -22,6 +22,8 @@ const (
 	afterProof excuse = "a fault hit a server after it had stored its proof"
 	// The proof does not test an FSM, so this is harm that a step does.
 	stuckUnseen excuse = "a step relied on an FSM that was stuck already, and whose backlog did not show or count"
+	// Nothing but the list can tell where a silent server is, so this is too.
+	wrongAddress excuse = "the list gave a silent voter a wrong address"
 	// Only in the families whose events depend on the cluster's state.
 	otherFaults excuse = "the twin lost other disks or addresses"
 

@@ -2,11 +2,14 @@ package safety_test
 
 import (
 	"cmp"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
+
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 )
 
 // during returns an event between two times in seconds. One that ends at 55 lasts.
@@ -103,11 +106,18 @@ func TestKnownOutages(t *testing.T) {
 		"the disk hangs on a leader whose link is slow": {schedule{voters: 5, events: []event{
 			lasting(0, "hang disk", "a"), lasting(0.3, "slow link", "a").by(300 * ms),
 		}}, []excuse{linkTooSlow, slowLinkLeads}},
+		"the list has a wrong address for a voter that restarts": {schedule{voters: 3, events: []event{
+			{kind: "distort", distortion: "has misaddressed", id: "c", other: "c", lasts: storm + lull},
+			during(2.7, 3.5, "kill", "c"), lasting(12.6, "partition", "a"),
+		}}, []excuse{wrongAddress}},
 		"an FSM sticks just before its server is given the lead": {schedule{voters: 3, events: []event{
 			lasting(8.87, "stick FSM", "b"), lasting(9.42, "stick FSM", "c"), during(9.47, 10.46, "drain", "a"),
 		}}, []excuse{stuckUnseen, loopBlocked}},
 	} {
 		t.Run(name, func(t *testing.T) {
+			if racy.Detector && slices.Contains(story.may, wrongAddress) {
+				t.Skip("raft has a data race where an address changes")
+			}
 			t.Parallel()
 			o, excused := tell(t, story.plan)
 			t.Log(o)

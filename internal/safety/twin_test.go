@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -62,8 +63,13 @@ func judgeSchedule(t *testing.T, plan schedule, totals *report) outcome {
 	if !repeatablyWorse(working, paused) {
 		return o
 	}
-	totals.count("at work against paused: repeatably worse", 1)
 	e := excuseFor(working, paused)
+	// Where all depends on who wins an election, one schedule in some thousands gets this far by chance.
+	if e == none && !repeatablyWorse(rerun(false), rerun(true)) {
+		totals.count("at work against paused: worse in five more runs, and not in the next five", 1)
+		return o
+	}
+	totals.count("at work against paused: repeatably worse", 1)
 	worst := working[reruns/2]
 	if e == none && plan.family != fixedFaults && !slices.Equal(worst.displaced, paused[reruns/2].displaced) {
 		e = otherFaults
@@ -192,6 +198,12 @@ func (s *simulation) watchPlacement() {
 
 // whyWorse looks for a cause of an outage that the twin need not have.
 func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
+	if slices.ContainsFunc(votersOf(s.members), func(v raft.Server) bool { return strings.HasSuffix(string(v.Address), wrongSuffix) }) &&
+		!most(s.members, func(v raft.Server) bool {
+			return s.addressed(v, now) && !now.harm(v.ID, noStores) && !s.cutOff(v.ID, now)
+		}) {
+		return wrongAddress, true
+	}
 	misplaced := func(h harm) bool { return !s.works(s.members, now, h) && s.works(s.placement.first, now, h) }
 	if slices.ContainsFunc([]harm{noStores, noStores | stuckFSM, anyHarm}, misplaced) {
 		return s.whyMisplaced(), true
@@ -207,9 +219,9 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]
 		s.mu.Unlock()
-		// An FSM sticks only when it is given a write.
+		// An FSM sticks, or is slow, only when it is given a write.
 		hitLater := func(f fault) bool {
-			return !proved.IsZero() && (!f.began.Before(proved) || f.harm == stuckFSM && s.client.began.After(proved))
+			return !proved.IsZero() && (!f.began.Before(proved) || f.harm&badFSM != 0 && s.client.began.After(proved))
 		}
 		later := now.where(hitLater)
 		// The judge of steps fails a transfer to an FSM whose backlog could have shown.
@@ -226,6 +238,11 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		}
 	}
 	return none, false
+}
+
+// cutOff reports whether a server is parted from every voter that is where raft has it.
+func (s *simulation) cutOff(id raft.ServerID, now faults) bool {
+	return !slices.ContainsFunc(votersOf(s.members), func(v raft.Server) bool { return v.ID != id && s.addressed(v, now) && !now.part(id, v.ID) })
 }
 
 // whyMisplaced is for voters that have no working majority where the twin's have one. Each step has left one,
