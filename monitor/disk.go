@@ -67,8 +67,10 @@ type disk struct {
 	mu       sync.Mutex
 	writing  time.Time // when the write that is under way began; raft makes one at a time
 	checking bool
-	passed   time.Time // when the last check that succeeded began
-	failed   time.Time // when the last write to the log failed; zero if it did not
+	passed   time.Time     // when the last check that succeeded began
+	took     time.Duration // that write
+	asked    time.Time     // when a leader last asked for one
+	failed   time.Time     // when the last write to the log failed; zero if it did not
 }
 
 func (d *disk) LastIndex() (uint64, error) {
@@ -205,6 +207,9 @@ func (d *disk) check(limit time.Duration) bool {
 	now := time.Now()
 	d.mu.Lock()
 	defer d.mu.Unlock()
+	// Over a slow link the leader asks so seldom that each write would be too old by its next question.
+	answersLast := d.passed.Equal(d.asked) && d.took <= limit && now.Sub(d.passed) <= 2*limit
+	d.asked = now
 	// The log may be on another device than the stable store, and a full disk may have room for one key.
 	if now.Sub(d.failed) < failureWindow || !d.writing.IsZero() && now.Sub(d.writing) > limit {
 		return false
@@ -213,7 +218,7 @@ func (d *disk) check(limit time.Duration) bool {
 		d.checking = true
 		go d.write(now)
 	}
-	return now.Sub(d.passed) <= limit
+	return now.Sub(d.passed) <= limit || answersLast
 }
 
 func (d *disk) write(began time.Time) {
@@ -222,6 +227,6 @@ func (d *disk) write(began time.Time) {
 	defer d.mu.Unlock()
 	d.checking = false
 	if err == nil {
-		d.passed = began
+		d.passed, d.took = began, time.Since(began)
 	}
 }

@@ -13,8 +13,6 @@ import (
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
-const wrongSuffix = "-wrong"
-
 // A distortion stands between the truth and the Delegate's answer.
 type distortion func(context.Context, []autopilot.Server) ([]autopilot.Server, error)
 
@@ -56,7 +54,7 @@ func distortions(past []autopilot.Server, id, other raft.ServerID) map[string]di
 		"has only":         keeping(true),
 		"says failed of":   editing(func(srv *autopilot.Server) { srv.Status = autopilot.StatusFailed }),
 		"says left of":     editing(func(srv *autopilot.Server) { srv.Status = autopilot.StatusLeft }),
-		"has misaddressed": editing(func(srv *autopilot.Server) { srv.Address += wrongSuffix }),
+		"has misaddressed": editing(func(srv *autopilot.Server) { srv.Address += "-wrong" }),
 	}
 	if racy.Detector {
 		delete(all, "has misaddressed")

@@ -50,7 +50,7 @@ func (in injection) happen() bool {
 	case "cut":
 		in.sever(fmt.Sprintf("cut %s to %s", id, in.other), func(from, to raft.ServerID) bool { return from == id && to == in.other && from != to })
 	case "slow link":
-		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", in.delay), harm: slowLink, on: id, delay: in.delay, undo: func() { c.Slow(id, 0) }}, slowLink)
+		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", in.delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
 		c.Slow(id, in.delay)
 	case "hang disk":
 		in.impair(hungDisk, "", c.HangDisk)

@@ -164,14 +164,21 @@ func (s *simulation) ourLimit(sound []*cluster.Node) excuse {
 	case !now.harm(leader.ID, badDisk|badFSM):
 	case s.truth.history().since(time.Now().Add(-toResume)).harm("", paused):
 		return operatorPaused
-	case now.harm(leader.ID, hungDisk) && now.where(func(f fault) bool { return 2*f.delay > threshold }).harm(leader.ID, slowLink):
-		return linkTooSlow
-	case !gaveWay.IsZero() && len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at):
+	case !gaveWay.IsZero() && (len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at) || s.electionHindered(leader, gaveWay)):
 		return gaveWayBefore
 	case now.harm(leader.ID, badFSM) && len(lists) > 0 && !slices.ContainsFunc(lists[len(lists)-1].servers, owned):
 		return listDisowns
 	}
 	return none
+}
+
+// electionHindered reports whether another voter had a fault while a leader kept silent for one to be elected.
+func (s *simulation) electionHindered(leader *cluster.Node, silent time.Time) bool {
+	const toElect = 7 * time.Second // three heartbeat timeouts and four election timeouts
+	meanwhile := s.truth.history().since(silent).where(func(f fault) bool { return f.began.Before(silent.Add(toElect)) })
+	return slices.ContainsFunc(voterIDs(membersOf(leader)), func(id raft.ServerID) bool {
+		return id != leader.ID && (meanwhile.harm(id, anyHarm) || meanwhile.part(leader.ID, id))
+	})
 }
 
 // An election is when a leader was first seen in its term.

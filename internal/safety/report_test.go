@@ -23,7 +23,7 @@ const (
 	// The proof does not test an FSM, so this is harm that a step does.
 	stuckUnseen excuse = "a step relied on an FSM that was stuck already, and whose backlog did not show or count"
 	// Nothing but the list can tell where a silent server is, so this is too.
-	wrongAddress excuse = "the list gave a silent voter a wrong address"
+	wrongAddress excuse = "the list had a wrong address for a voter"
 	// Only in the families whose events depend on the cluster's state.
 	otherFaults excuse = "the twin lost other disks or addresses"
 
@@ -41,7 +41,6 @@ const (
 	operatorPaused excuse = "an operator has paused the autopilot"
 	gaveWayBefore  excuse = "the leader has given way once already"
 	listDisowns    excuse = "the list disowns every voter that the leader could give way to"
-	linkTooSlow    excuse = "the leader's link is too slow for the others to show that their disks work"
 	displacedVoter excuse = "a voter was destroyed or moved"
 
 	// For a step.
@@ -69,10 +68,13 @@ type loss struct {
 // ceilings has in how many of 10,000 schedules each loss may be excused: about twice as many as it was
 // measured in. One that is not named here may be in rareLosses.
 var ceilings = map[loss]int{
-	{worseThanPaused, askedFor}:   200,
-	{worseThanPaused, afterProof}: 200,
-	{weakStep, afterProof}:        50,
-	{weakStep, needsStuckFSM}:     100,
+	{worseThanPaused, askedFor}:   60,
+	{worseThanPaused, afterProof}: 140,
+	{weakStep, afterProof}:        40,
+	{weakStep, needsStuckFSM}:     80,
+	{stuckSuccessor, byHandOver}:  25,
+	{stuckSuccessor, mostFSMsBad}: 25,
+	{noWrite, operatorPaused}:     30,
 }
 
 const rareLosses = 20

@@ -51,6 +51,10 @@ func TestSimulationStories(t *testing.T) {
 			lasting(1, "hang disk", "b"), lasting(1, "hang disk", "c"), lasting(3, "drain", "d"),
 		}},
 
+		"a proof blocks an idle leader's loop on its hung disk, and its link turns slow": {voters: 3, standbys: 1, idle: storm, events: []event{
+			lasting(0.6, "hang disk", "a"), during(0.7, 3, "kill", "c"), lasting(2, "slow link", "a").by(300 * time.Millisecond),
+		}},
+
 		"a fourth server votes and dies, and then the leader dies": {voters: 3, events: []event{
 			lasting(0, "join", "a"), lasting(20, "kill", "d"), lasting(25, "kill", "a"),
 		}},
@@ -103,9 +107,6 @@ func TestKnownOutages(t *testing.T) {
 		"the FSM sticks on a leader with a slow disk": {schedule{voters: 5, standbys: 1, events: []event{
 			lasting(0.26, "slow disk", "a").by(700 * ms), lasting(2.26, "stick FSM", "a"),
 		}}, []excuse{slowLeader}},
-		"the disk hangs on a leader whose link is slow": {schedule{voters: 5, events: []event{
-			lasting(0, "hang disk", "a"), lasting(0.3, "slow link", "a").by(300 * ms),
-		}}, []excuse{linkTooSlow, slowLinkLeads}},
 		"the list has a wrong address for a voter that restarts": {schedule{voters: 3, events: []event{
 			{kind: "distort", distortion: "has misaddressed", id: "c", other: "c", lasts: storm + lull},
 			during(2.7, 3.5, "kill", "c"), lasting(12.6, "partition", "a"),

@@ -42,8 +42,7 @@ type fault struct {
 	on           raft.ServerID                     // or
 	severs       func(from, to raft.ServerID) bool // what is sent this way is lost
 	began, ended time.Time
-	delay        time.Duration // of a slow link
-	undo         func()        // nil if it is for good
+	undo         func() // nil if it is for good
 }
 
 // faults is a selection of them, and the cluster as it would be with only these.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -198,10 +197,8 @@ func (s *simulation) watchPlacement() {
 
 // whyWorse looks for a cause of an outage that the twin need not have.
 func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
-	if slices.ContainsFunc(votersOf(s.members), func(v raft.Server) bool { return strings.HasSuffix(string(v.Address), wrongSuffix) }) &&
-		!most(s.members, func(v raft.Server) bool {
-			return s.addressed(v, now) && !now.harm(v.ID, noStores) && !s.cutOff(v.ID, now)
-		}) {
+	elsewhere := func(v raft.Server) bool { return s.record(v.ID) != nil && s.record(v.ID).Address != v.Address }
+	if now.harm("", distorted) && slices.ContainsFunc(votersOf(s.members), elsewhere) {
 		return wrongAddress, true
 	}
 	misplaced := func(h harm) bool { return !s.works(s.members, now, h) && s.works(s.placement.first, now, h) }
@@ -238,11 +235,6 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		}
 	}
 	return none, false
-}
-
-// cutOff reports whether a server is parted from every voter that is where raft has it.
-func (s *simulation) cutOff(id raft.ServerID, now faults) bool {
-	return !slices.ContainsFunc(votersOf(s.members), func(v raft.Server) bool { return v.ID != id && s.addressed(v, now) && !now.part(id, v.ID) })
 }
 
 // whyMisplaced is for voters that have no working majority where the twin's have one. Each step has left one,
