@@ -73,7 +73,7 @@ func TestVotesAreGivenInPairsTowardAnOddTarget(t *testing.T) {
 }
 
 func TestOneVoteIsGivenAloneBelowMinQuorum(t *testing.T) {
-	virtual(t, cluster.Options{Servers: alone, Config: func(c *autopilot.Config) { c.TargetVoters = 3 }}, func(t *testing.T, c *cluster.Cluster) {
+	virtual(t, cluster.Options{Servers: alone, Config: func(c *autopilot.Config) { c.TargetVoters = 3 }}, func(_ *testing.T, c *cluster.Cluster) {
 		c.Add(alive("b"))
 		c.WaitForVoters(time.Minute, "a", "b")
 	})
@@ -134,7 +134,7 @@ func TestServerThatNeverVotedMustBeStableEvenWhenNoFailureCanBeSpared(t *testing
 }
 
 func TestVoteGoesBackToItsZoneAtOnceWhenItsHolderDies(t *testing.T) {
-	threeZones(t, cluster.Options{}, []raft.ServerID{"a2"}, func(t *testing.T, c *cluster.Cluster) {
+	threeZones(t, cluster.Options{}, []raft.ServerID{"a2"}, func(_ *testing.T, c *cluster.Cluster) {
 		c.Kill("c1")
 		c.WaitForVoters(time.Minute, "a1", "a2", "b1")
 		pause(c, true)
