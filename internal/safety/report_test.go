@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -93,8 +94,9 @@ func newReport(t *testing.T) *report {
 	t.Cleanup(func() {
 		t.Log("\n", r)
 		for l, seeds := range r.losses {
-			// A short run may meet any loss twice.
-			if most := 2 + len(r.outcomes)*cmp.Or(ceilings[l], rareLosses)/10000; len(seeds) > most {
+			// The room for chance matters in a short run, where one schedule is already above the ceiling.
+			share := float64(len(r.outcomes)*cmp.Or(ceilings[l], rareLosses)) / 10000
+			if most := 2 + int(share+3*math.Sqrt(share)); len(seeds) > most {
 				t.Errorf("%s: %d schedules are excused as %s, and at most %d may be", l.kind, len(seeds), l.excuse, most)
 			}
 		}
