@@ -156,6 +156,8 @@ func (l *local) Backlog() (backlogged, known bool) {
 	return known && l.pilot.gauge.Level(*ctx) != backlog.None, known
 }
 
+func (l *local) FSMProgress() uint64 { return l.pilot.gauge.Progress() }
+
 func (l *local) RecordStep(step Step) {
 	recordStep(l.pilot.memory, l.pilot.log, step)
 	l.pilot.Refresh()

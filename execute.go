@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/backlog"
 	"github.com/autopilot/autopilot/internal/call"
 	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/raftops"
@@ -21,9 +22,8 @@ import (
 // again.
 type attempt struct {
 	stepKey
-	request    *request // nil unless it was asked for by hand
-	givesWay   bool
-	reinstates bool // as the last pass planned it
+	request  *request // nil unless it was asked for by hand
+	givesWay bool
 
 	phase   attemptPhase
 	since   time.Time // when it entered the phase
@@ -31,8 +31,11 @@ type attempt struct {
 	askedAt time.Time // when it last asked for one
 	index   uint64    // of raft's configuration, once that is known
 
-	stopProver     func()    // nil unless a commitProver was asked
-	provedByCommit time.Time // when that said yes
+	proving        context.Context // ends with that phase
+	stopProving    context.CancelFunc
+	fsmIndex       uint64    // of the first proof that has served it
+	askedFSMs      bool      // it has had heartbeats sent, whose replies tell of them
+	provedByCommit time.Time // when a commitProver said yes
 }
 
 // An attemptPhase is how far an attempt has come. From any phase it may end as idle.
@@ -57,6 +60,12 @@ const (
 
 func (p attemptPhase) String() string {
 	return [...]string{"idle", "reading", "proving", "calling", "submitted"}[p]
+}
+
+func (at *attempt) move(s *State) move {
+	m := at.stepKey.move(s)
+	m.handingOver = at.request != nil && at.request.handingOver
+	return m
 }
 
 // stillMatches reports whether the attempt is for this decision, and can still lead to it.
@@ -86,6 +95,7 @@ type executor struct {
 	contacts  *contact.Table
 	requests  *requestQueue
 	memory    *memory
+	gauge     *backlog.Gauge
 	runner    *call.Runner
 	log       hclog.Logger
 	prover    commitProver // nil for most
@@ -139,7 +149,6 @@ func (e *executor) execute(o *observation, proposal Proposal, d decision) (again
 		e.enter(attemptCalling, s.Time)
 		return true
 	}
-	at.reinstates = d.reinstates
 	e.submit(o, steps)
 	return false
 }
@@ -152,9 +161,7 @@ func (e *executor) enter(phase attemptPhase, now time.Time) {
 	}
 	if at.phase == attemptProving {
 		e.contacts.SetEager(false)
-		if at.stopProver != nil {
-			at.stopProver()
-		}
+		at.stopProving()
 	}
 	at.phase, at.since = phase, now
 	e.log.Debug("attempt", "action", at.action, "id", at.id, "phase", phase)
@@ -223,6 +230,7 @@ func (e *executor) submit(o *observation, steps []Step) {
 	for i, step := range steps {
 		servers[i] = o.workFor(step.ID)
 	}
+	reinstates := s.find(steps[len(steps)-1].ID).VoteNeeded
 	e.runner.Go(func(ctx context.Context) {
 		done, err := e.submitter.submit(ctx, steps, targets, at.index)
 		if at.givesWay && !e.submitter.leads() { // whoever was elected
@@ -235,7 +243,7 @@ func (e *executor) submit(o *observation, steps []Step) {
 		if at.request != nil && (err != nil || at.request.completedBy(steps[0].Action)) {
 			at.request.answer(err)
 		}
-		e.runner.Post(func() { e.conclude(steps, servers, done, err) })
+		e.runner.Post(func() { e.conclude(steps, servers, done, reinstates, err) })
 		if at.request != nil && ctx.Err() != nil {
 			at.request.answer(errOutcomeUnknown)
 		}
@@ -243,12 +251,12 @@ func (e *executor) submit(o *observation, steps []Step) {
 }
 
 // conclude notes what became of the steps, of which so many were done.
-func (e *executor) conclude(steps []Step, servers []*serverWork, done int, err error) {
+func (e *executor) conclude(steps []Step, servers []*serverWork, done int, reinstates bool, err error) {
 	for i, w := range servers[:done] {
 		w.retry = retry{}
 		if steps[i].Action == ActionPromote {
 			w.trusted = true
-			if e.attempt.reinstates {
+			if reinstates {
 				w.reinstated = steps[i].Time
 			}
 			e.memory.setFlapRecord(steps[i].ID, w.flapRecord)
@@ -310,6 +318,7 @@ type serverWork struct {
 	wasHealthy     bool      // at the last pass
 	silentFrom     time.Time // silence counts from here at the earliest
 	checkedVersion string    // the one that ServerState.Warning is about
+	search         *search   // nil unless its address is in doubt
 }
 
 // A retry is a step that raft failed, or whose proof did not come.

@@ -140,7 +140,7 @@ func (f *forecast) apply(step Step) {
 			srv.Suffrage = NonVoter
 		}
 		srv.RaftAddress, srv.Usurper = step.Address, ""
-		srv.Answering = srv.ID == s.Leader || step.Address == srv.Address && !f.down[srv.ID]
+		srv.Answering = srv.ID == s.Leader || step.Address == srv.Address && srv.NotFoundAt != step.Address && !f.down[srv.ID]
 		srv.HealthySince, srv.SilentSince, srv.UnresponsiveSince = time.Time{}, time.Time{}, time.Time{}
 	case ActionPromote:
 		srv.Suffrage, srv.Demoted = Voter, false
@@ -150,7 +150,7 @@ func (f *forecast) apply(step Step) {
 	case ActionDemote:
 		srv.Suffrage, srv.Demoted = NonVoter, true
 	case ActionTransfer:
-		if old := s.find(s.Leader); confirmsMove(old) {
+		if old := s.find(s.Leader); unreachableAsFollower(old) {
 			old.markSilent()
 		}
 		f.setLeader(srv.ID)

@@ -213,6 +213,9 @@ func voteNeeded(s *State, srv *ServerState, v votes) bool {
 	if v.tolerance() == 0 && (v.responsive < v.voters || v.voters == 2) {
 		return true
 	}
+	if s.Config.ZoneTag == "" {
+		return false
+	}
 	zones := responsiveVotersByZone(s)
 	holding := zonesHoldingQuorum(zones, v)
 	if len(holding) == 0 {
@@ -467,16 +470,8 @@ func (s *ServerState) zoneUnknown() bool {
 
 // givesBack reports whether a vote that goes from one server to another goes back to a zone that has lent it.
 func givesBack(s *State, from, to *ServerState) bool {
-	lead := 0
-	for voter := range s.voters {
-		switch zoneOf(voter) {
-		case zoneOf(from):
-			lead++
-		case zoneOf(to):
-			lead--
-		}
-	}
-	return lead >= 2
+	votes := votesByZone(s)
+	return votes[zoneOf(from)]-votes[zoneOf(to)] >= 2
 }
 
 // zoneIsOwedVote reports whether another zone has two votes more than srv's, and so holds one of its.
@@ -484,12 +479,16 @@ func zoneIsOwedVote(s *State, srv *ServerState) bool {
 	if s.Config.ZoneTag == "" {
 		return false
 	}
-	votes, most := map[zoneKey]int{}, 0
+	votes := votesByZone(s)
+	return slices.ContainsFunc(slices.Collect(maps.Values(votes)), func(n int) bool { return n-votes[zoneOf(srv)] >= 2 })
+}
+
+func votesByZone(s *State) map[zoneKey]int {
+	votes := map[zoneKey]int{}
 	for voter := range s.voters {
 		votes[zoneOf(voter)]++
-		most = max(most, votes[zoneOf(voter)])
 	}
-	return most-votes[zoneOf(srv)] >= 2
+	return votes
 }
 
 // setZoneRoles refines TypeVoter by what each server is to its zone. Of the voters beyond a zone's

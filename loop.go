@@ -178,10 +178,11 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 	self.unprotected.Store(new(string))
 	mirror, isMirror := a.delegate.(Mirror)
 	prover, _ := a.delegate.(commitProver)
+	locator, _ := a.monitor.(Locator)
 	return &leadership{
 		observer: observer{
 			raft: a.raft, address: leader.Address, contacts: contacts, promoter: a.promoter, memory: a.memory, requests: requests,
-			proof: proof, self: self,
+			proof: proof, self: self, locator: locator, runner: runner,
 			joinHook: a.joinHook != nil, joinsOnRequest: a.joinsOnRequest, neverGivesWay: a.neverGivesWay, log: a.log,
 			observation: firstObservation(leader, a.lastLeader, config), departed: map[raft.ServerID]*serverWork{},
 		},
@@ -193,7 +194,7 @@ func (a *Autopilot) newLeadership(runCtx context.Context, leader raftops.Leader,
 				mirrorsRaft: isMirror && mirror.MirrorsRaft(), requests: requests, runner: runner, log: a.log,
 			},
 			submitter: submitter{raft: a.raft, term: leader.Term, runCtx: runCtx, contacts: contacts, memory: a.memory, disk: a.disk, silent: self.silent},
-			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, runner: runner, log: a.log,
+			reader:    reader, contacts: contacts, requests: requests, memory: a.memory, gauge: a.gauge, runner: runner, log: a.log,
 			attempt: new(attempt), proof: proof, prover: prover,
 		},
 		contacts: contacts, runner: runner, incoming: make(chan *request),

@@ -178,7 +178,8 @@ func (e *executor) nextRequest(o *observation, proposal Proposal) (*request, dec
 		}
 		w, removes := o.workFor(id), action == ActionRemove
 		waitedEnough := (action == ActionTransfer || s.Problem != "") && s.Time.Sub(r.arrived) >= s.Config.LastContactThreshold
-		if o.reading < r.reading && !waitedEnough || removes && unlisting || w != nil && w.busy(action) {
+		locating := action == ActionAdd && w != nil && w.search.openSince(r.arrived) && s.Time.Sub(r.arrived) < 2*s.Config.LastContactThreshold
+		if o.reading < r.reading && !waitedEnough || locating || removes && unlisting || w != nil && w.busy(action) {
 			unlisting = unlisting || removes && w != nil && w.removal.unlist.Busy()
 			continue
 		}

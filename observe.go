@@ -63,6 +63,8 @@ type observer struct {
 	address        raft.ServerAddress // of the leader's own transport
 	contacts       *contact.Table
 	promoter       Promoter
+	locator        Locator // nil for most other Monitors
+	runner         *call.Runner
 	memory         *memory
 	requests       *requestQueue
 	proof          *proof
@@ -119,6 +121,7 @@ func (o *observer) observe() *observation {
 	o.readProof()
 	o.readWork()
 	deriveHealth(&o.state)
+	o.locate()
 	o.countFlaps()
 	o.reviewWork()
 	return &o.observation
@@ -468,6 +471,61 @@ func (o *observer) readWork() {
 		if text := versionText(&s.Config, srv); text != w.checkedVersion {
 			w.checkedVersion, srv.Warning = text, versionWarning(text)
 		}
+	}
+}
+
+// A search is the leader's looking for one server at one address.
+type search struct {
+	address        raft.ServerAddress
+	calledAt       time.Time
+	missedAt       time.Time // when the last call began that did not find it
+	calling, found bool
+}
+
+// openSince reports whether the search may yet find a server that has come up by then.
+func (s *search) openSince(then time.Time) bool {
+	return s != nil && !s.found && s.missedAt.Before(then)
+}
+
+// locate looks for the voters whose addresses are in doubt, until each has answered.
+func (o *observer) locate() {
+	s := &o.state
+	for i, w := range o.work {
+		srv := &s.Servers[i]
+		srv.NotFoundAt = ""
+		address := doubtedAddress(s, srv)
+		if address == "" || o.locator == nil {
+			w.search = nil
+			continue
+		}
+		if w.search == nil || w.search.address != address {
+			w.search = &search{address: address}
+		}
+		id, look := srv.ID, w.search
+		if look.found {
+			continue
+		}
+		srv.NotFoundAt = address
+		if !look.calling && s.Time.Sub(look.calledAt) >= s.Config.checkInterval() {
+			look.calling, look.calledAt = true, s.Time
+			o.runner.Go(func(context.Context) {
+				found := o.locator.Locate(id, address)
+				o.runner.Post(func() { look.calling, look.found, look.missedAt = false, found, look.calledAt })
+			})
+		}
+	}
+}
+
+// doubtedAddress returns an address that a step may rely on, and that raft's own traffic does not try. The
+// leader's own two may differ and both be right, as a name and an IP address are.
+func doubtedAddress(s *State, srv *ServerState) raft.ServerAddress {
+	switch {
+	case srv.ID == s.Leader && srv.OwnAddress != srv.RaftAddress:
+		return srv.RaftAddress
+	case !srv.Answering && s.moveUnconfirmed(srv) && srv.claimsAddress():
+		return srv.Address
+	default:
+		return ""
 	}
 }
 

@@ -10,12 +10,14 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot/internal/call"
+	"github.com/autopilot/autopilot/internal/contact"
 	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/raftops"
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // The guard goes by what servers last replied. One may have died since, or have a disk that hangs and
-// has not been written to yet. So a step that the guard allows waits for evidence that is newer than
+// has not been written to yet, or an FSM that is stuck with nothing waiting behind it. So a step that the guard allows waits for evidence that is newer than
 // the step. RuleLiveQuorum holds it meanwhile.
 
 // needsProof reports whether m gives, takes or reserves a vote, or moves leadership. Even the vote of an
@@ -28,6 +30,19 @@ func (m move) needsProof() bool {
 // needs no proof, as it may be the very repair that lets an entry commit.
 func (m move) needsReplies(s *State) bool {
 	return m.needsProof() || m.action == ActionReaddress && s.moveUnconfirmed(m.server)
+}
+
+// backedByFSMs reports whether a condition holds for the FSMs that m relies on: that of the next leader, or enough
+// for a majority if m takes a working vote or adds one that may not be. HandOver settles for any FSM.
+func (m move) backedByFSMs(s *State, works func(*ServerState) bool) bool {
+	if m.action == ActionTransfer {
+		return m.handingOver || works(m.server)
+	}
+	c := m.change(s)
+	keepsUp := func(srv *ServerState) bool {
+		return srv.Responsive && srv.BackloggedSince.IsZero() && (srv == c.Loser || works(srv))
+	}
+	return !c.Weakens(keepsUp) || c.MajorityAfter(keepsUp)
 }
 
 // evidence is what servers have shown since a step fell due. The executor has it from their replies,
@@ -87,8 +102,11 @@ func (e evidence) whyUnconfirmed(s *State, m move) string {
 
 // A proof is an entry that the leader has written to see who stores it. The zero value is none.
 type proof struct {
-	index  uint64
-	stored map[raft.ServerID]time.Time // when each member was first seen to have it
+	index uint64
+	// fsmIndex is the entry that FSMs must get to. Followers learn that an entry is committed only with the next, so
+	// a second is written at once, and the first then serves the FSMs and the second the disks.
+	fsmIndex uint64
+	stored   map[raft.ServerID]time.Time // when each member was first seen to have it
 
 	committed time.Time // when a majority of the voters was
 	// expires is a proofWindow after the first follower stored it, so that one who stores it much later
@@ -96,7 +114,9 @@ type proof struct {
 	expires time.Time
 }
 
-func newProof(index uint64) proof { return proof{index: index, stored: map[raft.ServerID]time.Time{}} }
+func newProof(index uint64) proof {
+	return proof{index: index, fsmIndex: index, stored: map[raft.ServerID]time.Time{}}
+}
 
 func (p *proof) expired(now time.Time) bool { return !p.expires.IsZero() && !now.Before(p.expires) }
 
@@ -169,6 +189,7 @@ type commitProver interface {
 // startProving starts the wait for the evidence that the attempt needs.
 func (e *executor) startProving(s *State) {
 	e.enter(attemptProving, s.Time)
+	e.attempt.proving, e.attempt.stopProving = context.WithCancel(context.Background())
 	if m := e.attempt.move(s); m.needsReplies(s) {
 		e.contacts.SetEager(true)
 		raftops.TriggerHeartbeats(e.submitter.raft.VerifyLeader)
@@ -188,11 +209,9 @@ func (e *executor) askProver(c quorum.Change[*ServerState]) {
 		gainer = c.Gainer.ID
 	}
 	at := e.attempt
-	proving, stop := context.WithCancel(context.Background())
-	at.stopProver = stop
 	e.runner.Go(func(ctx context.Context) {
-		defer context.AfterFunc(ctx, stop)()
-		if e.prover.ProveByCommit(proving, loser, gainer) {
+		defer context.AfterFunc(ctx, at.stopProving)()
+		if e.prover.ProveByCommit(at.proving, loser, gainer) {
 			now := time.Now()
 			e.runner.Post(func() { at.provedByCommit = now })
 		}
@@ -208,30 +227,94 @@ func (e *executor) prove(o *observation, step Step) bool {
 		at.askedAt = s.Time
 	}
 	m := at.move(s)
-	shown := e.proof.evidence(s, m, at.since, at.index)
+	if at.fsmIndex == 0 && !e.proof.tooOldFor(s, m) {
+		at.fsmIndex = e.proof.fsmIndex
+	}
+	shown, fsmsWork := e.proof.evidence(s, m, at.since, at.index), m.backedByFSMs(s, e.fsmWorks(s))
 	waited, _ := shown.shortWaitsOver(s, m)
-	proven := waited && shown.confirmed(s, m) || s.Time.Sub(at.provedByCommit) < s.Config.checkInterval()
-	if proven && at.index != 0 && (!at.readsDelegate() || o.readLately()) {
+	stored := waited && shown.confirmed(s, m) || s.Time.Sub(at.provedByCommit) < s.Config.checkInterval()
+	if stored && fsmsWork && at.index != 0 && (!at.readsDelegate() || o.readLately()) {
 		return true
 	}
 
 	switch {
 	case s.Time.Sub(at.since) >= 2*s.Config.proofWindow():
-		e.giveUp(m.hold(RuleLiveQuorum, shown.whyUnconfirmed(s, m)), o.workFor(at.id), s.Time)
+		e.giveUp(m.hold(RuleLiveQuorum, e.whyUnproven(s, m)), o.workFor(at.id), s.Time)
 	case m.needsProof() && at.index != 0 && e.proofIsDue(s, m):
 		e.writeProof(o, step)
+	case stored && !fsmsWork && !at.askedFSMs && !e.proof.pending():
+		e.askFSMs(s)
 	}
 	return false
 }
 
+// fsmWorks returns whether a server's FSM has got to the attempt's proof. One that does not tell is trusted.
+func (e *executor) fsmWorks(s *State) func(*ServerState) bool {
+	return func(srv *ServerState) bool {
+		heard, _ := e.contacts.Latest(contact.Endpoint{ID: srv.ID, Address: srv.RaftAddress}, s.Time)
+		progress := heard.FSMProgress
+		if srv.ID == s.Leader {
+			progress = e.gauge.Progress()
+		}
+		return progress == 0 || e.attempt.fsmIndex > 0 && progress >= e.attempt.fsmIndex
+	}
+}
+
+// askFSMs has heartbeats sent now, and a few times more, as an FSM may need a moment.
+func (e *executor) askFSMs(s *State) {
+	at, longest := e.attempt, s.Config.checkInterval()
+	at.askedFSMs = true
+	e.runner.Go(func(ctx context.Context) {
+		for wait := time.Millisecond; wait < longest && at.proving.Err() == nil && ctx.Err() == nil; wait *= 4 {
+			raftops.TriggerHeartbeats(e.submitter.raft.VerifyLeader)
+			signal.Sleep(ctx, wait)
+		}
+	})
+}
+
+// awaitedFSMs returns the servers that have stored the attempt's proof, and for whose FSMs it waits.
+func (e *executor) awaitedFSMs(s *State, m move) (ids []raft.ServerID) {
+	works, first := e.fsmWorks(s), e.attempt.fsmIndex
+	notAwaited := func(srv *ServerState) bool { return srv.LastIndex < first || works(srv) }
+	if first == 0 || m.backedByFSMs(s, notAwaited) {
+		return nil
+	}
+	for _, srv := range m.change(s).Missing(notAwaited) {
+		if m.action != ActionTransfer || srv == m.server {
+			ids = append(ids, srv.ID)
+		}
+	}
+	slices.Sort(ids)
+	return ids
+}
+
+// whyUnproven names the servers that the attempt waits for, or returns nothing.
+func (e *executor) whyUnproven(s *State, m move) string {
+	if ids := e.awaitedFSMs(s, m); len(ids) > 0 {
+		return fmt.Sprintf("the FSM of %s has not got to the entry that the leader wrote to test the step; "+
+			"if that lasts, it is stuck or slow", quorum.List(ids))
+	}
+	return e.proof.evidence(s, m, e.attempt.since, e.attempt.index).whyUnconfirmed(s, m)
+}
+
 func (e *executor) proofIsDue(s *State, m move) bool {
-	// A Monitor that turns out not to see a barrier would show it as pending for good.
-	return !e.proof.pending() && e.proof.tooOldFor(s, m) || raftops.LacksBarriers(e.submitter.raft) && !e.proofIsRecommit
+	switch p := e.proof; {
+	case raftops.LacksBarriers(e.submitter.raft) && !e.proofIsRecommit:
+		return true // a Monitor that turns out not to see a barrier would show it as pending for good
+	case p.pending():
+		return false
+	case len(e.awaitedFSMs(s, m)) > 0:
+		return p.index == e.attempt.fsmIndex // any more would only fill the queue of a stuck FSM
+	default:
+		return p.tooOldFor(s, m)
+	}
 }
 
 func (e *executor) writeProof(o *observation, step Step) {
 	at, w, index := e.attempt, o.workFor(step.ID), e.submitter.raft.LastIndex()+1
 	*e.proof, e.proofIsRecommit = newProof(index), raftops.LacksBarriers(e.submitter.raft)
+	at.fsmIndex = cmp.Or(at.fsmIndex, index)
+	e.proof.fsmIndex = at.fsmIndex
 	e.log.Debug("proof", "index", index)
 
 	write := func(ctx context.Context) error { return raftops.Barrier(ctx, e.submitter.raft.Barrier) }
@@ -281,7 +364,7 @@ func (e *executor) withProofHolds(s *State, d decision) []Hold {
 		return d.holds
 	}
 	m := at.move(s)
-	h := m.hold(RuleLiveQuorum, e.proof.evidence(s, m, at.since, at.index).whyUnconfirmed(s, m))
+	h := m.hold(RuleLiveQuorum, e.whyUnproven(s, m))
 	if h.Reason == "" {
 		return d.holds
 	}

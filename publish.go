@@ -107,7 +107,7 @@ func equalButForClocks(a, b *State) bool {
 			x.Empty != y.Empty || x.Replaying != y.Replaying || x.Unprotected != y.Unprotected ||
 			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsJoinHook != y.AwaitsJoinHook ||
 			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded || x.Reserved != y.Reserved ||
-			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress ||
+			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress || x.NotFoundAt != y.NotFoundAt ||
 			a.watchedTooBriefly(x) != b.watchedTooBriefly(y) {
 			return false
 		}

@@ -14,7 +14,7 @@ type decision struct {
 	step       Step          // the next step; its Action is empty if there is none
 	successor  raft.ServerID // for a swap, the server to promote straight after the step
 	givesWay   bool          // the step is that of a leader that cannot serve
-	reinstates bool          // the server that gains a vote is not stable, and gets it for VoteNeeded
+	reinstates bool          // the successor is not stable, and gets the vote for VoteNeeded
 	holds      []Hold
 	deadline   time.Time // when the decision may change by time alone; zero if never
 }
@@ -255,9 +255,8 @@ func (p *planner) take(m move, reason string) {
 	}
 	p.step = Step{Action: m.action, ID: m.server.ID, Address: m.address, Reason: reason}
 	if m.successor != nil {
-		p.successor = m.successor.ID
+		p.successor, p.reinstates = m.successor.ID, m.successor.VoteNeeded
 	}
-	p.reinstates = m.successor != nil && m.successor.VoteNeeded || m.action == ActionPromote && m.server.VoteNeeded
 }
 
 // finish withholds the step if nothing may change at all, and finds the next deadline.
@@ -417,7 +416,7 @@ func (p *planner) breakCycles(moved []*ServerState) {
 }
 
 func (p *planner) mayMove(srv *ServerState) bool {
-	return srv != nil && srv.claimsAddress() && p.stillAtOldAddress(srv) == ""
+	return srv != nil && srv.claimsAddress() && p.whyNotMoved(srv) == ""
 }
 
 // cheapestToPark returns the member of first's ring that the quorum misses least.

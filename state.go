@@ -154,6 +154,9 @@ type ServerState struct {
 	OwnAddress raft.ServerAddress `json:"own_address,omitempty"`
 	// Usurper is another server that replies at RaftAddress.
 	Usurper raft.ServerID `json:"usurper,omitempty"`
+	// NotFoundAt is an address at which the leader has called it, and has had no reply from it. The leader tries
+	// the new Address of a silent voter, and its own RaftAddress if that is not its OwnAddress.
+	NotFoundAt raft.ServerAddress `json:"not_found_at,omitempty"`
 
 	// What the record means under the Config.
 

@@ -307,8 +307,8 @@ type Hook func(ctx context.Context, server Server, others []Server) error
 // A Monitor tells the leader what the other members reply. Package monitor has one that listens to
 // raft's own traffic, and one that polls an RPC of the application's.
 //
-// A Monitor may also be an [Attacher], a [StandingMonitor] and a [DiskMonitor]. The one from monitor.Wrap
-// is all three, so a type that wraps it must embed the *monitor.Monitor, and not this interface.
+// A Monitor may also be an [Attacher], a [StandingMonitor], a [DiskMonitor] and a [Locator]. The one from
+// monitor.Wrap is all four, so a type that wraps it must embed the *monitor.Monitor, and not this interface.
 type Monitor interface {
 	// Watch reports every reply until ctx ends, which it does with this server's leadership.
 	// A member with no report for LastContactThreshold is not answering.
@@ -336,6 +336,8 @@ type Local interface {
 	Backlog() (backlogged, known bool)
 	// Replaying returns this server's Stats.Replaying.
 	Replaying() bool
+	// FSMProgress returns this server's Stats.FSMProgress. It costs a call of raft's Stats.
+	FSMProgress() uint64
 	// RecordStep shows a change that the application has made by itself among the autopilot's Steps.
 	RecordStep(Step)
 }
@@ -358,6 +360,13 @@ type DiskMonitor interface {
 	CheckDisks(limit time.Duration)
 	// Silence has this leader send nothing until ctx ends.
 	Silence(ctx context.Context)
+}
+
+// A Locator is a Monitor that can call a server at an address of the autopilot's choice. With one, a wrong
+// address in the list costs no vote.
+type Locator interface {
+	// Locate reports whether the server answers at the address. It may wait for as long as a call takes.
+	Locate(id raft.ServerID, address raft.ServerAddress) bool
 }
 
 // A Reporter is the autopilot's side of a Monitor. Its methods are safe for concurrent use and do
@@ -393,6 +402,9 @@ type Stats struct {
 	// BacklogKnown is true if Backlogged would tell of one. Unless it is for most voters, a leader takes
 	// its own backlog for the sign of a busy cluster, and gives way only if its FSM is stuck.
 	BacklogKnown bool
+	// FSMProgress is an index such that its FSM has been seen at work since that entry was queued for it, or 0 if
+	// that is not told. It need only keep up with barriers and configurations. A proof waits for it.
+	FSMProgress uint64
 	// StartID is made anew at each start of the server's process. A change is a break in its health.
 	StartID string
 	// Replaying is true from its start until its FSM has applied the log that it started with.

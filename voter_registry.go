@@ -120,8 +120,8 @@ func (r *voterRegistry) after(m move) votes {
 		v = v.plus(m.server, 1)
 	case m.dropsVoter():
 		v = v.plus(m.server, -1)
-	case m.action == ActionTransfer && confirmsMove(r.state.find(r.state.Leader)):
-		v.responsive-- // nobody can reach the old leader where raft has it
+	case m.action == ActionTransfer && unreachableAsFollower(r.state.find(r.state.Leader)):
+		v.responsive--
 	}
 	return v
 }
@@ -247,7 +247,8 @@ func (r *voterRegistry) listDoubt(m move) string {
 }
 
 // addressConflict keeps one process from being counted as two members, and a second process with
-// a member's ID from taking the place of the one that holds the log.
+// a member's ID from taking the place of the one that holds the log. It also keeps a voter that is only
+// restarting from being sent to a wrong address, where no leader would find it again.
 func (r *voterRegistry) addressConflict(m move) string {
 	if m.action != ActionAdd && m.action != ActionReaddress {
 		return ""
@@ -256,12 +257,12 @@ func (r *voterRegistry) addressConflict(m move) string {
 		return fmt.Sprintf("%s belongs to %s in raft's configuration; correct the list, or remove %[2]s", m.address, holder.ID)
 	}
 	if m.action == ActionReaddress {
-		return r.stillAtOldAddress(m.server)
+		return r.whyNotMoved(m.server)
 	}
 	return ""
 }
 
-func (r *voterRegistry) stillAtOldAddress(srv *ServerState) string {
+func (r *voterRegistry) whyNotMoved(srv *ServerState) string {
 	switch {
 	case confirmsMove(srv), srv.RaftAddress == parkingAddress(srv.ID):
 		return ""
@@ -270,6 +271,8 @@ func (r *voterRegistry) stillAtOldAddress(srv *ServerState) string {
 			srv.Address, srv.RaftAddress)
 	case r.state.watchedTooBriefly(srv) && srv.Usurper == "":
 		return "it may still answer at its old address, which this leader has only begun to watch"
+	case srv.NotFoundAt == srv.Address && r.state.moveUnconfirmed(srv):
+		return fmt.Sprintf("it is listed at %s but has not answered there; start it, or correct the list", srv.Address)
 	}
 	return ""
 }
@@ -278,6 +281,11 @@ func (r *voterRegistry) stillAtOldAddress(srv *ServerState) string {
 // can, and so can a server that is reached through a raft.ServerAddressProvider.
 func confirmsMove(srv *ServerState) bool {
 	return srv.Answering && srv.OwnAddress == srv.Address && srv.Address != srv.RaftAddress
+}
+
+// unreachableAsFollower reports whether the leader is not where raft has it, so that no other leader could reach it.
+func unreachableAsFollower(leader *ServerState) bool {
+	return confirmsMove(leader) || leader.NotFoundAt == leader.RaftAddress
 }
 
 // moveUnconfirmed reports whether only the list says that a voter has moved, where replies could have
@@ -307,8 +315,7 @@ func (r *voterRegistry) liveQuorum(m move) string {
 
 // dependsOnBacklog keeps a majority from coming to depend on a voter whose FSM may be stuck.
 func (r *voterRegistry) dependsOnBacklog(m move) string {
-	keepsUp := func(srv *ServerState) bool { return srv.Responsive && srv.BackloggedSince.IsZero() }
-	if c := m.change(r.state); !c.Weakens(keepsUp) || c.MajorityAfter(keepsUp) {
+	if m.backedByFSMs(r.state, func(*ServerState) bool { return true }) { // the proof tests those with no backlog
 		return ""
 	}
 	return "a majority would then need a voter whose FSM has a backlog; see to that one first"

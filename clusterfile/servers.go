@@ -85,6 +85,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("answering_at_raft_address", pointer(&e.answeringAtRaftAddress, doc.Boolean)),
 		doc.Key("own_address", pointer(&e.ownAddress, doc.Optional[raft.ServerAddress])),
 		doc.Key("usurper", doc.Text(&e.Usurper)),
+		doc.Key("not_found_at", doc.Text(&e.NotFoundAt)),
 		doc.Key("lagging", doc.Boolean(&e.Lagging)),
 		doc.Key("loading", doc.Boolean(&e.Loading)),
 		doc.Key("cannot_load", doc.Boolean(&e.CannotLoad)),

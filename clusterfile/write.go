@@ -68,6 +68,7 @@ type server struct {
 	AnsweringAtRaftAddress bool                `json:"answering_at_raft_address,omitempty"`
 	OwnAddress             *raft.ServerAddress `json:"own_address,omitempty"`
 	Usurper                raft.ServerID       `json:"usurper,omitempty"`
+	NotFoundAt             raft.ServerAddress  `json:"not_found_at,omitempty"`
 	Lagging                bool                `json:"lagging,omitempty"`
 	Loading                bool                `json:"loading,omitempty"`
 	CannotLoad             bool                `json:"cannot_load,omitempty"`
@@ -99,7 +100,7 @@ func export(s *autopilot.State, srv *autopilot.ServerState) server {
 	since := cmp.Or(srv.StaleSince, srv.SilentSince, srv.HealthySince, srv.UnresponsiveSince, srv.BackloggedSince, s.Time)
 	e := server{
 		Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering,
-		For: age(s, since), Usurper: srv.Usurper, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
+		For: age(s, since), Usurper: srv.Usurper, NotFoundAt: srv.NotFoundAt, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
 		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
 		Leaving: srv.Leaving, HadVote: srv.HadVote,
 	}

@@ -153,6 +153,7 @@ func (m *Monitor) prepare(command any, c call) error {
 		if len(req.Entries) > 0 && req.Term > m.appendTerm.Load() {
 			m.appendTerm.Store(req.Term)
 		}
+		m.trackProofs(req.Entries)
 	case *raft.RequestVoteRequest:
 		m.noCandidate.Store(len(c.field) == 0)
 	}

@@ -53,6 +53,7 @@ func (*local) Members() []raft.Server { return nil }
 func (*local) AfterShutdown(func())   {}
 func (*local) TriggerHeartbeats()     {}
 func (*local) Replaying() bool        { return false }
+func (*local) FSMProgress() uint64    { return 0 }
 
 func (l *local) Backlog() (backlogged, known bool) { return l.backlogged.Load(), l.gauged.Load() }
 

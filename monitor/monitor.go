@@ -41,12 +41,15 @@ type Monitor struct {
 	firstNote   atomic.Pointer[time.Time]       // when it first answered a leader
 
 	// For observing.
-	watchers  atomic.Pointer[[]*watcher] // replaced, never changed
-	diskCheck atomic.Pointer[diskCheck]  // nil unless the others are asked for one
-	mu        sync.RWMutex
-	term      uint64
-	peers     map[raft.ServerID]*peer
-	sweepAt   int // the number of peers at which those that have left are dropped
+	watchers    atomic.Pointer[[]*watcher] // replaced, never changed
+	diskCheck   atomic.Pointer[diskCheck]  // nil unless the others are asked for one
+	lastProof   atomic.Uint64              // the last entry that it was sent and that may be a proof
+	fsmProgress atomic.Uint64              // as last told
+	lastNote    atomic.Pointer[note]       // for a heartbeat
+	mu          sync.RWMutex
+	term        uint64
+	peers       map[raft.ServerID]*peer
+	sweepAt     int // the number of peers at which those that have left are dropped
 
 	// For fencing.
 	ballot     ballot
@@ -61,6 +64,7 @@ var (
 	_ autopilot.Attacher        = (*Monitor)(nil)
 	_ autopilot.StandingMonitor = (*Monitor)(nil)
 	_ autopilot.DiskMonitor     = (*Monitor)(nil)
+	_ autopilot.Locator         = (*Monitor)(nil)
 )
 
 type watcher struct{ autopilot.Reporter }

@@ -111,23 +111,28 @@ func (c call) diskCheck() (limit time.Duration, asked bool) {
 
 // A note is what a server adds to its reply. The last release sends only the identity, Empty and Strangers.
 type note struct {
+	status
+	Faults    []fault    `json:"faults,omitempty"`
+	Strangers []sighting `json:"strangers,omitempty"` // only for a heartbeat
+
+	text        []byte // as it was last sent or read
+	unprotected string // only where it is read
+}
+
+// A status is the part of a note that == compares.
+type status struct {
 	metadata.Identity
-	StartID string  `json:"start,omitempty"`
-	Empty   bool    `json:"empty,omitempty"`
-	DiskID  string  `json:"disk,omitempty"`
-	Formed  bool    `json:"formed,omitempty"`
-	Faults  []fault `json:"faults,omitempty"`
+	StartID string `json:"start,omitempty"`
+	Empty   bool   `json:"empty,omitempty"`
+	DiskID  string `json:"disk,omitempty"`
+	Formed  bool   `json:"formed,omitempty"`
 
 	// Only for a heartbeat.
-	Backlogged   bool       `json:"backlogged,omitempty"`
-	BacklogKnown bool       `json:"backlog_known,omitempty"`
-	Replaying    bool       `json:"replaying,omitempty"`
-	DiskWorks    bool       `json:"disk_works,omitempty"`
-	Strangers    []sighting `json:"strangers,omitempty"`
-
-	// Only where it is read.
-	text        []byte
-	unprotected string
+	Backlogged   bool   `json:"backlogged,omitempty"`
+	BacklogKnown bool   `json:"backlog_known,omitempty"`
+	FSMProgress  uint64 `json:"fsm,omitempty"`
+	Replaying    bool   `json:"replaying,omitempty"`
+	DiskWorks    bool   `json:"disk_works,omitempty"`
 }
 
 // A sighting is a metadata.Stranger, between clocks that may differ.
@@ -140,7 +145,7 @@ type sighting struct {
 // ownNote returns the part of this server's note that every reply has.
 func (m *Monitor) ownNote() *note {
 	r := m.meta.Record()
-	return &note{Identity: r.Identity, StartID: m.process.Load().id, Empty: r.Empty, DiskID: r.DiskID, Formed: r.Formed}
+	return &note{status: status{Identity: r.Identity, StartID: m.process.Load().id, Empty: r.Empty, DiskID: r.DiskID, Formed: r.Formed}}
 }
 
 // heartbeatNote returns this server's note for a heartbeat, with the answer to any question.
@@ -150,6 +155,10 @@ func (m *Monitor) heartbeatNote(c call) *note {
 	n.Faults = m.faultsSeenIn(c)
 	if local := m.local.Load(); local != nil {
 		n.Replaying = (*local).Replaying()
+		if m.fsmProgress.Load() < max(1, m.lastProof.Load()) {
+			m.fsmProgress.Store((*local).FSMProgress())
+		}
+		n.FSMProgress = m.fsmProgress.Load()
 	}
 	if limit, asked := c.diskCheck(); asked {
 		d := m.disk.Load()
@@ -160,7 +169,22 @@ func (m *Monitor) heartbeatNote(c call) *note {
 			n.Strangers = append(n.Strangers, sighting{s.Address, s.Identity, time.Since(s.At)})
 		}
 	}
+	if last := m.lastNote.Load(); last != nil && last.status == n.status && slices.Equal(last.Faults, n.Faults) && slices.Equal(last.Strangers, n.Strangers) {
+		return last // most are the same as the one before, and encoding is most of a heartbeat's cost
+	}
+	n.text = n.encode()
+	m.lastNote.Store(n)
 	return n
+}
+
+// trackProofs notes the entries that a leader may want to hear of from the FSM. Under other writes its progress is
+// not looked up, so the note stays the same.
+func (m *Monitor) trackProofs(entries []*raft.Log) {
+	for _, entry := range entries {
+		if entry.Type == raft.LogBarrier || entry.Type == raft.LogConfiguration {
+			m.lastProof.Store(entry.Index)
+		}
+	}
 }
 
 func (m *Monitor) backlog() (backlogged, known bool) {
@@ -170,10 +194,15 @@ func (m *Monitor) backlog() (backlogged, known bool) {
 	return false, false
 }
 
-func (n *note) addTo(h *raft.RPCHeader) {
+func (n *note) encode() []byte {
+	if n.text != nil {
+		return n.text
+	}
 	text, _ := json.Marshal(n) // strings, booleans and numbers
-	h.Addr = bytes.Join([][]byte{h.Addr, text}, []byte(noteTag))
+	return text
 }
+
+func (n *note) addTo(h *raft.RPCHeader) { h.Addr = slices.Concat(h.Addr, []byte(noteTag), n.encode()) }
 
 // readNote takes the note off a reply, and returns last if it is the same. A reply without one gives a note
 // that tells nothing. It returns an error if the note is a stranger's.

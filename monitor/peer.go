@@ -202,7 +202,7 @@ func (p *peer) recordNote(req *raft.AppendEntriesRequest, resp *raft.AppendEntri
 	} else {
 		s.Backlogged, s.BacklogKnown = n.Backlogged, n.BacklogKnown
 	}
-	p.identity, s.StartID, s.Replaying, s.Unprotected = n.Name, n.StartID, n.Replaying, n.unprotected
+	p.identity, s.StartID, s.Replaying, s.FSMProgress, s.Unprotected = n.Name, n.StartID, n.Replaying, n.FSMProgress, n.unprotected
 	if len(resp.ID) == 0 || len(resp.Addr) == 0 {
 		s.Unprotected = faultIncompleteReplies.explain()
 	}

@@ -148,6 +148,18 @@ func (t transport) probe(p *peer, h raft.RPCHeader, term uint64, leader []byte) 
 	return err
 }
 
+// Locate implements autopilot.Locator. Its call is of no term and names no leader, so whoever is at the address
+// only replies.
+func (m *Monitor) Locate(id raft.ServerID, address raft.ServerAddress) bool {
+	req := &raft.AppendEntriesRequest{RPCHeader: raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax}}
+	var resp raft.AppendEntriesResponse
+	if !m.isSelf([]byte(id)) && m.mayCall(id, address) != nil || m.inner.AppendEntries(id, address, req, &resp) != nil {
+		return false
+	}
+	_, stranger := m.readNote(address, &resp.RPCHeader, nil)
+	return stranger == nil && (len(resp.ID) == 0 || string(resp.ID) == string(id))
+}
+
 func (t transport) append(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	m := t.monitor
 	m.trackOwnAppend(req)

@@ -53,6 +53,8 @@ type Gauge struct {
 	drained    uint64 // the commit index at which the queue was last seen empty
 	restsUntil time.Time
 	replayTo   uint64 // 0 unless the FSM is replaying
+	progress   uint64
+	last       queue // as Progress last saw it
 }
 
 // NewGauge returns a Gauge for r.
@@ -83,6 +85,26 @@ func (g *Gauge) Idle() bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return !g.watching && g.drained == committed
+}
+
+// Progress returns an index such that the FSM has been at work since that entry was queued: its queue has been
+// empty, or has not grown while batches arrived. An FSM that is stuck on an earlier batch never gets past it.
+// It is 0 only for a nil Gauge, as the first entry of a log is no work for an FSM.
+func (g *Gauge) Progress() uint64 {
+	if g == nil {
+		return 0
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	earlier, q := g.last, g.look()
+	g.last = q
+	switch {
+	case q.batches == 0:
+		g.progress = q.queued
+	case q.batches < earlier.batches, q.batches == earlier.batches && q.queued > earlier.queued:
+		g.progress = earlier.queued
+	}
+	return max(1, g.progress)
 }
 
 // batchSize is the most entries in a batch at raft's default MaxAppendEntries.

@@ -26,6 +26,7 @@ type Reply struct {
 	StalledFor   time.Duration
 	Backlogged   bool
 	BacklogKnown bool
+	FSMProgress  uint64
 	StartID      string
 	Replaying    bool
 	Empty        bool

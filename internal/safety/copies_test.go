@@ -112,6 +112,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 		srv.Leaving = rarely(t, "leaving")
 		srv.HadVote, srv.WatchedSince = srv.Leaving && rapid.Bool().Draw(t, "had vote"), ago("watched")
 		srv.OwnAddress = rapid.SampledFrom([]raft.ServerAddress{srv.Address, srv.RaftAddress, ""}).Draw(t, "own address")
+		srv.NotFoundAt = mostly(t, "not found at", "", "", srv.Address, srv.RaftAddress)
 		if srv.ID != s.Leader {
 			srv.Answering = srv.Answering || rarely(t, "still answers")
 			srv.Lagging = srv.Lagging && srv.Answering

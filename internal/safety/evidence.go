@@ -48,6 +48,8 @@ func (o *Oracle) breachOfTransfer(n *node, reason string) string {
 		return "leadership must go to another healthy voter that is neither draining nor reserved"
 	case n.backlogged && (!mustGo || !n.counted.IsZero()):
 		return "it is not fit to lead"
+	case o.get(o.leader).notAt == o.get(o.leader).raftAt && !o.majorityWithoutLeader():
+		return "live-quorum: the next leader would not find this one"
 	case givesWay && !o.longBacklogged(o.get(o.leader)):
 		return "the leader's backlog has not counted for StallThreshold"
 	case givesWay && !o.majorityWithoutLeader():

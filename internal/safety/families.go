@@ -82,9 +82,14 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 }
 
 // Identify has the replies tell who sent them. A server that is up where it is listed then shows as
-// the usurper of a silent member that has that address.
+// the usurper of a silent member that has that address, and a voter that is down is not found at a new one.
 func (c *Case) Identify() {
 	c.State.RepliesIdentified = true
+	for i := range c.State.Servers {
+		if s := &c.State.Servers[i]; s.Suffrage == autopilot.Voter && s.Address != s.RaftAddress && slices.Contains(c.Down, s.ID) {
+			s.NotFoundAt = s.Address
+		}
+	}
 	for _, claimant := range c.State.Servers {
 		for i := range c.State.Servers {
 			holder := &c.State.Servers[i]

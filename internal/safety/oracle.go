@@ -37,6 +37,7 @@ type node struct {
 	member, votes             bool
 	status                    string // also "stale"
 	listedAt, raftAt, saysAt  raft.ServerAddress
+	notAt                     raft.ServerAddress // it was looked for there in vain
 	usurper                   raft.ServerID
 	answers, behind, dead     bool // dead: it would not answer anywhere
 	replica, draining         bool
@@ -61,7 +62,7 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 		srv := &s.Servers[i]
 		nodes[i] = node{
 			id: srv.ID, member: srv.Suffrage != autopilot.NonMember, votes: srv.Suffrage == autopilot.Voter, status: srv.Status.String(),
-			listedAt: srv.Address, raftAt: srv.RaftAddress, saysAt: srv.OwnAddress, usurper: srv.Usurper,
+			listedAt: srv.Address, raftAt: srv.RaftAddress, saysAt: srv.OwnAddress, notAt: srv.NotFoundAt, usurper: srv.Usurper,
 			demoted: srv.Demoted, reinstated: srv.ReinstatedAt,
 			behind: srv.Lagging, dead: slices.Contains(down, srv.ID),
 			replica: srv.ReadReplica, draining: srv.Drain || slices.Contains(s.Config.Drained, srv.ID),
@@ -241,6 +242,8 @@ func (o *Oracle) breachOfMove(n *node, to raft.ServerAddress) string {
 	case !confirmed && o.unwatched(n):
 		return "address-conflict: it may still answer at its old address"
 	case !n.votes:
+	case !confirmed && o.ClaimantMustReply && n.notAt == n.listedAt:
+		return "address-conflict: it has not answered at its new address"
 	case !confirmed && o.ClaimantMustReply && o.spare(nil) < 0:
 		return "live-quorum: no majority could undo a wrong address"
 	case to != n.listedAt && n.usurper != "" && 2*(heard-1) <= o.voters():
@@ -331,7 +334,7 @@ func (o *Oracle) apply(step autopilot.Step) {
 		n.votes, n.demoted, o.justDemoted = false, true, n
 	case autopilot.ActionTransfer:
 		old := o.get(o.leader)
-		old.answers = old.raftAt == old.listedAt
+		old.answers = old.raftAt == old.listedAt && old.notAt != old.raftAt
 		old.backlogged = old.backlogged && old.answers
 		o.changeLeader(n)
 	case autopilot.ActionResign:

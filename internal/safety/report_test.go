@@ -21,10 +21,6 @@ const (
 	// For a schedule that is repeatably worse than paused, beside raft's own outages.
 	askedFor   excuse = "the operator asked for the smaller or even cluster"
 	afterProof excuse = "a fault hit a server after it had stored its proof"
-	// The proof does not test an FSM, so this is harm that a step does.
-	stuckUnseen excuse = "a step relied on an FSM that was stuck already, and whose backlog did not show or count"
-	// Nothing but the list can tell where a silent server is, so this is too.
-	wrongAddress excuse = "the list had a wrong address for a voter"
 	// Only in the families whose events depend on the cluster's state.
 	otherFaults excuse = "the twin lost other disks or addresses"
 
@@ -45,9 +41,7 @@ const (
 	displacedVoter excuse = "a voter was destroyed or moved"
 
 	// For a step.
-	needsStuckFSM excuse = "the majority stores, but needs a voter whose FSM is stuck"
-	byHandOver    excuse = "HandOver settled for it"
-	mostFSMsBad   excuse = "most voters' FSMs were stuck or slow"
+	byHandOver excuse = "HandOver settled for it"
 )
 
 // The kinds of loss.
@@ -71,10 +65,8 @@ type loss struct {
 var ceilings = map[loss]int{
 	{worseThanPaused, askedFor}:   60,
 	{worseThanPaused, afterProof}: 140,
-	{weakStep, afterProof}:        40,
-	{weakStep, needsStuckFSM}:     80,
+	{weakStep, afterProof}:        100,
 	{stuckSuccessor, byHandOver}:  25,
-	{stuckSuccessor, mostFSMsBad}: 25,
 	{noWrite, operatorPaused}:     30,
 }
 

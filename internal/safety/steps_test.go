@@ -45,6 +45,19 @@ func (s *simulation) beforeChange(ch cluster.Change) {
 	} else if now := s.truth.inForce(); s.works(st.before, now, noStores) && !s.works(st.after, now, noStores) {
 		s.fail("%s: %s cost the working majority", ch.By, ch)
 	}
+	if ch.Action == autopilot.ActionReaddress {
+		s.judgeAddress(st)
+	}
+	s.truth.noteStep()
+}
+
+// judgeAddress keeps a voter at the address that is its own, even while it is down.
+func (s *simulation) judgeAddress(st step) {
+	home := s.c.Node(st.ID).Address
+	taken := slices.ContainsFunc(s.c.Nodes(), func(n *cluster.Node) bool { return n.Address == home && n.ID != st.ID })
+	if !taken && slices.Contains(st.before, raft.Server{Suffrage: raft.Voter, ID: st.ID, Address: home}) {
+		s.fail("%s: %s takes a voter from its own address to %s", st.By, st, st.Address)
+	}
 }
 
 func membersAfter(members []raft.Server, ch cluster.Change) []raft.Server {
@@ -101,8 +114,13 @@ func (s *simulation) judge(st step) {
 func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.ServerID]time.Time) {
 	now := s.truth.inForce()
 	if s.works(st.after, now, noStores) {
-		if s.works(st.before, now, noStores|stuckFSM) && !s.works(st.after, now, noStores|stuckFSM) {
-			s.explain(loss{weakStep, needsStuckFSM}, "%s: %s, under %q", st.By, st, now.names())
+		weakens := func(fs faults) bool {
+			return s.works(st.before, fs, noStores|stuckFSM) && !s.works(st.after, fs, noStores|stuckFSM)
+		}
+		if old := now.where(func(f fault) bool { return s.predates(f, st) }); weakens(now) && weakens(old) {
+			s.fail("%s: %s leaves a majority that needs an FSM that was stuck before its proof: %q", st.By, st, now.names())
+		} else if weakens(now) {
+			s.explain(loss{weakStep, afterProof}, "%s: %s, under %q", st.By, st, now.names())
 		}
 		return
 	}
@@ -118,16 +136,22 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 	}
 }
 
-// judgeSuccessor keeps leadership from a server for whose stuck FSM entries have been waiting. A backlog
-// shows within two of the gauge's half seconds and a heartbeat.
+// predates reports whether a fault was there before a step's proof. An FSM sticks only when it is given work.
+func (s *simulation) predates(f fault, st step) bool {
+	proved := s.truth.proofBegan(st.By)
+	if f.harm == stuckFSM {
+		since := s.c.Node(f.on).FSMWaitsSince()
+		return f.began.Before(proved) && !since.IsZero() && since.Before(proved)
+	}
+	return f.began.Before(proved)
+}
+
+// judgeSuccessor keeps leadership from a server whose FSM was stuck before the proof.
 func (s *simulation) judgeSuccessor(st step) {
-	recent := s.truth.history().since(time.Now().Add(-2 * time.Second))
-	switch {
-	case !s.truth.inForce().harm(st.ID, stuckFSM) || !lasted(s.truth.queue(s.c.Node(st.ID)).waiting, 2*time.Second):
+	switch old := s.truth.inForce().where(func(f fault) bool { return s.predates(f, st) }); {
+	case !old.harm(st.ID, stuckFSM):
 	case st.byHand != nil && st.byHand.id == "":
 		s.explain(loss{stuckSuccessor, byHandOver}, "%s: %s", st.By, st)
-	case !most(st.before, func(v raft.Server) bool { return !recent.harm(v.ID, badFSM) }):
-		s.explain(loss{stuckSuccessor, mostFSMsBad}, "%s: %s", st.By, st)
 	default:
 		s.fail("%s: %s gives leadership to a server whose FSM is stuck", st.By, st)
 	}

@@ -2,7 +2,6 @@ package safety_test
 
 import (
 	"cmp"
-	"slices"
 	"testing"
 	"time"
 
@@ -20,6 +19,12 @@ func during(from, to float64, kind string, id raft.ServerID) event {
 
 func lasting(from float64, kind string, id raft.ServerID) event {
 	return during(from, (storm + lull).Seconds(), kind, id)
+}
+
+func distorting(distortion string, id raft.ServerID) event {
+	e := lasting(0, "distort", id)
+	e.distortion = distortion
+	return e
 }
 
 func (e event) by(delay time.Duration) event {
@@ -55,6 +60,20 @@ func TestSimulationStories(t *testing.T) {
 			lasting(0.6, "hang disk", "a"), during(0.7, 3, "kill", "c"), lasting(2, "slow link", "a").by(300 * time.Millisecond),
 		}},
 
+		"an FSM sticks just before its server is to get the lead": {voters: 3, events: []event{
+			lasting(8.5, "stick FSM", "b"), lasting(8.5, "stick FSM", "c"), during(9.1, 10.1, "drain", "a"), during(20, 20, "stick FSM", "b"),
+		}},
+		"two FSMs stick just before a third voter is drained": {voters: 5, events: []event{
+			during(8.5, 30, "stick FSM", "b"), during(8.5, 30, "stick FSM", "c"), lasting(9.1, "drain", "d"),
+		}},
+
+		"the list has a wrong address for a voter that restarts": {voters: 3, events: []event{
+			distorting("has misaddressed", "c"), during(2.7, 3.5, "kill", "c"), lasting(12.6, "partition", "a"),
+		}},
+		"the list lacks the new address of a leader that is drained beside a dead voter": {family: displacements, voters: 3, events: []event{
+			distorting("stays as it is now", "a"), lasting(1, "kill", "c"), during(1.5, 3, "kill", "b"), lasting(1.5, "move", "a"), lasting(8, "drain", "a"),
+		}},
+
 		"a fourth server votes and dies, and then the leader dies": {voters: 3, events: []event{
 			lasting(0, "join", "a"), lasting(20, "kill", "d"), lasting(25, "kill", "a"),
 		}},
@@ -67,6 +86,9 @@ func TestSimulationStories(t *testing.T) {
 	} {
 		for _, audited := range []bool{false, true} {
 			t.Run(name, func(t *testing.T) {
+				if racy.Detector && plan.events[0].distortion != "" {
+					t.Skip("raft has a data race where an address changes")
+				}
 				t.Parallel()
 				plan := plan
 				plan.audited = audited
@@ -107,18 +129,8 @@ func TestKnownOutages(t *testing.T) {
 		"the FSM sticks on a leader with a slow disk": {schedule{voters: 5, standbys: 1, events: []event{
 			lasting(0.26, "slow disk", "a").by(700 * ms), lasting(2.26, "stick FSM", "a"),
 		}}, []excuse{slowLeader}},
-		"the list has a wrong address for a voter that restarts": {schedule{voters: 3, events: []event{
-			{kind: "distort", distortion: "has misaddressed", id: "c", other: "c", lasts: storm + lull},
-			during(2.7, 3.5, "kill", "c"), lasting(12.6, "partition", "a"),
-		}}, []excuse{wrongAddress}},
-		"an FSM sticks just before its server is given the lead": {schedule{voters: 3, events: []event{
-			lasting(8.87, "stick FSM", "b"), lasting(9.42, "stick FSM", "c"), during(9.47, 10.46, "drain", "a"),
-		}}, []excuse{stuckUnseen, loopBlocked}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if racy.Detector && slices.Contains(story.may, wrongAddress) {
-				t.Skip("raft has a data race where an address changes")
-			}
 			t.Parallel()
 			o, excused := tell(t, story.plan)
 			t.Log(o)

@@ -9,6 +9,8 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/raftops"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -84,16 +86,18 @@ type truth struct {
 	writes         map[raft.ServerID][]write
 	wiped          map[raft.ServerID][]write // what was on a disk before its last wipe
 	proofs         map[raft.ServerID]write   // the entry that each leader last asked for with a barrier
+	proving        map[raft.ServerID]write   // the one before, if it was for the same step
 	configurations map[raft.ServerID][]configuration
 	queues         map[*cluster.Node]queue
 	disks          map[raft.ServerID]diskRecord
-	newest         position // on any disk, ever
+	newest         position  // on any disk, ever
+	stepped        time.Time // just before the last step
 }
 
 func newTruth() *truth {
 	return &truth{
 		writes: map[raft.ServerID][]write{}, proofs: map[raft.ServerID]write{}, configurations: map[raft.ServerID][]configuration{},
-		disks: map[raft.ServerID]diskRecord{}, wiped: map[raft.ServerID][]write{},
+		disks: map[raft.ServerID]diskRecord{}, wiped: map[raft.ServerID][]write{}, proving: map[raft.ServerID]write{},
 	}
 }
 
@@ -172,10 +176,31 @@ func (t *truth) loops(n *cluster.Node) bool {
 	return !slices.ContainsFunc(writes, func(w write) bool { return w.index != writes[0].index })
 }
 
+// noteProof is told of each barrier. One is for the FSMs, and the next, once that is committed, for the disks.
 func (t *truth) noteProof(leader *cluster.Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.proofs[leader.ID] = write{time.Now(), leader.Raft.LastIndex() + 1, leader.Raft.CurrentTerm()}
+	last, next := t.proofs[leader.ID], write{time.Now(), leader.Raft.LastIndex() + 1, leader.Raft.CurrentTerm()}
+	t.proofs[leader.ID], t.proving[leader.ID] = next, next
+	if last.term == next.term && !lasted(last.at, toProve) && t.stepped.Before(last.at) {
+		t.proving[leader.ID] = last
+	}
+}
+
+// toProve is how long a step may wait for its proof.
+const toProve = 2 * autopilot.DefaultStallThreshold
+
+func (t *truth) noteStep() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stepped = time.Now().Add(-1) // the next proof may begin at this instant
+}
+
+// proofBegan returns when a leader wrote the entry by which it last tested FSMs.
+func (t *truth) proofBegan(leader raft.ServerID) time.Time {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.proving[leader].at
 }
 
 // proof returns a leader's latest. The first entry that it stored at that very instant, or else the next,
@@ -272,12 +297,8 @@ func votersOf(members []raft.Server) []raft.Server {
 	return slices.DeleteFunc(slices.Clone(members), func(m raft.Server) bool { return m.Suffrage != raft.Voter })
 }
 
-func voterIDs(members []raft.Server) (ids []raft.ServerID) {
-	for _, m := range votersOf(members) {
-		ids = append(ids, m.ID)
-	}
-	slices.Sort(ids)
-	return ids
+func voterIDs(members []raft.Server) []raft.ServerID {
+	return slices.Sorted(slices.Values(raftops.Voters(members)))
 }
 
 // most reports whether a majority of the voters meets a condition.

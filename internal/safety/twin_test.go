@@ -151,7 +151,7 @@ type placement struct {
 }
 
 func (s *simulation) notePlacement(st step) {
-	proof, _ := s.truth.proof(st.By)
+	proved := s.truth.proofBegan(st.By)
 	c, voters := s.config(), len(voterIDs(st.after))
 	partner := slices.ContainsFunc(st.after, func(m raft.Server) bool { return m.Suffrage != raft.Voter && s.ready(st.leader, m, s.truth.inForce()) })
 	s.mu.Lock()
@@ -159,10 +159,10 @@ func (s *simulation) notePlacement(st step) {
 	p := &s.placement
 	switch st.Action {
 	case autopilot.ActionPromote:
-		p.gained[st.ID], p.promoted[st.ID] = proof.at, true
+		p.gained[st.ID], p.promoted[st.ID] = proved, true
 		p.loneVote = voters%2 == 0 && c.TargetVoters%2 == 1 && voters < c.TargetVoters && voters > c.MinQuorum && !partner
 	case autopilot.ActionTransfer:
-		p.gained[st.ID] = proof.at
+		p.gained[st.ID] = proved
 	case autopilot.ActionRemove:
 		p.pruned = true
 	}
@@ -197,10 +197,6 @@ func (s *simulation) watchPlacement() {
 
 // whyWorse looks for a cause of an outage that the twin need not have.
 func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
-	elsewhere := func(v raft.Server) bool { return s.record(v.ID) != nil && s.record(v.ID).Address != v.Address }
-	if now.harm("", distorted) && slices.ContainsFunc(votersOf(s.members), elsewhere) {
-		return wrongAddress, true
-	}
 	misplaced := func(h harm) bool { return !s.works(s.members, now, h) && s.works(s.placement.first, now, h) }
 	if slices.ContainsFunc([]harm{noStores, noStores | stuckFSM, anyHarm}, misplaced) {
 		return s.whyMisplaced(), true
@@ -216,15 +212,11 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]
 		s.mu.Unlock()
-		// An FSM sticks, or is slow, only when it is given a write.
+		// An FSM is slow only when it is given a write. The judge of steps has failed a transfer to one that was stuck already.
 		hitLater := func(f fault) bool {
-			return !proved.IsZero() && (!f.began.Before(proved) || f.harm&badFSM != 0 && s.client.began.After(proved))
+			return !proved.IsZero() && (!f.began.Before(proved) || f.harm == stuckFSM || f.harm == slowFSM && s.client.began.After(proved))
 		}
 		later := now.where(hitLater)
-		// The judge of steps fails a transfer to an FSM whose backlog could have shown.
-		if !proved.IsZero() && now.harm(leader.ID, stuckFSM) && !later.harm(leader.ID, stuckFSM) {
-			return stuckUnseen, true
-		}
 		if later.harm(leader.ID, anyHarm) || slices.ContainsFunc(s.members, func(m raft.Server) bool { return later.part(leader.ID, m.ID) }) {
 			return afterProof, true
 		}
@@ -251,8 +243,6 @@ func (s *simulation) whyMisplaced() excuse {
 		return none
 	case voters%2 == 0 && voters > len(voterIDs(p.first)) && everyoneVotes, voters < len(voterIDs(p.first)) && fewerWanted:
 		return askedFor
-	case s.explained[loss{weakStep, needsStuckFSM}] && s.works(s.members, s.truth.inForce(), noStores):
-		return stuckUnseen
 	default:
 		return afterProof
 	}

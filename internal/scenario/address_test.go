@@ -163,8 +163,28 @@ func TestNewIDAtAVotersAddressElectsNoLeaderThatLacksAWrite(t *testing.T) {
 	})
 }
 
+func TestSilentVoterGetsANewAddressOnlyOnceItAnswersThere(t *testing.T) {
+	racy.Skip(t)
+	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+		changes := since(c)
+		c.List.Edit("c", func(s *autopilot.Server) { s.Address = "typo-" + s.Address })
+		c.Kill("c")
+		time.Sleep(time.Minute)
+		assert.Contains(t, holdOf(c.State(), "c", autopilot.RuleAddressConflict).Reason, "has not answered there")
+		assert.Empty(t, changes())
+
+		c.Move("c", "")
+		c.Wait(time.Second, is("c", func(s autopilot.ServerState) bool { return s.Answering }))
+		assert.Equal(t, []string{"readdress c"}, changes())
+	})
+}
+
+// A Monitor that cannot look for a server goes by the list, as long as a majority could undo that.
 func TestWrongListDoesNotMakeAnOutagePermanent(t *testing.T) {
-	virtual(t, cluster.Options{Config: func(c *autopilot.Config) { c.LastContactThreshold = 300 * time.Millisecond }}, func(t *testing.T, c *cluster.Cluster) {
+	virtual(t, cluster.Options{
+		Config:  func(c *autopilot.Config) { c.LastContactThreshold = 300 * time.Millisecond },
+		Monitor: func(n *cluster.Node) autopilot.Monitor { return struct{ autopilot.Monitor }{n.Monitor} },
+	}, func(t *testing.T, c *cluster.Cluster) {
 		lead(t, c, "a")
 		changes := since(c)
 		c.Kill("b", "c")

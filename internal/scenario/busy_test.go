@@ -55,7 +55,7 @@ func TestClusterThatIsSlowEverywhereIsLeftAloneAndCanBeOperated(t *testing.T) {
 				assert.Equal(t, term, c.State().Term)
 
 				drain(c, "c")
-				c.WaitForVoters(5*time.Second, "a", "b", "d")
+				c.WaitForVoters(7*time.Second, "a", "b", "d")
 
 				ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
 				defer cancel()

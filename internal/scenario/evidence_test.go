@@ -233,10 +233,46 @@ func TestLeadershipDoesNotGoToAnFSMThatIsBehind(t *testing.T) {
 }
 
 // A stuck FSM shows only once an entry has waited behind the one that it is stuck on.
+// Raft shows nothing of the batch that an FSM is stuck on, so in an idle cluster only the proof finds it.
+func TestStepFindsAnFSMThatIsStuckOnTheLastWrite(t *testing.T) {
+	for name, tc := range map[string]struct {
+		step   func(*cluster.Cluster)
+		id     raft.ServerID
+		reason string
+	}{
+		"a transfer": {func(c *cluster.Cluster) { prefer(c, "b") }, "b", "the FSM of b has not"},
+		"a demotion": {func(c *cluster.Cluster) { drain(c, "d") }, "d", "the FSM of b, c has not"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			piped(t, cluster.Options{Servers: five}, nil, func(t *testing.T, c *cluster.Cluster) {
+				changes := since(c)
+				c.StickFSM("b", "c")
+				require.NoError(t, c.Apply([]byte("x")))
+				time.Sleep(time.Minute)
+				require.False(t, server(c.State(), "b").Backlogged)
+
+				tc.step(c)
+				assert.Contains(t, holdOf(c.Wait(time.Second, held(tc.id, autopilot.RuleLiveQuorum)), tc.id, autopilot.RuleLiveQuorum).Reason, tc.reason)
+				time.Sleep(time.Minute)
+				assert.Empty(t, changes())
+
+				c.MendFSM()
+				time.Sleep(15 * time.Second) // b must be stable again
+				assert.Len(t, changes(), 1)
+			})
+		})
+	}
+}
+
 func TestFSMThatSticksAsItGetsTheLeadGivesItBack(t *testing.T) {
-	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+	var c *cluster.Cluster
+	piped(t, cluster.Options{BeforeChange: func(ch cluster.Change) {
+		if ch.String() == "transfer b" {
+			c.StickFSM("b")
+		}
+	}}, nil, func(t *testing.T, started *cluster.Cluster) {
+		c = started
 		cl, changes := newClient(t, c), since(c)
-		c.StickFSM("b")
 		prefer(c, "b")
 		time.Sleep(long(2 * time.Minute))
 		assert.LessOrEqual(t, cl.outage(), stall+2*time.Second)

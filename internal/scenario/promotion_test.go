@@ -294,7 +294,7 @@ func TestNewLeaderDemotesNobodyWhoIsThere(t *testing.T) {
 		c.Wait(time.Second, is("d", stable))
 		c.List.SetStatus(autopilot.StatusUnknown, "a", "b", "c")
 
-		c.Slow(followers[1], 75*time.Millisecond) // the new leader hears from it well after the others
+		c.Slow(followers[1], 60*time.Millisecond) // its log is confirmed after three round trips, just within the threshold
 		require.NoError(t, c.Leader().Autopilot.Transfer(t.Context(), followers[0]))
 		time.Sleep(5 * time.Second)
 		assert.Equal(t, []string{"add d", "transfer " + string(followers[0])}, c.Trace())

@@ -91,7 +91,7 @@ func TestSlowDiskAndSlowDelegateDoNotKeepADrainingLeaderChoosing(t *testing.T) {
 func TestRequestThatRaftHasIsNotReportedAsHeld(t *testing.T) {
 	piped(t, cluster.Options{Servers: five}, nil, func(t *testing.T, c *cluster.Cluster) {
 		c.SlowDisk(200 * time.Millisecond)
-		ctx, cancel := context.WithTimeout(t.Context(), 600*time.Millisecond)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second) // each of the proof's two entries takes 400 ms
 		defer cancel()
 		err := c.Leader().Autopilot.Remove(ctx, "e")
 		require.ErrorIs(t, err, context.DeadlineExceeded)

@@ -99,8 +99,11 @@ func TestSubscriptionFollowsLeadershipAndNeverShowsAFalseZero(t *testing.T) {
 			var follower autopilot.NotLeaderError
 			switch {
 			case err == nil:
-				seen = append(seen, fmt.Sprint("healthy ", s.Healthy, ", tolerance ", s.FailureTolerance))
-				go func() { assert.NoError(t, next.Autopilot.Transfer(t.Context(), first.ID)) }()
+				// The transfer's wait for its proof shows as a State too.
+				if shown := fmt.Sprint("healthy ", s.Healthy, ", tolerance ", s.FailureTolerance); !slices.Contains(seen, shown) {
+					seen = append(seen, shown)
+					go func() { assert.NoError(t, next.Autopilot.Transfer(t.Context(), first.ID)) }()
+				}
 			case errors.As(err, &follower) && follower.Leader != "":
 				seen = append(seen, "follows "+string(follower.Leader))
 				if len(seen) == 1 {

@@ -250,12 +250,13 @@ func TestNewLeaderReadsConfigOnlyAfterItsFSMHasCaughtUp(t *testing.T) {
 		open(old.ID)
 		open(f[1])
 		require.NoError(t, c.Apply([]byte("block")))
-		require.NoError(t, old.Autopilot.Transfer(t.Context(), f[0]))
+		require.NoError(t, old.Raft.LeadershipTransferToServer(f[0], c.Node(f[0]).Address).Error()) // the autopilot would refuse
 		open(c.Add(alive("d")).ID)
 		time.Sleep(5 * time.Second)
 		open(f[0])
 		c.Wait(time.Second, held("d", autopilot.RulePaused))
-		assert.Equal(t, []string{"transfer " + string(f[0])}, c.Trace())
+		assert.Equal(t, f[0], c.Leader().ID)
+		assert.Empty(t, c.Trace())
 	})
 }
 

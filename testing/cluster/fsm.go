@@ -1,7 +1,9 @@
 package cluster
 
 import (
+	"cmp"
 	"io"
+	"time"
 
 	"github.com/hashicorp/raft"
 )
@@ -39,28 +41,39 @@ func newFaultyFSM(n *Node, f *faults) raft.FSM {
 	return m
 }
 
+func (m faultyFSM) wait(operations int) {
+	now := time.Now()
+	m.node.fsmWaits.Store(&now)
+	defer m.node.fsmWaits.Store(nil)
+	m.faults.wait(m.node, operations)
+}
+
+// FSMWaitsSince returns when the call began that StickFSM or SlowFSM holds back, or zero if there is none. An FSM
+// that is stuck shows nothing until raft gives it work.
+func (n *Node) FSMWaitsSince() time.Time { return *cmp.Or(n.fsmWaits.Load(), new(time.Time)) }
+
 func (m faultyFSM) Apply(entry *raft.Log) any {
-	m.faults.wait(m.node, 1)
+	m.wait(1)
 	return m.node.FSM.Apply(entry)
 }
 
 func (m faultyFSM) Snapshot() (raft.FSMSnapshot, error) { return m.node.FSM.Snapshot() }
 
 func (m faultyFSM) Restore(snapshot io.ReadCloser) error {
-	m.faults.wait(m.node, 1)
+	m.wait(1)
 	return m.node.FSM.Restore(snapshot)
 }
 
 type batcher faultyFSM
 
 func (b batcher) ApplyBatch(entries []*raft.Log) []any {
-	b.faults.wait(b.node, len(entries))
+	faultyFSM(b).wait(len(entries))
 	return b.node.FSM.(raft.BatchingFSM).ApplyBatch(entries)
 }
 
 type configurer faultyFSM
 
 func (c configurer) StoreConfiguration(index uint64, configuration raft.Configuration) {
-	c.faults.wait(c.node, 1)
+	faultyFSM(c).wait(1)
 	c.node.FSM.(raft.ConfigurationStore).StoreConfiguration(index, configuration)
 }

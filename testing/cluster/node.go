@@ -24,12 +24,13 @@ type Node struct {
 	Monitor   *monitor.Monitor // of its transport, whether or not its autopilot uses it
 	Autopilot *autopilot.Autopilot
 
-	disk    *disk
-	link    *link
-	started atomic.Bool     // raft.NewRaft has returned
-	life    context.Context // ends when it is killed
-	kill    func()
-	stopped chan struct{} // raft and the autopilot have finished
+	disk     *disk
+	link     *link
+	fsmWaits atomic.Pointer[time.Time]
+	started  atomic.Bool     // raft.NewRaft has returned
+	life     context.Context // ends when it is killed
+	kill     func()
+	stopped  chan struct{} // raft and the autopilot have finished
 }
 
 // Wiring is what raft.NewRaft is about to be given. Options.SetUp gets a node's own transport and stores, and
