@@ -62,7 +62,7 @@ func WithPollInterval(d time.Duration) Option { return func(a *Autopilot) { a.po
 // It suits a list that shows who is there, where something else decides who belongs.
 func WithJoinsOnRequest() Option { return func(a *Autopilot) { a.joinsOnRequest = true } }
 
-// WithoutGivingWay keeps a leader in place whose FSM has a backlog or whose disk hangs. The State
+// WithoutGivingWay keeps a leader in place whose FSM has a backlog, or whose disk hangs or is slow. The State
 // still says so.
 func WithoutGivingWay() Option { return func(a *Autopilot) { a.neverGivesWay = true } }
 
@@ -134,12 +134,14 @@ type plainMonitor struct{}
 func (plainMonitor) Standing() Standing               { return Standing{} }
 func (plainMonitor) StandingChanged() <-chan struct{} { return nil }
 func (plainMonitor) WritingSince() time.Time          { return time.Time{} }
+func (plainMonitor) WriteTime() time.Duration         { return 0 }
 func (plainMonitor) CheckDisks(time.Duration)         {}
 func (plainMonitor) Silence(context.Context)          {}
 
 // local is the Local that an Attacher gets.
 type local struct {
 	pilot *Autopilot
+	probe raftops.LoopProbe
 	run   atomic.Pointer[context.Context] // of Run, which bounds the watch on the FSM; nil if it is not running
 }
 
@@ -147,6 +149,18 @@ func (l *local) Members() []raft.Server    { return raftops.Members(l.pilot.raft
 func (l *local) RaftState() raft.RaftState { return l.pilot.raft.State() }
 func (l *local) Replaying() bool           { return l.pilot.gauge.Replaying() }
 
+func (l *local) Leader() (id raft.ServerID, term uint64) {
+	term = l.pilot.raft.CurrentTerm()
+	_, id = l.pilot.raft.LeaderWithID()
+	return id, term
+}
+
+func (l *local) HeartbeatTimeout() time.Duration {
+	timeout, _ := raftops.Timeouts(l.pilot.raft)
+	return timeout
+}
+
+func (l *local) Transferring() bool     { return l.probe.Transferring(l.pilot.raft) }
 func (l *local) TriggerHeartbeats()     { raftops.TriggerHeartbeats(l.pilot.raft.VerifyLeader) }
 func (l *local) AfterShutdown(f func()) { raftops.AfterShutdown(l.pilot.raft, f) }
 

@@ -315,10 +315,11 @@ type serverWork struct {
 
 	// The observer's own.
 	listed         bool
-	wasHealthy     bool      // at the last pass
-	silentFrom     time.Time // silence counts from here at the earliest
-	checkedVersion string    // the one that ServerState.Warning is about
-	search         *search   // nil unless its address is in doubt
+	wasHealthy     bool          // at the last pass
+	silentFrom     time.Time     // silence counts from here at the earliest
+	checkedVersion string        // the one that ServerState.Warning is about
+	writeTime      time.Duration // its Stats.WriteTime
+	search         *search       // nil unless its address is in doubt
 }
 
 // A retry is a step that raft failed, or whose proof did not come.

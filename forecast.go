@@ -429,7 +429,7 @@ func (f *forecast) prepareServer(srv *ServerState) error {
 // markSilent clears the facts that only a server that answers can have.
 func (s *ServerState) markSilent() {
 	s.Answering, s.Stalled, s.Backlogged, s.Unproven, s.CannotLoad = false, false, false, false, false
-	s.DiskHung, s.DiskWorks, s.Empty, s.Replaying = false, false, false, false
+	s.DiskHung, s.DiskWorks, s.Empty, s.Replaying, s.SlowDisk, s.Outpaced = false, false, false, false, false, false
 }
 
 // prepareCallbacks supposes that a call to the application or a proof that is failing or stuck stays

@@ -91,6 +91,21 @@ func (s *State) longBacklogged(srv *ServerState) bool {
 	return !srv.BackloggedSince.IsZero() && s.Time.Sub(srv.BackloggedSince) >= s.Config.stallThreshold()
 }
 
+// whyGoSilent says why a leader that should give way cannot do so by a transfer, or returns nothing. A restore
+// blocks raft's loop too, and must be left to finish.
+func (s *State) whyGoSilent(leader *ServerState) string {
+	switch {
+	case leader.DiskHung:
+		return "its disk hangs"
+	case leader.Stalled && s.longBacklogged(leader):
+		return "its FSM has blocked raft's loop"
+	case leader.SlowDisk && slices.ContainsFunc(s.Blocked, func(h Hold) bool { return h.Action == ActionTransfer && !h.endedBy(s.Time) }):
+		return "its disk is slow and a transfer has failed"
+	default:
+		return ""
+	}
+}
+
 // readRecord works out what a server's record means under the Config.
 func readRecord(s *State, srv *ServerState) {
 	c := &s.Config
@@ -290,6 +305,9 @@ func whyUnhealthy(s *State, srv *ServerState) string {
 		return "it is stalled: raft's loop has been blocked for StallThreshold, by its disk, its FSM or a restore"
 	case srv.Stalled:
 		return "it is stalled: it answers, but has stored nothing for StallThreshold; its disk may hang or be full"
+	case srv.Outpaced:
+		return "it needs one snapshot after another, as more is written meanwhile than the leader keeps for it; " +
+			"raise TrailingLogs, write less, or give it a faster disk"
 	case srv.Loading:
 		return "it is loading a snapshot"
 	case srv.Empty:

@@ -113,7 +113,7 @@ func (o *observer) acceptConfig(c *Config) {
 func (o *observer) observe() *observation {
 	members, lastIndex := raftops.Members(o.raft), o.raft.LastIndex()
 	o.advanceTo(time.Now())
-	if o.list != o.merged || !sameMembers(members, o.members) {
+	if o.list != o.merged || !raftops.SameMembers(members, o.members) {
 		o.merge(members)
 	}
 	othersKeepUp := o.readReplies(lastIndex)
@@ -153,11 +153,6 @@ func (o *observer) advanceTo(now time.Time) {
 	}
 }
 
-// sameMembers is quick in the usual case, where raft hands out the very slice that it did before.
-func sameMembers(a, b []raft.Server) bool {
-	return len(a) == len(b) && len(a) > 0 && &a[0] == &b[0] || slices.Equal(a, b)
-}
-
 // merge rebuilds the servers from the list and raft's members, and carries their clocks and their
 // work over. All three are sorted by ID, so one walk does it.
 func (o *observer) merge(members []raft.Server) {
@@ -165,7 +160,7 @@ func (o *observer) merge(members []raft.Server) {
 	if o.list != nil {
 		records = o.list.records
 	}
-	if !sameMembers(members, o.members) {
+	if !raftops.SameMembers(members, o.members) {
 		o.memory.noteVoters(members)
 		o.sorted = sortedByID(members)
 		o.contacts.SetMembers(slices.DeleteFunc(slices.Clone(o.sorted), func(m raft.Server) bool { return m.ID == o.state.Leader }))
@@ -307,7 +302,7 @@ func (o *observer) readReplies(lastIndex uint64) (othersKeepUp bool) {
 			srv.Answering = f.Verdict != contact.Silent
 			srv.Lagging, srv.Loading = srv.Answering && f.Verdict != contact.Responsive, f.Loading
 			srv.Stalled, srv.Backlogged = f.Verdict == contact.Stalled, srv.Answering && f.Backlogged
-			srv.CannotLoad = srv.Lagging && f.FailedLoads >= 3
+			srv.CannotLoad, srv.Outpaced, w.writeTime = srv.Lagging && f.FailedLoads >= 3, srv.Lagging && f.Outpaced, f.WriteTime
 			srv.Empty, srv.Replaying = srv.Answering && f.Empty, srv.Answering && f.Replaying
 			srv.DiskWorks = srv.Answering && f.DiskWorks && o.self.checksDisks
 			srv.OwnAddress, srv.Usurper, srv.Unprotected = f.Address, f.Usurper, f.Unprotected
@@ -363,6 +358,7 @@ type leaderWatch struct {
 	lastIndex         uint64
 	probed            time.Time // when the probe was last sent
 	probeExcusedUntil time.Time // until then, raft's loop had another reason to leave the probe waiting
+	slowSince         time.Time // its disk has been, beside the others
 	lastSuspended     time.Time // when this process last stood still
 }
 
@@ -391,10 +387,27 @@ func (o *observer) readLeader(lastIndex uint64, othersKeepUp bool) {
 	level := w.gauge.Level(w.ctx)
 	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
 	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), unprotected
-	o.mayGiveWay = leader.Stalled || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
-	o.leaderIdle = !wrote && w.waitsForNothing()
+	o.compareDisks(leader)
+	o.mayGiveWay = leader.Stalled || leader.SlowDisk || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
+	o.leaderIdle = !wrote && w.waitsForNothing() && w.slowSince.IsZero()
 	o.checkDisks(leader)
 	o.probeLoop(s.Time)
+}
+
+// compareDisks finds the slow disks. Where most are slow, none is at fault. The leader's must stay so for a while,
+// as handing over fails the writes that are under way.
+func (o *observer) compareDisks(leader *ServerState) {
+	const slowWrite, timesSlower = 100 * time.Millisecond, 8
+	s := &o.state
+	o.workFor(leader.ID).writeTime = o.self.disk.WriteTime()
+	for i, w := range o.work {
+		s.Servers[i].SlowDisk = w.writeTime >= slowWrite && s.Servers[i].Answering && majorityOf(s, func(voter *ServerState) bool {
+			other := o.workFor(voter.ID).writeTime
+			return voter.Answering && !voter.Stalled && other > 0 && timesSlower*other <= w.writeTime
+		})
+	}
+	trackSince(&o.self.slowSince, leader.SlowDisk, s.Time)
+	leader.SlowDisk = waited(o.self.slowSince, o.self.lastSuspended, s.Time) >= 3*s.Config.stallThreshold()
 }
 
 func (w *leaderWatch) readStanding() (strangers []Stranger, unprotected string) {
@@ -431,7 +444,7 @@ func (o *observer) probeLoop(now time.Time) {
 func (o *observer) checkDisks(leader *ServerState) {
 	w := &o.self
 	_, held := o.giveWayHold()
-	if leader.DiskHung && !held {
+	if o.state.whyGoSilent(leader) != "" && !held {
 		w.checksDisks = true
 		w.disk.CheckDisks(o.state.Config.LastContactThreshold)
 	} else if w.checksDisks {

@@ -33,7 +33,7 @@ func (m move) needsReplies(s *State) bool {
 }
 
 // backedByFSMs reports whether a condition holds for the FSMs that m relies on: that of the next leader, or enough
-// for a majority if m takes a working vote or adds one that may not be. HandOver settles for any FSM.
+// for a majority if m takes a working vote or gives one that may not work. HandOver settles for any FSM.
 func (m move) backedByFSMs(s *State, works func(*ServerState) bool) bool {
 	if m.action == ActionTransfer {
 		return m.handingOver || works(m.server)
@@ -42,7 +42,8 @@ func (m move) backedByFSMs(s *State, works func(*ServerState) bool) bool {
 	keepsUp := func(srv *ServerState) bool {
 		return srv.Responsive && srv.BackloggedSince.IsZero() && (srv == c.Loser || works(srv))
 	}
-	return !c.Weakens(keepsUp) || c.MajorityAfter(keepsUp)
+	doubtful := c.Weakens(keepsUp) || m.successor != nil && !works(m.successor)
+	return !doubtful || c.MajorityAfter(keepsUp)
 }
 
 // evidence is what servers have shown since a step fell due. The executor has it from their replies,
@@ -102,10 +103,9 @@ func (e evidence) whyUnconfirmed(s *State, m move) string {
 
 // A proof is an entry that the leader has written to see who stores it. The zero value is none.
 type proof struct {
-	index uint64
-	// fsmIndex is the entry that FSMs must get to. Followers learn that an entry is committed only with the next, so
-	// a second is written at once, and the first then serves the FSMs and the second the disks.
-	fsmIndex uint64
+	index    uint64
+	fsmIndex uint64 // the entry that FSMs must get to: this one, or an earlier one for the same step
+	written  time.Time
 	stored   map[raft.ServerID]time.Time // when each member was first seen to have it
 
 	committed time.Time // when a majority of the voters was
@@ -297,6 +297,8 @@ func (e *executor) whyUnproven(s *State, m move) string {
 	return e.proof.evidence(s, m, e.attempt.since, e.attempt.index).whyUnconfirmed(s, m)
 }
 
+const commitTimeout = 50 * time.Millisecond // raft's default
+
 func (e *executor) proofIsDue(s *State, m move) bool {
 	switch p := e.proof; {
 	case raftops.LacksBarriers(e.submitter.raft) && !e.proofIsRecommit:
@@ -304,7 +306,10 @@ func (e *executor) proofIsDue(s *State, m move) bool {
 	case p.pending():
 		return false
 	case len(e.awaitedFSMs(s, m)) > 0:
-		return p.index == e.attempt.fsmIndex // any more would only fill the queue of a stuck FSM
+		// Followers learn that an entry is committed with the next, or after CommitTimeout. So a second is written if that
+		// is the quicker way, or no other has served. A third would only fill the queue of a stuck FSM.
+		quick := p.committed.Sub(p.written) < commitTimeout
+		return p.index == e.attempt.fsmIndex && (quick || p.tooOldFor(s, m))
 	default:
 		return p.tooOldFor(s, m)
 	}
@@ -313,8 +318,8 @@ func (e *executor) proofIsDue(s *State, m move) bool {
 func (e *executor) writeProof(o *observation, step Step) {
 	at, w, index := e.attempt, o.workFor(step.ID), e.submitter.raft.LastIndex()+1
 	*e.proof, e.proofIsRecommit = newProof(index), raftops.LacksBarriers(e.submitter.raft)
-	at.fsmIndex = cmp.Or(at.fsmIndex, index)
-	e.proof.fsmIndex = at.fsmIndex
+	at.fsmIndex, at.askedFSMs = cmp.Or(at.fsmIndex, index), false
+	e.proof.fsmIndex, e.proof.written = at.fsmIndex, o.state.Time
 	e.log.Debug("proof", "index", index)
 
 	write := func(ctx context.Context) error { return raftops.Barrier(ctx, e.submitter.raft.Barrier) }

@@ -104,7 +104,7 @@ func equalButForClocks(a, b *State) bool {
 		x, y := &a.Servers[i], &b.Servers[i]
 		if x.Answering != y.Answering || x.Lagging != y.Lagging || x.Loading != y.Loading || x.Stale != y.Stale || x.Stable != y.Stable || x.VoteNeeded != y.VoteNeeded ||
 			x.Stalled != y.Stalled || x.Backlogged != y.Backlogged || x.Unproven != y.Unproven || x.DiskHung != y.DiskHung || x.DiskWorks != y.DiskWorks ||
-			x.Empty != y.Empty || x.Replaying != y.Replaying || x.Unprotected != y.Unprotected ||
+			x.SlowDisk != y.SlowDisk || x.Outpaced != y.Outpaced || x.Empty != y.Empty || x.Replaying != y.Replaying || x.Unprotected != y.Unprotected ||
 			x.Demoted != y.Demoted || x.Flaps != y.Flaps || x.AwaitsJoinHook != y.AwaitsJoinHook ||
 			x.Leaving != y.Leaving || x.HadVote != y.HadVote || x.Superseded != y.Superseded || x.Reserved != y.Reserved ||
 			x.NodeType != y.NodeType || x.Reason != y.Reason || x.Usurper != y.Usurper || x.OwnAddress != y.OwnAddress || x.NotFoundAt != y.NotFoundAt ||

@@ -304,7 +304,7 @@ func (p *planner) finish() decision {
 func (p *planner) giveWay() {
 	s := p.state
 	leader := s.find(s.Leader)
-	if !leader.Stalled && !s.longBacklogged(leader) {
+	if !leader.Stalled && !s.longBacklogged(leader) && !leader.SlowDisk {
 		return
 	}
 	resign := move{action: ActionResign, server: leader}
@@ -312,21 +312,23 @@ func (p *planner) giveWay() {
 		p.addHold(h)
 		return
 	}
-	switch {
-	case leader.DiskHung:
-		p.goSilent(resign)
+	switch cause := s.whyGoSilent(leader); {
+	case cause != "":
+		p.goSilent(resign, cause)
 	case leader.Stalled:
-		p.addHold(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when "+
-			"WatchDisk shows a write that hangs; unless it is restoring a snapshot, restart it"))
-	default:
-		p.handOverBacklogged(resign)
+		p.addHold(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when WatchDisk shows "+
+			"a write that hangs, or when most other FSMs keep up and its own does not; unless it is restoring a snapshot, restart it"))
+	case s.longBacklogged(leader):
+		p.handOver(resign, "FSM has had a backlog for StallThreshold", func(srv *ServerState) bool { return srv.Healthy && !srv.Backlogged })
+	default: // it still serves, so it hands over only to a server that will keep the lead
+		p.handOver(resign, "disk is many times slower than those of a majority", func(srv *ServerState) bool { return srv.fitToLead() && p.stays(srv) })
 	}
 	p.givesWay = !p.undecided()
 }
 
 // goSilent needs the others to be able to elect one of themselves. Where storage is shared they may
 // be no better off, and an election takes several writes in a row where a leader carries on.
-func (p *planner) goSilent(m move) {
+func (p *planner) goSilent(m move, cause string) {
 	able := 0
 	for srv := range p.state.voters {
 		if srv.Responsive && srv.DiskWorks {
@@ -338,20 +340,21 @@ func (p *planner) goSilent(m move) {
 			"to elect another; look at the storage, and have every server call WatchDisk", able, p.voters)))
 		return
 	}
-	p.take(m, "its disk hangs, so it goes silent for the others to elect one of themselves")
+	p.take(m, cause+", so it goes silent for the others to elect one of themselves")
 }
 
-func (p *planner) handOverBacklogged(resign move) {
-	target := p.nextLeader((*ServerState).fitToLead)
+// handOver is given what is wrong with the leader, in words that follow "its".
+func (p *planner) handOver(resign move, cause string, fit func(*ServerState) bool) {
+	target := p.nextLeader(fit)
 	switch others := p.responsive - 1; {
 	case target == nil:
-		p.addHold(resign.hold(RuleLeader, "its FSM has a backlog, but no other voter is fit to lead"))
+		p.addHold(resign.hold(RuleLeader, fmt.Sprintf("its %s, but no other voter is fit to lead", cause)))
 	case others < p.majority():
-		p.addHold(resign.hold(RuleLiveQuorum, fmt.Sprintf("its FSM has a backlog, but only %d of %d voters are responsive without it, "+
-			"which is no majority; bring voters back", others, p.voters)))
+		p.addHold(resign.hold(RuleLiveQuorum, fmt.Sprintf("its %s, but only %d of %d voters are responsive without it, "+
+			"which is no majority; bring voters back", cause, others, p.voters)))
 	default:
 		if m := (move{action: ActionTransfer, server: target}); p.passes(m) {
-			p.take(m, "the leader's FSM has had a backlog for StallThreshold")
+			p.take(m, "the leader's "+cause)
 		}
 	}
 }
@@ -520,7 +523,7 @@ func (p *planner) stays(srv *ServerState) bool {
 // the one most likely to serve at once, and then the one least likely to have to hand over again.
 func (p *planner) nextLeader(may func(*ServerState) bool) (best *ServerState) {
 	lasting := func(srv *ServerState) rank {
-		return prefer(srv.Healthy, !srv.Backlogged, !srv.Unproven, p.stays(srv), !p.upgrade.outgoing(srv.ID), srv.Stable)
+		return prefer(srv.Healthy, !srv.Backlogged, !srv.Unproven, !srv.SlowDisk, p.stays(srv), !p.upgrade.outgoing(srv.ID), srv.Stable)
 	}
 	for i := range p.state.Servers {
 		srv := &p.state.Servers[i]
@@ -546,6 +549,8 @@ func (p *planner) unfitToLead(id raft.ServerID, fit func(*ServerState) bool) (Ho
 		h.Reason = "it is named as leader, but has no vote"
 	case !p.state.Servers[i].Healthy:
 		h.Rule, h.Reason = RuleNotStable, p.state.Servers[i].Reason
+	case !fit(&p.state.Servers[i]) && !p.state.Servers[i].Backlogged:
+		h.Rule, h.Reason = RuleNotStable, "its disk is many times slower than those of a majority"
 	case !fit(&p.state.Servers[i]):
 		h.Rule, h.Reason = RuleNotStable, "its FSM has a backlog, so it would serve no writes yet"
 	case p.state.Servers[i].Draining:

@@ -85,6 +85,12 @@ type ServerState struct {
 	Loading bool `json:"loading,omitempty"`
 	// CannotLoad means it answers, and has failed to install the last three snapshots that it was sent.
 	CannotLoad bool `json:"cannot_load,omitempty"`
+	// Outpaced means it lags and needs another snapshot, as more was written while it loaded the last, or caught
+	// up, than the leader keeps for it.
+	Outpaced bool `json:"outpaced,omitempty"`
+	// SlowDisk means its writes to the log take 100 ms or more, and eight times as long as those of a majority of the
+	// voters. The leader has it once that has lasted for three StallThresholds. Only the monitor's WatchDisk tells.
+	SlowDisk bool `json:"slow_disk,omitempty"`
 	// Stalled means it answers, but has stored nothing for StallThreshold while it was sent entries.
 	// The leader is stalled when raft's loop has been blocked for that long.
 	Stalled bool `json:"stalled,omitempty"`
@@ -95,7 +101,7 @@ type ServerState struct {
 	// DiskHung means it leads, and a write to its log store has hung for StallThreshold. Only the
 	// monitor's WatchDisk tells.
 	DiskHung bool `json:"disk_hung,omitempty"`
-	// DiskWorks means it has just made a durable write, which only a leader whose disk hangs asks for.
+	// DiskWorks means it has just made a durable write, which only a leader that may go silent asks for.
 	DiskWorks bool `json:"disk_works,omitempty"`
 	// ListConflict means listed twice, with live records that disagree.
 	ListConflict bool `json:"list_conflict,omitempty"`
@@ -241,7 +247,7 @@ func (s *ServerState) drainingOrReserved() bool { return s.Draining || s.Reserve
 func (s *ServerState) readyToVote() bool { return s.Stable || s.VoteNeeded }
 
 // fitToLead reports whether s would serve writes at once if it led.
-func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged }
+func (s *ServerState) fitToLead() bool { return s.voter() && s.Healthy && !s.Backlogged && !s.SlowDisk }
 
 // catchingUp reports whether s is behind, and not for want of a disk that works.
 func (s *ServerState) catchingUp() bool {

@@ -134,7 +134,7 @@ const (
 	ActionDemote    Action = "demote"
 	ActionTransfer  Action = "transfer" // leadership, to the server named
 	ActionRemove    Action = "remove"
-	ActionResign    Action = "resign"  // the leader, whose disk hangs, goes silent so that another is elected
+	ActionResign    Action = "resign"  // the leader, whose raft is blocked, goes silent so that another is elected
 	ActionReserve   Action = "reserve" // only in a Hold: a Reservation changes the Config, and is no Step
 )
 
@@ -328,6 +328,12 @@ type Local interface {
 	Members() []raft.Server
 	// RaftState returns what raft's State does.
 	RaftState() raft.RaftState
+	// Leader returns the leader that raft names, if any, and raft's term.
+	Leader() (id raft.ServerID, term uint64)
+	// HeartbeatTimeout returns raft's.
+	HeartbeatTimeout() time.Duration
+	// Transferring reports whether raft was transferring leadership when it was last asked, and asks again.
+	Transferring() bool
 	// TriggerHeartbeats has raft send its next heartbeats now, if this server leads.
 	TriggerHeartbeats()
 	// AfterShutdown has f called when raft shuts down. It must not wait.
@@ -351,10 +357,13 @@ type StandingMonitor interface {
 	StandingChanged() <-chan struct{}
 }
 
-// A DiskMonitor is a Monitor that lets a leader whose disk hangs give way. Its methods must not wait.
+// A DiskMonitor is a Monitor that lets a leader give way whose disk hangs or is slow, or whose raft is blocked by its FSM.
+// Its methods must not wait.
 type DiskMonitor interface {
 	// WritingSince returns when the write to the log store that is under way began, or zero if there is none.
 	WritingSince() time.Time
+	// WriteTime returns this server's Stats.WriteTime.
+	WriteTime() time.Duration
 	// CheckDisks has the other members asked for a durable write within limit, again and again, and their
 	// answers reported as Stats.DiskWorks. A limit of 0 ends that.
 	CheckDisks(limit time.Duration)
@@ -395,6 +404,10 @@ type Stats struct {
 	Loading bool
 	// FailedLoads is how many snapshots in a row it has been sent and has not installed.
 	FailedLoads int
+	// Outpaced is true if the log that it needed has been compacted while it was loading a snapshot or catching up.
+	Outpaced bool
+	// WriteTime is how long its recent writes to the log store have taken, or 0 if that is not known.
+	WriteTime time.Duration
 	// StalledFor is how long it has stored nothing while it was sent entries, or 0 if that is not known.
 	StalledFor time.Duration
 	// Backlogged is true while committed entries have waited for its FSM for more than half a second.

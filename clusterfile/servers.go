@@ -33,7 +33,7 @@ func (c *Cluster) readServers(list doc.Value) error {
 	})
 	slices.SortFunc(c.State.Servers, func(a, b autopilot.ServerState) int { return cmp.Compare(a.ID, b.ID) })
 	slices.Sort(c.Down)
-	if !leaderDiskHangs(&c.State) {
+	if !leaderMayGoSilent(&c.State) {
 		for i := range c.State.Servers {
 			c.State.Servers[i].DiskWorks = false
 		}
@@ -89,6 +89,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("lagging", doc.Boolean(&e.Lagging)),
 		doc.Key("loading", doc.Boolean(&e.Loading)),
 		doc.Key("cannot_load", doc.Boolean(&e.CannotLoad)),
+		doc.Key("outpaced", doc.Boolean(&e.Outpaced)),
 		doc.Key("term", doc.Natural(&e.Term)),
 		doc.Key("last_index", func(v doc.Value) error { e.LastContact = now; return doc.Natural(&e.LastIndex)(v) }),
 		doc.Key("list_conflict", doc.Boolean(&e.ListConflict)),
@@ -110,6 +111,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("stalled", pointer(&e.stalled, doc.Boolean)),
 		doc.Key("disk_hung", doc.Boolean(&e.DiskHung)),
 		doc.Key("disk_works", pointer(&e.diskWorks, doc.Boolean)),
+		doc.Key("slow_disk", doc.Boolean(&e.SlowDisk)),
 		doc.Key("backlogged", doc.Boolean(&e.Backlogged)),
 		doc.Key("replaying", doc.Boolean(&e.Replaying)),
 		doc.Key("empty", doc.Boolean(&e.Empty)),
@@ -182,8 +184,8 @@ func (e *entry) checkDiskAndFSM(s *autopilot.ServerState, leads bool) error {
 		return errors.New("has disk_hung, so it is stalled and its disk does not work; leave out stalled and disk_works")
 	case !answeringMember(s) && (s.Stalled || s.Backlogged || s.Unproven || s.DiskWorks):
 		return errors.New("is no member that answers at its raft_address, so leave out stalled, backlogged, unproven and disk_works")
-	case !answeringMember(s) && (s.Empty || s.Replaying):
-		return errors.New("is no member that answers at its raft_address, so leave out empty and replaying")
+	case !answeringMember(s) && (s.Empty || s.Replaying || s.SlowDisk):
+		return errors.New("is no member that answers at its raft_address, so leave out empty, replaying and slow_disk")
 	case !s.Backlogged && !s.BackloggedSince.IsZero():
 		return errors.New("has a backlogged_for but no backlog; set backlogged: true, or leave it out")
 	case !unresponsiveMember(s) && !s.UnresponsiveSince.IsZero():
@@ -201,16 +203,16 @@ func unresponsiveMember(s *autopilot.ServerState) bool {
 	return s.Suffrage != autopilot.NonMember && (!s.Answering || s.Lagging || s.Stalled || s.DiskHung)
 }
 
-// leaderDiskHangs reports whether DiskWorks means anything: no other leader asks.
-func leaderDiskHangs(s *autopilot.State) bool {
+// leaderMayGoSilent reports whether DiskWorks means anything: no other leader asks.
+func leaderMayGoSilent(s *autopilot.State) bool {
 	leader, _ := s.Server(s.Leader)
-	return leader.DiskHung
+	return leader.DiskHung || leader.SlowDisk || leader.Stalled && leader.Backlogged
 }
 
 // lags reports whether the figures in a file make a server lag.
 func lags(s *autopilot.State, srv *autopilot.ServerState) bool {
 	confirmedNothing := !srv.LastContact.IsZero() && srv.LastIndex == 0
-	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.CannotLoad || srv.Empty || srv.Term != s.Term || confirmedNothing
+	return srv.Lag > s.Config.MaxTrailingLogs || srv.Loading || srv.CannotLoad || srv.Outpaced || srv.Empty || srv.Term != s.Term || confirmedNothing
 }
 
 func defaultOwnAddress(s *autopilot.State, srv *autopilot.ServerState) raft.ServerAddress {

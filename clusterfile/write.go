@@ -72,6 +72,7 @@ type server struct {
 	Lagging                bool                `json:"lagging,omitempty"`
 	Loading                bool                `json:"loading,omitempty"`
 	CannotLoad             bool                `json:"cannot_load,omitempty"`
+	Outpaced               bool                `json:"outpaced,omitempty"`
 	Term                   *uint64             `json:"term,omitempty"`
 	LastIndex              *uint64             `json:"last_index,omitempty"`
 	ListConflict           bool                `json:"list_conflict,omitempty"`
@@ -87,6 +88,7 @@ type server struct {
 	Stalled         bool   `json:"stalled,omitempty"`
 	DiskHung        bool   `json:"disk_hung,omitempty"`
 	DiskWorks       *bool  `json:"disk_works,omitempty"`
+	SlowDisk        bool   `json:"slow_disk,omitempty"`
 	Backlogged      bool   `json:"backlogged,omitempty"`
 	Replaying       bool   `json:"replaying,omitempty"`
 	Empty           bool   `json:"empty,omitempty"`
@@ -140,7 +142,7 @@ func (e *server) setAddresses(s *autopilot.State, srv *autopilot.ServerState) {
 
 // setLag writes the figures that tell why a server lags.
 func (e *server) setLag(s *autopilot.State, srv *autopilot.ServerState) {
-	e.Lag, e.Loading, e.CannotLoad, e.Term = srv.Lag, srv.Loading, srv.CannotLoad, &srv.Term
+	e.Lag, e.Loading, e.CannotLoad, e.Outpaced, e.Term = srv.Lag, srv.Loading, srv.CannotLoad, srv.Outpaced, &srv.Term
 	if !srv.LastContact.IsZero() {
 		e.LastIndex = &srv.LastIndex
 	}
@@ -163,13 +165,13 @@ func (e *server) setDiskAndFSM(s *autopilot.State, srv *autopilot.ServerState, s
 	if !answeringMember(srv) {
 		return
 	}
-	e.Empty, e.Replaying = srv.Empty, srv.Replaying
+	e.Empty, e.Replaying, e.SlowDisk = srv.Empty, srv.Replaying, srv.SlowDisk
 	e.Stalled, e.DiskHung, e.Unproven = srv.Stalled || srv.DiskHung, srv.DiskHung, srv.Unproven
 	e.Backlogged = srv.Backlogged
 	if e.Backlogged {
 		e.BackloggedFor = clock(srv.BackloggedSince)
 	}
-	if srv.ID != s.Leader && leaderDiskHangs(s) {
+	if srv.ID != s.Leader && leaderMayGoSilent(s) {
 		e.DiskWorks = &srv.DiskWorks
 	}
 }

@@ -43,7 +43,7 @@ func NewCollector(pilot *autopilot.Autopilot, prefix string) prometheus.Collecto
 	c.problem = desc("delegate_failing", "1 if nothing is changed because the Delegate's answer cannot be used.")
 	c.holds = desc("holds", "Steps that are due and held.", "rule")
 	c.nodeHealthy = desc("node_healthy", "1 if the member is healthy.", "node_id")
-	c.giveWay = desc("leader_should_give_way", "1 if the leader is stalled, or its backlog has counted for StallThreshold.")
+	c.giveWay = desc("leader_should_give_way", "1 if the leader is stalled, has a slow disk, or its backlog has counted for StallThreshold.")
 	c.diskHung = desc("leader_disk_hung", "1 if a write to the leader's log store has hung for StallThreshold.")
 	c.nodeStalled = desc("node_stalled", "1 if the member answers, but has stored nothing for StallThreshold.", "node_id")
 	c.nodeBacklogged = desc("node_backlogged", "1 if committed entries wait for the member's FSM.", "node_id")
@@ -94,7 +94,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	gauge(c.problem, bit(s.Problem != ""))
 	leader, _ := s.Server(s.Leader)
 	backlog := func(srv autopilot.ServerState) time.Duration { return s.Time.Sub(cmp.Or(srv.BackloggedSince, s.Time)) }
-	gauge(c.giveWay, bit(leader.Stalled || backlog(leader) >= cmp.Or(s.Config.StallThreshold, autopilot.DefaultStallThreshold)))
+	gauge(c.giveWay, bit(leader.Stalled || leader.SlowDisk || backlog(leader) >= cmp.Or(s.Config.StallThreshold, autopilot.DefaultStallThreshold)))
 	gauge(c.diskHung, bit(leader.DiskHung))
 	holds := map[autopilot.Rule]float64{}
 	for _, h := range s.Holds {

@@ -3,6 +3,7 @@ package monitor
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,7 +21,10 @@ import (
 //
 // A leader whose disk hangs cannot hand over, and its heartbeats keep the others from electing one of themselves.
 // Once a write to logs has hung for StallThreshold, it asks them each to write one key to their
-// stable stores. If a majority does so at once, it goes silent.
+// stable stores. If a majority does so at once, it goes silent. A leader whose disk is only slow hands over.
+//
+// The LogStore also keeps what a follower needs while it loads a snapshot or catches up: at most 256 MiB
+// beyond TrailingLogs, or the size of that snapshot if that is more.
 func (m *Monitor) WatchDisk(logs raft.LogStore, stable raft.StableStore) (raft.LogStore, error) {
 	switch {
 	case logs == nil || stable == nil:
@@ -62,15 +66,18 @@ type disk struct {
 	voters  voterLog
 
 	read, written atomic.Bool
-	bypassed      atomic.Bool // raft was given another store
+	bypassed      atomic.Bool              // raft was given another store
+	snapshot      atomic.Pointer[position] // the last that a leader has sent
 
-	mu       sync.Mutex
-	writing  time.Time // when the write that is under way began; raft makes one at a time
-	checking bool
-	passed   time.Time     // when the last check that succeeded began
-	took     time.Duration // that write
-	asked    time.Time     // when a leader last asked for one
-	failed   time.Time     // when the last write to the log failed; zero if it did not
+	mu         sync.Mutex
+	writing    time.Time        // when the write that is under way began; raft makes one at a time
+	wrote      time.Time        // when the last one ended
+	writeTimes [3]time.Duration // of the last ones, newest first
+	checking   bool
+	passed     time.Time     // when the last check that succeeded began
+	took       time.Duration // that write
+	asked      time.Time     // when a leader last asked for one
+	failed     time.Time     // when the last write to the log failed; zero if it did not
 }
 
 func (d *disk) LastIndex() (uint64, error) {
@@ -135,10 +142,14 @@ func (d *disk) store(logs []*raft.Log, write func() error) error {
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.writing, d.failed = time.Time{}, time.Time{}
-	if err != nil {
-		d.failed = time.Now()
+	now := time.Now()
+	if err == nil {
+		d.wrote, d.failed = now, time.Time{}
+		d.writeTimes = [...]time.Duration{now.Sub(d.writing), d.writeTimes[0], d.writeTimes[1]}
+	} else {
+		d.failed = now
 	}
+	d.writing = time.Time{}
 	return err
 }
 
@@ -147,17 +158,12 @@ func (d *disk) prepare(first *raft.Log) error {
 	m := d.monitor
 	if m.process.Load() != nil && first.Term > max(1, m.appendTerm.Load()) && first.Term != m.meta.Record().LedTerms[0] {
 		var last raft.Log
-		_ = d.GetLog(first.Index-1, &last) // it may be in a snapshot
+		_ = d.LogStore.GetLog(first.Index-1, &last) // it may be in a snapshot
 		if err := m.admitOwnEntry(first.Term, last.Term); err != nil {
 			return err
 		}
 	}
 	return d.voters.overwrite(first.Index)
-}
-
-func (d *disk) DeleteRange(first, last uint64) error {
-	_ = d.voters.save() // a full disk needs the room, and load finds the gap
-	return d.LogStore.DeleteRange(first, last)
 }
 
 // IsMonotonic passes on raft.MonotonicLogStore, by which raft knows not to leave a gap in the log.
@@ -175,6 +181,24 @@ func (m *Monitor) WritingSince() time.Time {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	return d.writing
+}
+
+// WriteTime implements autopilot.DiskMonitor. It is the median of the last three writes, and coarse, so that a
+// note seldom changes. A slow time is forgotten after a minute, as an idle cluster has no write to disprove it with.
+func (m *Monitor) WriteTime() time.Duration {
+	d := m.disk.Load()
+	if d == nil {
+		return 0
+	}
+	d.mu.Lock()
+	times, wrote := d.writeTimes, d.wrote
+	d.mu.Unlock()
+	slices.Sort(times[:])
+	median := times[1].Round(10 * time.Millisecond)
+	if wrote.IsZero() || median > 0 && time.Since(wrote) > time.Minute {
+		return 0
+	}
+	return max(time.Millisecond, median)
 }
 
 // A diskCheck is a leader's asking the others for durable writes, from its start to its end.
@@ -197,7 +221,7 @@ func (c *diskCheck) question(field []byte) []byte {
 	return []byte(diskCheckQuestion + c.limit.String())
 }
 
-// failureWindow is longer than the 10.24 s that raft waits at most before it sends again what was not stored.
+// failureWindow is longer than the 10.24 s that raft waits at most before it sends a snapshot again.
 // An older failure tells nothing, and a leader whose disk hangs has no new entry to disprove it with.
 const failureWindow = 15 * time.Second
 

@@ -38,6 +38,10 @@ type ballot struct {
 	term    uint64
 	counted map[raft.ServerID]bool // has every voter that was asked
 	round   *round                 // the latest
+
+	// The head start that this server gives the others, after it has led in a term.
+	ledTerm         uint64
+	standsBackUntil time.Time
 }
 
 func (b *ballot) ask(id raft.ServerID, term uint64) {
@@ -117,7 +121,7 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c vote
 	m.ballot.ask(id, c.term)
 	r := m.ballot.join(id, c)
 	var n *note
-	err := m.mayCall(id, target)
+	began, err := time.Now(), m.mayCall(id, target)
 	if err == nil {
 		err = call()
 		m.rememberRefusal(target, err)
@@ -137,6 +141,9 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c vote
 	default:
 		m.meta.SetAnswer(id, metadata.Answered)
 	}
+	if err == nil && *v.granted && m.standsBack(c, time.Since(began)) {
+		err = errSlowLink
+	}
 	granted := err == nil && *v.granted
 	m.ballot.mu.Lock()
 	r.answers++
@@ -150,6 +157,46 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c vote
 		return m.awaitWin(r)
 	}
 	return err
+}
+
+var errSlowLink = errors.New("its pre-vote came too late for this server to keep a leader's lease, so the others get a head start")
+
+// standsBack reports whether a pre-vote must not count yet. A server on a slow link can win elections, as they allow
+// more time than a lease does. It loses the lead at once, and wins again with the newest log. So once it has lost
+// the lead, its late pre-votes count only after the others have had the time to elect one of themselves.
+func (m *Monitor) standsBack(c voteRequest, took time.Duration) bool {
+	m.mu.RLock()
+	local, ledLast := m.local.Load(), c.lastTerm == m.term
+	m.mu.RUnlock()
+	if local == nil || !ledLast || c.binding {
+		return false
+	}
+	// Raft does not show its lease. That is half of this by default, and a tenth goes by between heartbeats.
+	timeout := (*local).HeartbeatTimeout()
+	if took < timeout*4/10 {
+		return false
+	}
+	b := &m.ballot
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.ledTerm != c.lastTerm {
+		b.ledTerm, b.standsBackUntil = c.lastTerm, time.Now().Add(3*timeout)
+	}
+	return time.Now().Before(b.standsBackUntil)
+}
+
+// forgetLostLeader comes before a request for a vote. A heartbeat that has waited for the disk can name the leader after
+// this server has become a candidate. Raft then never forgets that leader, and refuses every vote. A heartbeat that
+// names nobody makes it a follower with no leader, which votes by raft's own rules.
+func (m *Monitor) forgetLostLeader(handle func(raft.RPC)) {
+	local := m.local.Load()
+	if local == nil {
+		return
+	}
+	if leader, term := (*local).Leader(); leader != "" && (*local).RaftState() == raft.Candidate {
+		req := &raft.AppendEntriesRequest{RPCHeader: raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax}, Term: term}
+		handle(raft.RPC{Command: req, RespChan: make(chan raft.RPCResponse, 1)})
+	}
 }
 
 // foundersPermit returns the permit for a request for a vote, or nil. Only a voter that has said that it is empty

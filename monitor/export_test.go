@@ -5,6 +5,9 @@ import "github.com/autopilot/autopilot/internal/metadata"
 // Metadata returns what the Monitor stores and remembers.
 func (m *Monitor) Metadata() *metadata.Store { return &m.meta }
 
+// KeepAtMost lowers the bound on the log that is kept for followers.
+func (m *Monitor) KeepAtMost(bytes int64) { m.keptBytes = bytes }
+
 // Watched reports whether Watch has begun.
 func (m *Monitor) Watched() bool { return len(*m.watchers.Load()) > 0 }
 

@@ -121,6 +121,14 @@ func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 	}
 
 	finish := m.replyHook(p, rpc.Command, c)
+	switch req := rpc.Command.(type) {
+	case *raft.AppendEntriesRequest:
+		if d := m.watchedDisk(); d != nil {
+			rpc.Command = d.afterSnapshot(req)
+		}
+	case *raft.RequestVoteRequest, *raft.RequestPreVoteRequest:
+		m.forgetLostLeader(handle)
+	}
 	if finish == nil {
 		handle(rpc)
 		return
@@ -200,7 +208,7 @@ func (m *Monitor) replyHook(p *process, command any, c call) func(raft.RPCRespon
 	case *raft.InstallSnapshotRequest:
 		return func(reply raft.RPCResponse) {
 			if resp, ok := reply.Response.(*raft.InstallSnapshotResponse); ok && resp.Success && d != nil {
-				_ = d.voters.installed(req) // the next compaction tries again
+				d.installed(req)
 			}
 		}
 	case *raft.AppendEntriesRequest:
@@ -311,7 +319,7 @@ func (m *Monitor) countsAtOtherAddress(id raft.ServerID) bool {
 }
 
 var (
-	errSilent      = errors.New("this leader went silent, as its disk hangs")
+	errSilent      = errors.New("this leader went silent, as it cannot serve")
 	errSteppedDown = errors.New("this server has stepped down")
 )
 

@@ -49,11 +49,14 @@ type local struct {
 	backlogged, gauged atomic.Bool
 }
 
-func (*local) Members() []raft.Server { return nil }
-func (*local) AfterShutdown(func())   {}
-func (*local) TriggerHeartbeats()     {}
-func (*local) Replaying() bool        { return false }
-func (*local) FSMProgress() uint64    { return 0 }
+func (*local) Members() []raft.Server          { return nil }
+func (*local) Transferring() bool              { return false }
+func (*local) HeartbeatTimeout() time.Duration { return time.Second }
+func (*local) Leader() (raft.ServerID, uint64) { return "", 0 }
+func (*local) AfterShutdown(func())            {}
+func (*local) TriggerHeartbeats()              {}
+func (*local) Replaying() bool                 { return false }
+func (*local) FSMProgress() uint64             { return 0 }
 
 func (l *local) Backlog() (backlogged, known bool) { return l.backlogged.Load(), l.gauged.Load() }
 

@@ -1,10 +1,11 @@
 // Package monitor tells an autopilot how the other servers are doing, and keeps raft from counting what
 // it must not.
 //
-// [Wrap] stands between raft and its transport, and has two jobs there. It observes the replies to raft's own
-// heartbeats and appends. And it fences: a stranger at a member's address does not count as that member.
-// With [Monitor.WatchDisk] a wiped disk helps no leader that lacks acknowledged writes, and a leader whose
-// disk hangs can give way. [Monitor.SetIdentity] keeps other clusters out.
+// [Wrap] stands between raft and its transport, and has three jobs there. It observes the replies to raft's own
+// heartbeats and appends. It fences: a stranger at a member's address does not count as that member. And it ends
+// outages of raft's own making, such as the wait of up to ten seconds before a returning follower is sent entries.
+// With [Monitor.WatchDisk] a wiped disk helps no leader that lacks acknowledged writes, a leader whose disk hangs or
+// is slow can give way, and a follower needs only one snapshot. [Monitor.SetIdentity] keeps other clusters out.
 //
 // [Poll] is for applications that would rather ask each server through an RPC of their own. It only observes.
 package monitor
@@ -51,6 +52,10 @@ type Monitor struct {
 	peers       map[raft.ServerID]*peer
 	sweepAt     int // the number of peers at which those that have left are dropped
 
+	// For catching followers up.
+	addresses atomic.Pointer[addressBook]
+	keptBytes int64
+
 	// For fencing.
 	ballot     ballot
 	admitted   chan raft.RPC
@@ -72,7 +77,7 @@ type watcher struct{ autopilot.Reporter }
 // Wrap returns a Monitor for a transport. Give raft the Monitor's Transport in place of inner. Before
 // that, call WatchDisk or InMemory.
 func Wrap(inner raft.Transport) *Monitor {
-	m := &Monitor{inner: inner, address: inner.LocalAddr(), peers: map[raft.ServerID]*peer{}, admitted: make(chan raft.RPC)}
+	m := &Monitor{inner: inner, address: inner.LocalAddr(), peers: map[raft.ServerID]*peer{}, admitted: make(chan raft.RPC), keptBytes: keptBytes}
 	m.watchers.Store(new([]*watcher))
 	return m
 }

@@ -128,11 +128,12 @@ type status struct {
 	Formed  bool   `json:"formed,omitempty"`
 
 	// Only for a heartbeat.
-	Backlogged   bool   `json:"backlogged,omitempty"`
-	BacklogKnown bool   `json:"backlog_known,omitempty"`
-	FSMProgress  uint64 `json:"fsm,omitempty"`
-	Replaying    bool   `json:"replaying,omitempty"`
-	DiskWorks    bool   `json:"disk_works,omitempty"`
+	Backlogged   bool          `json:"backlogged,omitempty"`
+	BacklogKnown bool          `json:"backlog_known,omitempty"`
+	FSMProgress  uint64        `json:"fsm,omitempty"`
+	Replaying    bool          `json:"replaying,omitempty"`
+	DiskWorks    bool          `json:"disk_works,omitempty"`
+	WriteTime    time.Duration `json:"write_time,omitempty"`
 }
 
 // A sighting is a metadata.Stranger, between clocks that may differ.
@@ -152,7 +153,7 @@ func (m *Monitor) ownNote() *note {
 func (m *Monitor) heartbeatNote(c call) *note {
 	n := m.ownNote()
 	n.Backlogged, n.BacklogKnown = m.backlog()
-	n.Faults = m.faultsSeenIn(c)
+	n.Faults, n.WriteTime = m.faultsSeenIn(c), m.WriteTime()
 	if local := m.local.Load(); local != nil {
 		n.Replaying = (*local).Replaying()
 		if m.fsmProgress.Load() < max(1, m.lastProof.Load()) {
@@ -162,7 +163,7 @@ func (m *Monitor) heartbeatNote(c call) *note {
 	}
 	if limit, asked := c.diskCheck(); asked {
 		d := m.disk.Load()
-		n.DiskWorks = d != nil && d.check(limit)
+		n.DiskWorks = d != nil && d.check(limit) || d == nil && m.inMemory.Load()
 	}
 	if c.identity.Name != "" {
 		for _, s := range m.meta.Strangers() {

@@ -13,10 +13,9 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
-// backsOffAfter is the number of failed appends in a row after which raft waits more than half a
-// second, and up to ten, before the next. Heartbeats resume at once when the server is back, but
-// until an append gets through it can help commit nothing.
-const backsOffAfter = 8
+// outOfTouchAfter is the number of failed appends in a row after which a server's log is no longer taken to be known.
+// Heartbeats resume at once when it is back, but until an append gets through it can help commit nothing.
+const outOfTouchAfter = 8
 
 // A peer is what one term's traffic to one server at one address has shown.
 type peer struct {
@@ -38,6 +37,7 @@ type peer struct {
 	passedAt      time.Time
 	failures      int // of appends, in a row
 	stall         stall
+	catchUp       catchUp
 	identity      string   // that it has said it has stored
 	install       *install // the snapshot under way
 	installFailed bool     // an install counted as contact and failed, and nothing has replied since
@@ -131,6 +131,20 @@ func (p *peer) send(req *raft.AppendEntriesRequest) callStart {
 	return callStart{at: now, match: p.stats.LastIndex, install: p.install}
 }
 
+// awaitAnswer records that a call is about to be made again. Raft has no chance to add entries to it meanwhile, so even
+// an empty one counts as work that the server owes.
+func (p *peer) awaitAnswer() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stall.start(time.Now())
+}
+
+func (p *peer) answersHeartbeats() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return !p.stall.answered.IsZero()
+}
+
 // isHeartbeat tells heartbeats from appends. Their Success says nothing about the log.
 func isHeartbeat(req *raft.AppendEntriesRequest) bool {
 	return len(req.Entries) == 0 && req.PrevLogEntry == 0 && req.LeaderCommitIndex == 0
@@ -149,11 +163,12 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 		p.monitor.rememberRefusal(p.address, err)
 		if heartbeat {
 			p.stall.heartbeatFailed()
+			p.catchUp.stuck = false
 			p.stats.BacklogKnown = false // it may come back as another release
 			return
 		}
 		p.failures++
-		if p.failures >= backsOffAfter {
+		if p.failures >= outOfTouchAfter {
 			p.stats.LastIndex = 0
 		}
 		return
@@ -164,12 +179,14 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 		return
 	}
 
-	p.stats.Term, p.answered, p.installFailed = resp.Term, true, false
+	p.stats.Term, p.catchUp.lastLog, p.answered, p.installFailed = resp.Term, resp.LastLog, true, false
 	switch {
 	case !resp.Success, heartbeat && resp.LastLog < before.match:
 		p.stats.LastIndex = 0
 	case !heartbeat:
 		p.stats.LastIndex, p.stats.FailedLoads = max(p.stats.LastIndex, lastIndexIn(req)), 0
+		p.catchUp.needs, p.catchUp.divergentAt = p.stats.LastIndex, 0
+		p.stats.Outpaced = p.stats.Outpaced && p.stats.LastIndex < req.LeaderCommitIndex
 	}
 	now := time.Now()
 	if heartbeat {
@@ -191,6 +208,7 @@ func (p *peer) recordProbe(req *raft.AppendEntriesRequest, resp *raft.AppendEntr
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if len(resp.ID) == 0 || string(resp.ID) == string(p.id) {
+		p.catchUp.lastLog = resp.LastLog
 		p.recordNote(req, resp, n, time.Now())
 	}
 }
@@ -203,6 +221,7 @@ func (p *peer) recordNote(req *raft.AppendEntriesRequest, resp *raft.AppendEntri
 		s.Backlogged, s.BacklogKnown = n.Backlogged, n.BacklogKnown
 	}
 	p.identity, s.StartID, s.Replaying, s.FSMProgress, s.Unprotected = n.Name, n.StartID, n.Replaying, n.FSMProgress, n.unprotected
+	s.WriteTime = n.WriteTime
 	if len(resp.ID) == 0 || len(resp.Addr) == 0 {
 		s.Unprotected = faultIncompleteReplies.explain()
 	}
@@ -277,7 +296,7 @@ func (p *peer) report(stats autopilot.Stats) {
 
 // A stall is the time for which a server has answered, and stored none of the entries it was sent.
 //
-// An outage stops the clock until entries are sent again, as raft's back-off sends a healthy server
+// An outage stops the clock until entries are sent again, as raft's back-off may send a healthy server
 // nothing for seconds afterwards. It does not reset it, so a blip does not hide a disk that hangs.
 type stall struct {
 	sent     uint64        // the last index that it was sent
@@ -300,6 +319,10 @@ func lastIndexIn(req *raft.AppendEntriesRequest) uint64 {
 // send records entries on their way.
 func (s *stall) send(req *raft.AppendEntriesRequest, now time.Time) {
 	s.sent = max(s.sent, lastIndexIn(req))
+	s.start(now)
+}
+
+func (s *stall) start(now time.Time) {
 	if s.since.IsZero() && !s.answered.IsZero() {
 		s.since = now
 	}
@@ -346,7 +369,8 @@ func (s *stall) clear() { s.since, s.earlier = time.Time{}, 0 }
 // for the server.
 type install struct {
 	io.Reader
-	peer *peer
+	peer  *peer
+	index uint64
 
 	// Under peer.mu.
 	unread            int64 // bytes
@@ -360,6 +384,7 @@ func (in *install) Read(b []byte) (int, error) {
 	p.mu.Lock()
 	if in.timer == nil && !in.over {
 		p.install, p.stats.Loading = in, true
+		p.beginInstall(in.index, in.unread)
 		in.timer = time.AfterFunc(0, in.reportLoading)
 	}
 	p.mu.Unlock()
@@ -403,7 +428,7 @@ func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSn
 	in.over, p.install, p.stats.Loading = true, nil, false
 	if in.timer != nil {
 		in.timer.Stop()
-		p.installFailed = err != nil
+		p.installFailed, p.catchUp.stuck = err != nil, err != nil && in.heartbeatAnswered
 		p.stats.FailedLoads++
 	}
 	// The reply has no ID, so it is left to the next heartbeat to report.
@@ -411,6 +436,6 @@ func (in *install) finish(req *raft.InstallSnapshotRequest, resp *raft.InstallSn
 		p.stats.LastIndex, p.stats.FailedLoads, p.failures = req.LastLogIndex, 0, 0
 		p.stall.clear()
 	} else {
-		p.stats.LastIndex = 0
+		p.stats.LastIndex, p.catchUp.needs = 0, 0
 	}
 }

@@ -10,8 +10,9 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// transport passes every call on. It is where the monitor's two jobs meet: each call is put to the fence
-// (gate.go, election.go, refill.go), and a leader's calls and their replies are shown to the observer (peer.go).
+// transport passes every call on. It is where the monitor's jobs meet: each call is put to the fence (gate.go,
+// election.go, refill.go), a leader's calls and their replies are shown to the observer (peer.go), and those that
+// fail are made again (catchup.go).
 type transport struct {
 	raft.Transport
 	monitor *Monitor
@@ -74,7 +75,7 @@ func (t transport) AppendEntries(id raft.ServerID, target raft.ServerAddress, re
 	if isHeartbeat(req) {
 		return t.heartbeat(p, req, resp)
 	}
-	return t.append(p, req, resp)
+	return t.feed(p, req, resp)
 }
 
 // tagged returns the append or the heartbeat to send. Raft uses its own again, so that stays as it is.
@@ -197,9 +198,18 @@ func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, 
 	if err := errors.Join(m.mayLead(&req.RPCHeader), m.leaderMayCall(id, target)); err != nil {
 		return err
 	}
-	if err := t.probe(p, req.RPCHeader, req.Term, req.Leader); err != nil {
+	// Raft keeps the snapshot open meanwhile, so the wait ends when there is a newer one.
+	err := m.retry(p, &req.RPCHeader, func() bool { return m.lacks(req.LastLogIndex + 1) }, func() (bool, error) {
+		err := t.probe(p, req.RPCHeader, req.Term, req.Leader)
+		return err != nil, err
+	})
+	if err != nil {
 		m.rememberRefusal(target, err)
 		return err
+	}
+	if t.hasSnapshot(p, req) {
+		*resp = raft.InstallSnapshotResponse{Term: req.Term, Success: true}
+		return nil
 	}
 	permit, err := m.awaitPermit(p, true)
 	if err != nil {
@@ -207,7 +217,7 @@ func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, 
 	}
 	own := *req
 	own.Leader = m.tag(&req.RPCHeader, req.Leader, permit)
-	in := &install{Reader: data, peer: p, unread: req.Size}
+	in := &install{Reader: data, peer: p, index: req.LastLogIndex, unread: req.Size}
 	err = t.Transport.InstallSnapshot(id, target, &own, resp, in)
 	if err != nil {
 		p.refill.trackFailure(nil, err)

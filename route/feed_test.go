@@ -44,7 +44,7 @@ func healthyState(edits ...func(*autopilot.ServerState)) autopilot.State {
 	for _, id := range []raft.ServerID{"a", "b"} {
 		s.Servers = append(s.Servers, autopilot.ServerState{
 			Server:   autopilot.Server{ID: id, Address: "10.0.0.1:8300", Status: autopilot.StatusAlive},
-			Suffrage: autopilot.Voter, Answering: true, Healthy: true, HealthySince: s.Elected.Add(time.Minute),
+			Suffrage: autopilot.Voter, Answering: true, Healthy: true, HealthySince: s.Elected.Add(time.Minute), Stable: id == s.Leader,
 		})
 	}
 	for _, edit := range edits {

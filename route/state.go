@@ -49,7 +49,7 @@ func statusOf(s *autopilot.State, srv autopilot.ServerState) (status Status, rea
 		return Critical, srv.Reason
 	case !unfit && stalledOrBacklogged(&srv) && !srv.Stale && srv.Status <= autopilot.StatusAlive: // or only passing would leave nobody
 		return Passing, ""
-	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || sinceElection(s, srv.HealthySince)):
+	case srv.Healthy && (srv.Suffrage == autopilot.Voter || srv.Stable || sinceElection(s, srv.HealthySince) || stallsByTurns(s)):
 		return Passing, ""
 	case srv.Healthy:
 		return Warning, "it is not stable yet"
@@ -131,7 +131,7 @@ func clusterShares(s *autopilot.State, srv *autopilot.ServerState) bool {
 			serving = serving || other.Healthy && !other.Draining
 		}
 	}
-	switch leader, _ := s.Server(s.Leader); {
+	switch {
 	case !serving, srv.Stalled && storing < quorum.Majority(voters):
 		return true
 	case srv.Backlogged && srv.BackloggedSince.IsZero():
@@ -140,16 +140,22 @@ func clusterShares(s *autopilot.State, srv *autopilot.ServerState) bool {
 		return slices.ContainsFunc(s.Holds, func(h autopilot.Hold) bool {
 			return h.Action == autopilot.ActionResign && h.Rule == autopilot.RuleLiveQuorum
 		})
-	default: // where every write takes longer than StallThreshold, servers stall by turns, the leader first
-		justRecovered := leader.Healthy && !leader.Stable && !sinceElection(s, leader.HealthySince)
-		return srv.Stalled && srv.ID != s.Leader && (leader.Stalled || justRecovered)
+	default:
+		return srv.Stalled && srv.ID != s.Leader && stallsByTurns(s)
 	}
+}
+
+// stallsByTurns reports whether the leader is stalled or has just been. Where every write takes longer than
+// StallThreshold, servers stall and recover by turns, the leader first.
+func stallsByTurns(s *autopilot.State) bool {
+	leader, _ := s.Server(s.Leader)
+	return leader.Stalled || leader.Healthy && !leader.Stable && !sinceElection(s, leader.HealthySince)
 }
 
 // resigning reports whether the leader has gone silent. It then hears nobody, through no fault of theirs.
 func resigning(s *autopilot.State) bool {
 	leader, _ := s.Server(s.Leader)
-	return leader.DiskHung && s.Time.Sub(leader.WatchedSince) < s.Config.LastContactThreshold
+	return (leader.Stalled || leader.SlowDisk) && s.Time.Sub(leader.WatchedSince) < s.Config.LastContactThreshold
 }
 
 // keepStallOrBacklog carries a stall or a backlog over an election. A new leader needs StallThreshold to find

@@ -339,6 +339,8 @@ func listServers(s autopilot.State, ids []raft.ServerID) string {
 			names[i] += " (stalled)"
 		case srv.Backlogged:
 			names[i] += " (backlogged)"
+		case srv.SlowDisk:
+			names[i] += " (slow disk)"
 		}
 	}
 	return cmp.Or(strings.Join(names, ", "), "none")

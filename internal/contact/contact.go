@@ -23,6 +23,8 @@ type Reply struct {
 	LastIndex    uint64
 	Loading      bool
 	FailedLoads  int
+	Outpaced     bool
+	WriteTime    time.Duration
 	StalledFor   time.Duration
 	Backlogged   bool
 	BacklogKnown bool

@@ -27,6 +27,11 @@ type Configurer interface {
 // with an error. The slice must not be changed.
 func Members(r Configurer) []raft.Server { return r.GetConfiguration().Configuration().Servers }
 
+// SameMembers is quick in the usual case, where raft hands out the very slice that it did before.
+func SameMembers(a, b []raft.Server) bool {
+	return len(a) == len(b) && len(a) > 0 && &a[0] == &b[0] || slices.Equal(a, b)
+}
+
 // Voters returns the IDs of the members that vote, in the order given.
 func Voters(members []raft.Server) (ids []raft.ServerID) {
 	for _, m := range members {
@@ -37,11 +42,14 @@ func Voters(members []raft.Server) (ids []raft.ServerID) {
 	return ids
 }
 
+// questionTimeout lets the loop of a leader with a slow disk make several writes before it takes the question.
+const questionTimeout = 5 * time.Second
+
 // ConfigurationIndex returns the index of the latest configuration, once that is committed.
 // GetConfiguration always reports 0, which as a prevIndex turns compare-and-set off. A change with
 // an impossible prevIndex writes nothing, and its error has the index.
 func ConfigurationIndex(ctx context.Context, r Configurer) (uint64, error) {
-	err := Await(ctx, func() raft.Future { return askIndex(r, enqueueTimeout) })
+	err := Await(ctx, func() raft.Future { return askIndex(r, questionTimeout) })
 	if index := latestIndex(err); index > 0 {
 		return index, nil
 	}

@@ -2,6 +2,7 @@ package raftops
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -90,12 +91,17 @@ func AfterShutdown(n Node, f func()) {
 // TimeToElect returns how long followers may need to replace a leader that has fallen silent. They
 // notice within three heartbeat timeouts, and a split vote costs up to two election timeouts.
 func TimeToElect(n Node) time.Duration {
-	c := raft.DefaultConfig()
-	heartbeat, election := c.HeartbeatTimeout, c.ElectionTimeout
-	if r, ok := n.(interface{ ReloadableConfig() raft.ReloadableConfig }); ok {
-		heartbeat, election = r.ReloadableConfig().HeartbeatTimeout, r.ReloadableConfig().ElectionTimeout
-	}
+	heartbeat, election := Timeouts(n)
 	return 3*heartbeat + 4*election
+}
+
+// Timeouts returns raft's HeartbeatTimeout and ElectionTimeout, or their defaults if n does not show them.
+func Timeouts(n Node) (heartbeat, election time.Duration) {
+	if r, ok := n.(interface{ ReloadableConfig() raft.ReloadableConfig }); ok {
+		return r.ReloadableConfig().HeartbeatTimeout, r.ReloadableConfig().ElectionTimeout
+	}
+	c := raft.DefaultConfig()
+	return c.HeartbeatTimeout, c.ElectionTimeout
 }
 
 // Transferrer is the part of *raft.Raft that Transfer needs.
@@ -109,7 +115,9 @@ type Transferrer interface {
 func Transfer(ctx context.Context, r Transferrer, term uint64, id raft.ServerID, address raft.ServerAddress) error {
 	changes, stop := watch(r)
 	defer stop()
-	if err := Await(ctx, func() raft.Future { return r.LeadershipTransferToServer(id, address) }); err != nil {
+	err := Await(ctx, func() raft.Future { return r.LeadershipTransferToServer(id, address) })
+	// A leader with a slow disk may be so late to step down that raft reports a timeout.
+	if err != nil && (r.State() != raft.Follower || errors.Is(err, raft.ErrNotLeader) || ctx.Err() != nil) {
 		return err
 	}
 	for {

@@ -225,7 +225,7 @@ func (k *knowledge) untrue(s autopilot.State, members []raft.Server, ch cluster.
 	}
 	// A leader that gives way does without the Delegate.
 	leader, _ := s.Server(s.Leader)
-	givesWay := ch.Action == autopilot.ActionTransfer && leader.Backlogged
+	givesWay := ch.Action == autopilot.ActionTransfer && (leader.Backlogged || leader.SlowDisk)
 	if !givesWay && !slices.ContainsFunc(k.listsAt(s.Time), func(list []autopilot.Server) bool { return agrees(s, list) }) {
 		return "it planned on a list that it was not told"
 	}

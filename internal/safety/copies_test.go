@@ -117,6 +117,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 			srv.Answering = srv.Answering || rarely(t, "still answers")
 			srv.Lagging = srv.Lagging && srv.Answering
 			srv.CannotLoad = srv.Lagging && rarely(t, "cannot load")
+			srv.Outpaced = srv.Lagging && rarely(t, "outpaced")
 			srv.Empty, srv.Replaying = srv.Lagging && rarely(t, "empty"), srv.Answering && rarely(t, "replaying")
 			srv.Loading, srv.Term = rarely(t, "loading"), mostly[uint64](t, "term", s.Term, 0, 6)
 			srv.LastContact, srv.LastIndex, srv.Lag = ago("contact"), mostly[uint64](t, "index", 9, 0), mostly[uint64](t, "lag", 0, 1000)
@@ -129,6 +130,7 @@ func drawLiveState(t *rapid.T) autopilot.State {
 			srv.Stalled = srv.DiskHung || mostly(t, "stalled", false, false, false, false, true)
 			srv.Lagging = srv.Lagging || srv.Stalled && !leads && mostly(t, "lags too", true, false)
 			srv.Backlogged, srv.Unproven = rarely(t, "backlogged"), !leads && rarely(t, "unproven")
+			srv.SlowDisk = rarely(t, "slow disk")
 		}
 		// A leader keeps a clock only while its condition holds.
 		if srv.Stale {

@@ -42,16 +42,18 @@ func (o *Oracle) majorityWithoutLeader() bool {
 
 // breachOfTransfer takes the reason on trust only to be stricter for it.
 func (o *Oracle) breachOfTransfer(n *node, reason string) string {
-	givesWay, mustGo := strings.HasPrefix(reason, "the leader's FSM"), strings.HasPrefix(reason, "the leader is ")
+	givesWay, mustGo := strings.HasPrefix(reason, "the leader's "), strings.HasPrefix(reason, "the leader is ")
 	switch {
 	case !n.votes || !o.isHealthy(n) || n.id == o.leader || (n.draining || o.reserved(n)) && !o.longBacklogged(o.get(o.leader)):
 		return "leadership must go to another healthy voter that is neither draining nor reserved"
 	case n.backlogged && (!mustGo || !n.counted.IsZero()):
 		return "it is not fit to lead"
+	case n.slowDisk && !mustGo && !o.longBacklogged(o.get(o.leader)):
+		return "its disk is slow"
 	case o.get(o.leader).notAt == o.get(o.leader).raftAt && !o.majorityWithoutLeader():
 		return "live-quorum: the next leader would not find this one"
-	case givesWay && !o.longBacklogged(o.get(o.leader)):
-		return "the leader's backlog has not counted for StallThreshold"
+	case givesWay && !o.longBacklogged(o.get(o.leader)) && !o.get(o.leader).slowDisk:
+		return "the leader's backlog has not counted for StallThreshold, and its disk is not slow"
 	case givesWay && !o.majorityWithoutLeader():
 		return "live-quorum: the others are no majority"
 	}
@@ -62,8 +64,8 @@ func (n *node) electable() bool { return n.votes && n.isResponsive() && n.diskWo
 
 func (o *Oracle) breachOfSilence(n *node) string {
 	switch {
-	case n.id != o.leader || !n.diskHung:
-		return "only a leader whose disk hangs goes silent"
+	case n.id != o.leader || !n.diskHung && (!n.stalled || !o.longBacklogged(n)) && (!n.slowDisk || !o.transferFailed):
+		return "only a leader that should give way, and cannot hand over, goes silent"
 	case 2*o.count((*node).electable) <= o.voters():
 		return "live-quorum: too few disks work to elect another"
 	}
@@ -76,7 +78,7 @@ func (o *Oracle) leaderLeftAiling(holds []autopilot.Hold) error {
 	backlogged := !leader.stalled && o.longBacklogged(leader)
 	movable := o.any(o.fitToLead) && o.majorityWithoutLeader()
 	switch {
-	case !leader.stalled && !backlogged:
+	case !leader.stalled && !backlogged && !leader.slowDisk:
 	case o.breachOfSilence(leader) == "", backlogged && movable:
 		return errors.New("the leader could have given way")
 	case !slices.ContainsFunc(holds, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionResign }):

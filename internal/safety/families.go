@@ -26,7 +26,8 @@ type Kind struct {
 	ListedAt       int // 0 for its own address; else that of the server this many places on, or -1 for a new one
 
 	Stalled, Backlogged bool
-	WatchesDisk         bool // a stalled leader then knows that its disk hangs, and a follower can show that its own works
+	SlowDisk            bool
+	WatchesDisk         bool // a stalled leader then knows that its disk hangs, unless it has a backlog, and a follower can show that its own works
 	Unwatched           bool // the leader has only now begun to watch it
 	Usurped             bool // a stranger replies at its address, unless it does so itself
 }
@@ -52,7 +53,7 @@ func Build(config autopilot.Config, leader int, kinds []Kind) Case {
 			s.OwnAddress = s.Address
 		}
 		s.Stalled, s.Backlogged = s.Answering && s.RaftAddress != "" && k.Stalled, s.Answering && s.RaftAddress != "" && k.Backlogged
-		s.DiskHung = i == leader && s.Stalled && k.WatchesDisk
+		s.DiskHung, s.SlowDisk = i == leader && s.Stalled && !s.Backlogged && k.WatchesDisk, s.Answering && k.SlowDisk
 		s.DiskWorks = s.Answering && !s.Stalled && k.WatchesDisk && kinds[leader].Stalled && kinds[leader].WatchesDisk
 		if k.Retired {
 			c.State.Config.Retired = append(c.State.Config.Retired, s.ID)
@@ -181,6 +182,7 @@ func dead(k *Kind)                          { k.Dead = true }
 func lagging(k *Kind)    { k.Lagging = true }
 func stalled(k *Kind)    { k.Stalled = true }
 func backlogged(k *Kind) { k.Backlogged = true }
+func slowDisk(k *Kind)   { k.SlowDisk = true }
 func unwatched(k *Kind)  { k.Unwatched = true }
 
 // lately is a change that has only just come about.
@@ -251,6 +253,9 @@ func Families(servers int) []Family {
 			kinds: slices.Concat(vary(upOrDown, same, stale), vary(vary(members, same, stalled), func(k *Kind) { k.WatchesDisk = true }), vary(members, stalled))},
 		{Name: "FSMs", Largest: min(servers, 5), configs: sized[:2],
 			kinds: vary(vary(members, same, dead, backlogged, lately(backlogged)), same, func(k *Kind) { k.Drain = true }, func(k *Kind) { k.Priority = 1 })},
+		{Name: "giving way", Largest: min(servers, 5), configs: sized[:2], kinds: vary(vary(members[:1], func(k *Kind) { k.WatchesDisk = true }),
+			same, dead, stalled, backlogged, func(k *Kind) { k.Stalled, k.Backlogged = true, true }, slowDisk,
+			func(k *Kind) { k.Drain = true }, func(k *Kind) { k.Priority = 1 }, func(k *Kind) { k.SlowDisk, k.Priority = true, 1 })},
 		{Name: "votes that wait", Largest: min(servers, 6), configs: zoned[2:],
 			kinds: vary(slices.Concat(upOrDown, vary(members[:1], lately(dead), lately(lagging), lately(stalled))), zone("x"), zone("y"), zone("z"))},
 	}

@@ -14,11 +14,12 @@ import (
 
 // An Oracle is a cluster that can tell whether a step is allowed.
 type Oracle struct {
-	config  autopilot.Config
-	now     time.Time
-	leader  raft.ServerID
-	servers []*node
-	busy    bool
+	config         autopilot.Config
+	now            time.Time
+	leader         raft.ServerID
+	servers        []*node
+	busy           bool
+	transferFailed bool // of this leader, lately
 
 	lastLeader  *node // if leadership has changed in the steps that were replayed
 	justDemoted *node // by the last step, which may be half a swap
@@ -50,13 +51,14 @@ type node struct {
 
 	zone                           string
 	stalled, backlogged            bool
-	diskHung, diskWorks            bool
+	diskHung, diskWorks, slowDisk  bool
 	unresponsive, counted, watched time.Time // since when; counted is for its backlog
 }
 
 // NewOracle takes the facts of s. The servers in down answer nowhere.
 func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 	o := &Oracle{config: s.Config, now: s.Time, leader: s.Leader, busy: s.Busy, ClaimantMustReply: s.RepliesIdentified}
+	o.transferFailed = slices.ContainsFunc(s.Blocked, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionTransfer })
 	nodes := make([]node, len(s.Servers))
 	for i := range s.Servers {
 		srv := &s.Servers[i]
@@ -68,6 +70,7 @@ func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 			replica: srv.ReadReplica, draining: srv.Drain || slices.Contains(s.Config.Drained, srv.ID),
 			healthy: srv.HealthySince, silent: srv.SilentSince, unlisted: srv.StaleSince,
 			zone: srv.Tags[s.Config.ZoneTag], stalled: srv.Stalled, backlogged: srv.Backlogged, diskHung: srv.DiskHung, diskWorks: srv.DiskWorks,
+			slowDisk:     srv.SlowDisk,
 			unresponsive: srv.UnresponsiveSince, counted: srv.BackloggedSince, watched: srv.WatchedSince,
 		}
 		n := &nodes[i]
@@ -347,7 +350,7 @@ func (o *Oracle) apply(step autopilot.Step) {
 
 // changeLeader starts every clock again. The new leader has never seen the record of a stale server.
 func (o *Oracle) changeLeader(n *node) {
-	o.lastLeader, o.leader = o.get(o.leader), n.id
+	o.lastLeader, o.leader, o.transferFailed = o.get(o.leader), n.id, false
 	for _, c := range o.servers {
 		c.healthy, c.silent, c.unlisted, c.unresponsive, c.counted = o.now, o.now, o.now, o.now, time.Time{}
 		c.diskHung, c.diskWorks, c.inherited, c.reinstated = false, false, c.member, time.Time{}

@@ -28,7 +28,7 @@ func (s *simulation) watchWrites() {
 	if sound == nil {
 		return
 	}
-	if e := cmp.Or(s.raftsOwn(sound, patience), s.ourLimit(sound)); e != none {
+	if e := s.statedLimit(sound); e != none {
 		s.lastExcused = time.Now()
 		s.explain(loss{noWrite, e}, "%v are sound, under %q", idsOf(sound), window.names())
 	} else if time.Since(s.lastExcused) > toResume {
@@ -81,70 +81,19 @@ func compareLogs(a, b *cluster.Node) int {
 	return slices.Compare(last(a), last(b))
 }
 
-// raftsOwn names the outage of raft's own making that has kept some servers from writing for a time, if one has.
-func (s *simulation) raftsOwn(group []*cluster.Node, waited time.Duration) excuse {
+// leaderPartlyCutOff reports whether a leader keeps some servers from writing, as it cannot reach them all. Those that
+// it reaches answer its heartbeats, and so refuse to vote for another.
+func (s *simulation) leaderPartlyCutOff(group []*cluster.Node) bool {
 	leader, now := s.leader(), s.truth.inForce()
-	switch {
-	case s.slowLeadersOnly(waited):
-		return slowLinkLeads
-	case leader == nil && slices.ContainsFunc(group, refusesPreVotes):
-		return refusesPreVote
-	case leader == nil:
-		return none
-	case !now.harm(leader.ID, badDisk|badFSM) && s.wedgedVoter(leader, group) != nil:
-		return cannotCatchUp
-	case s.blockedTooSoon(leader):
-		return loopBlocked
-	// Its entries reach the FSM in a few large batches, so a backlog shows late, and each step waits for its disk.
-	case now.harm(leader.ID, slowDisk) && !lasted(s.truth.queue(leader).waiting, slowLeaderLimit) && now.harm(leader.ID, badFSM):
-		return slowLeader
-	// Those that it reaches answer its heartbeats, and so refuse to vote for another.
-	case slices.ContainsFunc(group, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
+	return leader != nil && now.harm(leader.ID, badDisk|badFSM) &&
+		slices.ContainsFunc(group, func(n *cluster.Node) bool { return now.part(leader.ID, n.ID) }) &&
 		!most(membersOf(leader), func(v raft.Server) bool {
 			return v.ID != leader.ID && !now.part(leader.ID, v.ID) && !now.harm(v.ID, noStores)
-		}) && (waited > 0 || now.harm(leader.ID, badDisk|badFSM)):
-		return partlyCutOff
-	case waited > 0: // the rest only delay a write
-		return none
-	case now.harm(leader.ID, slowDisk):
-		return slowLeader
-	case slices.ContainsFunc(votersOf(membersOf(leader)), func(v raft.Server) bool { return s.backedOffFrom(leader, v, now) }):
-		return backingOff
-	}
-	return none
+		})
 }
 
-// slowLeaderLimit is how long a leader with a slow disk may take to give way for its FSM.
-const slowLeaderLimit = 45 * time.Second
-
-// blockedTooSoon reports whether the queue of a leader's FSM was full before that could have given way. That
-// takes a StallThreshold and a little more, in which it leads and no other fault gets in the way.
-func (s *simulation) blockedTooSoon(leader *cluster.Node) bool {
-	q := s.truth.queue(leader)
-	if q.full.IsZero() {
-		return false
-	}
-	then := q.full.Add(-toNotice - time.Second)
-	inTheWay := s.truth.history().since(then).where(func(f fault) bool {
-		return f.began.Before(q.full) && !f.ended.IsZero() && f.harm&(anyHarm|severed|paused) != 0
-	})
-	return q.waiting.After(then) || len(inTheWay) > 0 || len(s.elections) > 0 && s.elections[len(s.elections)-1].at.After(then)
-}
-
-// refusesPreVotes reports whether n is a candidate that still names a leader.
-func refusesPreVotes(n *cluster.Node) bool {
-	_, leader := n.Raft.LeaderWithID()
-	return n.Up() && n.Raft.State() == raft.Candidate && leader != ""
-}
-
-// backedOffFrom reports whether a voter's faults have ended within toResume, and it has not been sent what it lacks.
-func (s *simulation) backedOffFrom(leader *cluster.Node, v raft.Server, now faults) bool {
-	out := func(fs faults) bool { return fs.harm(v.ID, noStores) || fs.part(leader.ID, v.ID) }
-	return !out(now) && out(s.truth.history().since(time.Now().Add(-toResume))) && !s.caughtUp(leader, v.ID, threshold)
-}
-
-// ourLimit names the stated limit of the autopilot's that keeps a sound majority from writing, if one does.
-func (s *simulation) ourLimit(sound []*cluster.Node) excuse {
+// statedLimit names the limit that keeps a sound majority from writing, if one does.
+func (s *simulation) statedLimit(sound []*cluster.Node) excuse {
 	leader, now := s.leader(), s.truth.inForce()
 	if leader == nil {
 		if _, stranded := s.stranded(sound); stranded {
@@ -162,6 +111,8 @@ func (s *simulation) ourLimit(sound []*cluster.Node) excuse {
 	}
 	switch {
 	case !now.harm(leader.ID, badDisk|badFSM):
+	case s.leaderPartlyCutOff(sound):
+		return partlyCutOff
 	case s.truth.history().since(time.Now().Add(-toResume)).harm("", paused):
 		return operatorPaused
 	case !gaveWay.IsZero() && (len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at) || s.electionHindered(leader, gaveWay)):
@@ -193,39 +144,6 @@ func (s *simulation) noteElection() {
 	if n != nil && (len(s.elections) == 0 || s.elections[len(s.elections)-1].term < n.Raft.CurrentTerm()) {
 		s.elections = append(s.elections, election{time.Now(), n.ID, n.Raft.CurrentTerm()})
 	}
-}
-
-// slowLeadersOnly reports whether election upon election has gone to a server on a slow link for a time, with no
-// help from the autopilot. Votes may take longer than a lease, and each term leaves that server's log the newest.
-func (s *simulation) slowLeadersOnly(waited time.Duration) bool {
-	then := time.Now().Add(-max(waited, 6*time.Second))
-	window := s.truth.history().since(then)
-	recent := slices.DeleteFunc(slices.Clone(s.elections), func(e election) bool { return e.at.Before(then) })
-	return len(recent) >= max(1, int(waited/(6*time.Second))) &&
-		!slices.ContainsFunc(recent, func(e election) bool { return !window.harm(e.leader, slowLink) }) &&
-		!slices.ContainsFunc(s.c.Changes(), func(ch cluster.Change) bool { return ch.Time.After(then) })
-}
-
-// wedged reports whether raft v1.7.3 cannot bring a server up to date until the leader has a newer snapshot,
-// and so has committed more. Either it is sent the same one without end, or the leader has backed off to
-// entries that it has compacted, as happens while its disk is full.
-func (s *simulation) wedged(leader, n *cluster.Node) bool {
-	ahead := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && compareLogs(n, leader) < 0
-	history := s.truth.history()
-	recent := history.since(time.Now().Add(-toResume))
-	// Or it has backed off to entries that the server has compacted, and so refuses.
-	refuses := stat(n, "last_snapshot_index") > stat(leader, "last_snapshot_index") && !s.caughtUp(leader, n.ID, toResume) &&
-		!recent.harm(n.ID, anyHarm) && !recent.part(leader.ID, n.ID)
-	return s.truth.loops(n) || ahead && history.harm(n.ID, badDisk) || refuses
-}
-
-func (s *simulation) wedgedVoter(leader *cluster.Node, group []*cluster.Node) *cluster.Node {
-	for _, n := range group {
-		if slices.Contains(voterIDs(membersOf(leader)), n.ID) && s.wedged(leader, n) {
-			return n
-		}
-	}
-	return nil
 }
 
 // stranded reports whether none of a group could be elected by the others, and says why for each. Raft
@@ -272,13 +190,8 @@ func refusal(candidate *cluster.Node, voter raft.Server, group []*cluster.Node) 
 // cause. That it can elect nobody may happen only where a server was destroyed or moved.
 func (s *simulation) lostForGood() bool {
 	up := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return !n.Up() })
-	if leader := s.leader(); leader != nil {
-		n := s.wedgedVoter(leader, up)
-		if n != nil {
-			s.explain(loss{lostForGood, cannotCatchUp}, "%s has a snapshot at %d, and the leader %s at %d",
-				n.ID, stat(n, "last_snapshot_index"), leader.ID, stat(leader, "last_snapshot_index"))
-		}
-		return n != nil
+	if s.leader() != nil {
+		return false
 	}
 	why, stranded := s.stranded(up)
 	if !stranded {

@@ -18,20 +18,14 @@ type excuse string
 const (
 	none excuse = ""
 
-	// For a schedule that is repeatably worse than paused, beside raft's own outages.
+	// For a schedule that is repeatably worse than paused.
 	askedFor   excuse = "the operator asked for the smaller or even cluster"
 	afterProof excuse = "a fault hit a server after it had stored its proof"
 	// Only in the families whose events depend on the cluster's state.
 	otherFaults excuse = "the twin lost other disks or addresses"
 
-	// Raft's own outages.
-	slowLinkLeads  excuse = "raft keeps electing a server whose link is too slow for a leader's lease"
-	refusesPreVote excuse = "a candidate that still names the dead leader refuses every pre-vote"
-	cannotCatchUp  excuse = "raft cannot bring a voter up to date after compaction"
-	loopBlocked    excuse = "the leader's FSM blocked raft's loop before it could give way"
-	partlyCutOff   excuse = "the leader is cut off from a part of the majority, and keeps the rest from voting"
-	slowLeader     excuse = "the leader's disk is slow, and does not hang"
-	backingOff     excuse = "raft backs off from a voter that has come back"
+	// An outage of raft's own, for which there is no cure.
+	partlyCutOff excuse = "the leader is cut off from a part of the majority, and keeps the rest from voting"
 
 	// For a sound majority that does not write.
 	changeUnheard  excuse = "the last change of votes has not reached enough of the majority"
@@ -39,6 +33,9 @@ const (
 	gaveWayBefore  excuse = "the leader has given way once already"
 	listDisowns    excuse = "the list disowns every voter that the leader could give way to"
 	displacedVoter excuse = "a voter was destroyed or moved"
+
+	// For a verdict.
+	largeBatches excuse = "a leader with a slow disk sends its entries in a few large batches"
 
 	// For a step.
 	byHandOver excuse = "HandOver settled for it"

@@ -37,7 +37,7 @@ func (s *simulation) beforeChange(ch cluster.Change) {
 	s.count("step: "+string(ch.Action), 1)
 	s.audit(&st)
 	s.notePlacement(st)
-	if st.byHand == nil && ch.Action == autopilot.ActionTransfer && s.truth.history().since(time.Now().Add(-toNotice)).harm(ch.By, badFSM) {
+	if st.byHand == nil && ch.Action == autopilot.ActionTransfer && s.truth.history().since(time.Now().Add(-toNotice)).harm(ch.By, badFSM|slowDisk) {
 		s.knows(ch.By).noteGaveWay()
 	}
 	if ch.Action == autopilot.ActionTransfer || !slices.Equal(voterIDs(st.before), voterIDs(st.after)) {
@@ -115,7 +115,12 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 	now := s.truth.inForce()
 	if s.works(st.after, now, noStores) {
 		weakens := func(fs faults) bool {
-			return s.works(st.before, fs, noStores|stuckFSM) && !s.works(st.after, fs, noStores|stuckFSM)
+			// A demotion from an odd number may begin a swap, whose second half needs no FSM to commit.
+			swaps := st.Action == autopilot.ActionDemote && len(voterIDs(st.before))%2 == 1 && slices.ContainsFunc(st.before, func(m raft.Server) bool {
+				return m.Suffrage != raft.Voter && !stored[m.ID].IsZero() &&
+					s.works(membersAfter(st.after, cluster.Change{Action: autopilot.ActionPromote, ID: m.ID}), fs, noStores|stuckFSM)
+			})
+			return s.works(st.before, fs, noStores|stuckFSM) && !s.works(st.after, fs, noStores|stuckFSM) && !swaps
 		}
 		if old := now.where(func(f fault) bool { return s.predates(f, st) }); weakens(now) && weakens(old) {
 			s.fail("%s: %s leaves a majority that needs an FSM that was stuck before its proof: %q", st.By, st, now.names())
@@ -165,8 +170,8 @@ func (s *simulation) judgeResignation(n *cluster.Node) {
 	history := s.truth.history()
 	old := history.throughout(time.Now().Add(-4 * threshold))
 	switch {
-	case !history.since(time.Now().Add(-threshold)).harm(n.ID, hungDisk|slowDisk):
-		s.fail("%s goes silent, and nothing is wrong with its disk", n.ID)
+	case !history.since(time.Now().Add(-threshold)).harm(n.ID, hungDisk|slowDisk|badFSM):
+		s.fail("%s goes silent, and nothing is wrong with its disk or its FSM", n.ID)
 	case !most(membersOf(n), func(v raft.Server) bool { return v.ID != n.ID && !old.harm(v.ID, down|hungDisk) }):
 		s.fail("%s goes silent, and the others are too few to elect another, under %q", n.ID, old.names())
 	}

@@ -100,43 +100,38 @@ func TestSimulationStories(t *testing.T) {
 	}
 }
 
-// TestKnownOutages has the outages that random schedules have found, and that the autopilot does not prevent. Raft's timing
-// decides whether one happens in a run. The judge must then find its cause, and no other.
-func TestKnownOutages(t *testing.T) {
+// TestSimulationOutages has schedules in which raft by itself stops for long, or for good, in some runs.
+func TestSimulationOutages(t *testing.T) {
 	const ms = time.Millisecond
-	for name, story := range map[string]struct {
-		plan schedule
-		may  []excuse
-	}{
-		"a voter on a slow link wins every election": {schedule{voters: 5, hasty: true, compacts: true, events: []event{
+	for name, plan := range map[string]schedule{
+		"a voter on a slow link wins every election": {voters: 5, hasty: true, compacts: true, events: []event{
 			lasting(0.56, "slow link", "a").by(300 * ms), during(0.57, 1.42, "kill", "b"), lasting(0.58, "hang disk", "b"),
 			during(0.6, 2.79, "kill", "d"), during(0.67, 7.8, "kill", "e"),
-		}}, []excuse{slowLinkLeads}},
-		"a candidate still names the dead leader": {schedule{voters: 3, events: []event{
+		}},
+		"a candidate still names the dead leader": {voters: 3, events: []event{
 			during(1, 9, "kill", "b"), lasting(2, "transfer", "c"), during(8.9, 15, "slow disk", "b").by(3000 * ms), lasting(9.7, "kill", "c"),
-		}}, []excuse{refusesPreVote}},
-		"a busy leader's FSM sticks, and it is cut off for a moment": {schedule{voters: 5, standbys: 1, compacts: true, writeEvery: 50 * ms, events: []event{
+		}},
+		"a busy leader's FSM sticks, and it is cut off for a moment": {voters: 5, standbys: 1, compacts: true, writeEvery: 50 * ms, events: []event{
 			lasting(1.3, "stick FSM", "a"), during(3.19, 4, "partition", "a"), lasting(14, "fill disk", "a"),
-		}}, []excuse{loopBlocked}},
-		"a server with a stuck FSM is elected, and raft backs off to the start of its log": {schedule{voters: 3, hasty: true, compacts: true, writeEvery: 50 * ms, events: []event{
+		}},
+		"a server with a stuck FSM is elected, and raft backs off to the start of its log": {voters: 3, hasty: true, compacts: true, writeEvery: 50 * ms, events: []event{
 			lasting(0.38, "stick FSM", "b"), during(0.42, 5.31, "partition", "a"), during(1.17, 3.5, "hang disk", "c"), during(2.28, 5.45, "kill", "a"),
 			during(14.45, 15.31, "partition", "c"),
-		}}, []excuse{loopBlocked, cannotCatchUp}},
-		"an FSM sticks on a server with a slow disk": {schedule{voters: 5, writeEvery: 50 * ms, events: []event{
+		}},
+		"an FSM sticks on a server with a slow disk": {voters: 5, writeEvery: 50 * ms, events: []event{
 			lasting(1.12, "slow link", "c").by(300 * ms), during(1.72, 7.53, "hang disk", "e"), during(2.85, 3.78, "kill", "a"),
 			lasting(14.35, "slow disk", "d").by(300 * ms), lasting(14.67, "stick FSM", "d"),
-		}}, []excuse{slowLeader}},
-		"the FSM sticks on a leader with a slow disk": {schedule{voters: 5, standbys: 1, events: []event{
+		}},
+		"the FSM sticks on a leader with a slow disk": {voters: 5, standbys: 1, events: []event{
 			lasting(0.26, "slow disk", "a").by(700 * ms), lasting(2.26, "stick FSM", "a"),
-		}}, []excuse{slowLeader}},
+		}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			o, excused := tell(t, story.plan)
+			o, excused := tell(t, plan)
 			t.Log(o)
-			for _, l := range excused {
-				assert.Contains(t, story.may, l.excuse)
-			}
+			assert.LessOrEqual(t, len(o.working.seconds), 30, "seconds without writes")
+			assert.Empty(t, excused)
 		})
 	}
 }

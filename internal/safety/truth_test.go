@@ -88,7 +88,7 @@ type truth struct {
 	proofs         map[raft.ServerID]write   // the entry that each leader last asked for with a barrier
 	proving        map[raft.ServerID]write   // the one before, if it was for the same step
 	configurations map[raft.ServerID][]configuration
-	queues         map[*cluster.Node]queue
+	queues         map[*cluster.Node]time.Time // since when entries have waited for an FSM that has a fault
 	disks          map[raft.ServerID]diskRecord
 	newest         position  // on any disk, ever
 	stepped        time.Time // just before the last step
@@ -112,13 +112,6 @@ type configuration struct {
 	from    time.Time
 	members []raft.Server
 }
-
-// A queue tells since when entries have waited for an FSM that has a fault, and since when so many
-// have that raft's loop waits too.
-type queue struct{ waiting, full time.Time }
-
-// raftQueue is how many batches raft queues for its FSM.
-const raftQueue = 128
 
 func (t *truth) history() (fs faults) {
 	t.mu.Lock()
@@ -160,20 +153,6 @@ func (t *truth) lastBefore(id raft.ServerID, then time.Time) (last write) {
 		}
 	}
 	return last
-}
-
-// loops reports whether raft sends a server one snapshot again and again. Version 1.7.3 does when more
-// entries than TrailingLogs follow the snapshot there, until the leader has committed enough for a new one.
-func (t *truth) loops(n *cluster.Node) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	const often = 100
-	writes := t.writes[n.ID]
-	if len(writes) < often || time.Since(writes[len(writes)-1].at) > time.Second {
-		return false
-	}
-	writes = writes[len(writes)-often:]
-	return !slices.ContainsFunc(writes, func(w write) bool { return w.index != writes[0].index })
 }
 
 // noteProof is told of each barrier. One is for the FSMs, and the next, once that is committed, for the disks.
@@ -253,11 +232,10 @@ func (t *truth) configurationsSince(id raft.ServerID, then time.Time) (all [][]r
 }
 
 func (t *truth) noteQueues(nodes []*cluster.Node) {
-	now, queues := t.inForce(), map[*cluster.Node]queue{}
+	now, queues := t.inForce(), map[*cluster.Node]time.Time{}
 	for _, n := range nodes {
 		if n.Up() && now.harm(n.ID, badFSM) {
-			q, batches := t.queue(n), stat(n, "fsm_pending")
-			queues[n] = queue{waiting: while(batches > 0, q.waiting), full: while(batches >= raftQueue-1, q.full)}
+			queues[n] = while(stat(n, "fsm_pending") > 0, t.queuedSince(n))
 		}
 	}
 	t.mu.Lock()
@@ -265,7 +243,7 @@ func (t *truth) noteQueues(nodes []*cluster.Node) {
 	t.queues = queues
 }
 
-func (t *truth) queue(n *cluster.Node) queue {
+func (t *truth) queuedSince(n *cluster.Node) time.Time {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.queues[n]

@@ -205,9 +205,6 @@ func (s *simulation) whyWorse(now faults) (e excuse, found bool) {
 		return none, false
 	}
 	sound := slices.DeleteFunc(s.c.Nodes(), func(n *cluster.Node) bool { return now.harm(n.ID, noStores) })
-	if e := s.raftsOwn(sound, 0); e != none {
-		return e, true
-	}
 	if leader := s.placement.leader; leader != nil {
 		s.mu.Lock()
 		proved := s.placement.gained[leader.ID]

@@ -11,7 +11,9 @@ import (
 const (
 	// toNotice is how long the leader may take to find a server stalled, or long backlogged.
 	toNotice = autopilot.DefaultStallThreshold + 2*time.Second
-	// toResume is how long raft may send a server nothing after a fault, as it backs off.
+	// toNoticeBatches is toNotice for an FSM under a leader with a slow disk.
+	toNoticeBatches = 45 * time.Second
+	// toResume is how long raft may send a server no snapshot after a fault, as it backs off.
 	toResume = 13 * time.Second
 )
 
@@ -41,13 +43,13 @@ func (s *simulation) watchVerdicts() {
 		case srv.Responsive && asked && lasting.harm(srv.ID, hungDisk|fullDisk):
 			s.fail("%s is said to be responsive, and its disk has stored nothing for %s", srv.ID, toNotice)
 		// A heartbeat of a new term waits for the disk.
-		case srv.Healthy && !busy && !recent.harm(srv.ID, badDisk) && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queue(n).waiting, toNotice):
-			if recent.harm(leader.ID, slowDisk) && !lasted(s.truth.queue(n).waiting, slowLeaderLimit) {
-				s.explain(loss{lateVerdict, slowLeader}, "%s is said to be healthy", srv.ID)
+		case srv.Healthy && !busy && !recent.harm(srv.ID, badDisk) && lasting.harm(srv.ID, stuckFSM) && lasted(s.truth.queuedSince(n), toNotice):
+			if recent.harm(leader.ID, slowDisk) && !lasted(s.truth.queuedSince(n), toNoticeBatches) {
+				s.explain(loss{lateVerdict, largeBatches}, "%s is said to be healthy", srv.ID)
 			} else {
 				s.fail("%s is said to be healthy, and its FSM has applied nothing for %s", srv.ID, toNotice)
 			}
-		case (srv.Backlogged || srv.Stalled && !s.wedged(leader, n)) && !recent.harm(srv.ID, anyHarm):
+		case (srv.Backlogged || srv.Stalled) && !recent.harm(srv.ID, anyHarm):
 			s.fail("%s is said to be stalled or backlogged, and nothing is wrong with it", srv.ID)
 		}
 	}

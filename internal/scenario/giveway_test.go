@@ -150,6 +150,15 @@ func TestLeaderThatMayNotGiveWaySaysWhy(t *testing.T) {
 	}
 }
 
+// Each round of raft's loop takes so long that a proof lapses before the FSMs have got to it.
+func TestLeaderWhoseDiskIsTooSlowForATransferGoesSilent(t *testing.T) {
+	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
+		newClient(t, c)
+		c.SlowDisk(4*time.Second, "a")
+		c.Wait(time.Minute, ledByAnother)
+	})
+}
+
 func TestSilentLeaderSpeaksAgainIfNobodyIsElected(t *testing.T) {
 	var log logBook
 	piped(t, cluster.Options{Logger: log.logger()}, nil, func(t *testing.T, c *cluster.Cluster) {

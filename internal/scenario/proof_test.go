@@ -89,12 +89,14 @@ func TestSlowDiskAndSlowDelegateDoNotKeepADrainingLeaderChoosing(t *testing.T) {
 }
 
 func TestRequestThatRaftHasIsNotReportedAsHeld(t *testing.T) {
-	piped(t, cluster.Options{Servers: five}, nil, func(t *testing.T, c *cluster.Cluster) {
-		c.SlowDisk(200 * time.Millisecond)
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second) // each of the proof's two entries takes 400 ms
+	giveUp := func() {}
+	piped(t, cluster.Options{Servers: five, BeforeChange: func(cluster.Change) { giveUp() }}, nil, func(t *testing.T, c *cluster.Cluster) {
+		c.SlowDisk(200 * time.Millisecond) // so that it is held for its proof first
+		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
+		giveUp = func() { time.AfterFunc(100*time.Millisecond, cancel) }
 		err := c.Leader().Autopilot.Remove(ctx, "e")
-		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.ErrorIs(t, err, context.Canceled)
 		assert.False(t, errors.As(err, new(autopilot.Hold)), err)
 		c.Wait(10*time.Second, gone("e"))
 	})

@@ -207,8 +207,11 @@ func TestLaggingVotersVoteIsNotTakenOnRepliesThatAreOutOfDate(t *testing.T) {
 		lead(t, c, "a")
 		c.Kill("c")
 		time.Sleep(45 * time.Second)
+		require.NoError(t, c.Apply([]byte("x")))
+		c.FillDisk("c") // so that it lags for now
 		c.Restart("c")
 		c.Wait(time.Second, is("c", func(s autopilot.ServerState) bool { return s.Answering && s.Lagging }))
+		time.AfterFunc(5*time.Second, func() { c.MendDisk() })
 		c.Kill("b", "d")
 		time.Sleep(20 * time.Millisecond)
 		c.List.SetStatus(autopilot.StatusLeft, "c")

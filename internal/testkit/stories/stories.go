@@ -4,6 +4,7 @@ package stories
 
 import (
 	"io"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,7 +22,7 @@ import (
 
 // Run runs every story on a transport, or on raft's NetworkTransport if that is nil.
 func Run(t *testing.T, transport func(raft.StreamLayer) raft.Transport) {
-	for name, story := range map[string]func(*world){
+	all := map[string]func(*world){
 		"a server that joins under load can elect":          joinerUnderLoad,
 		"a deposed leader refills nobody":                   deposedLeader,
 		"a wiped majority elects no stale survivor":         staleSurvivor,
@@ -33,7 +34,9 @@ func Run(t *testing.T, transport func(raft.StreamLayer) raft.Transport) {
 		"a quick restart starts stabilization again":        quickRestart,
 		"followers stop and fail under writes":              followersFail,
 		"a leader whose disk hangs gives way":               hungLeader,
-	} {
+	}
+	maps.Copy(all, outages)
+	for name, story := range all {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			synctest.Test(t, func(t *testing.T) { story(&world{t: t, transport: transport}) })

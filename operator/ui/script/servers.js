@@ -28,7 +28,7 @@ function zoneSummary(s, name, inside) {
 
 function server(view, x) {
   const s = view.state, leads = x.id === s.leader;
-  const tags = [x.disk_hung ? "disk hung" : x.stalled && "stalled", x.reserved && "reserved", wayOut(s, x)].filter(Boolean);
+  const tags = [x.disk_hung ? "disk hung" : x.stalled ? "stalled" : x.slow_disk && "slow disk", x.reserved && "reserved", wayOut(s, x)].filter(Boolean);
   return keyed(x.id, el("div", `card server ${x.suffrage} ${isUnhealthy(x) ? "unhealthy" : ""}`,
     el("div", "line", el("h3", "", x.id), el("span", "tags", tags.map(text => tag(text)), tag(role(s, x), leads ? "leader" : ""))),
     health(view, x),
