@@ -2,12 +2,14 @@ package monitor_test
 
 import (
 	"context"
+	"path/filepath"
 	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -65,18 +67,38 @@ func BenchmarkCall(b *testing.B) {
 	}
 }
 
+type store interface {
+	raft.LogStore
+	raft.StableStore
+}
+
 // BenchmarkWrites has two clusters of three on TCP, one of them set up as the README has it, take
 // writes in short turns, so that both meet the same noise. It reports the median of their ratios.
 func BenchmarkWrites(b *testing.B) {
+	b.Run("in memory", func(b *testing.B) { benchmarkWrites(b, func() store { return raft.NewInmemStore() }) })
+	b.Run("raft-boltdb", func(b *testing.B) {
+		benchmarkWrites(b, func() store {
+			s, err := raftboltdb.NewBoltStore(filepath.Join(b.TempDir(), "raft.db"))
+			require.NoError(b, err)
+			b.Cleanup(func() { assert.NoError(b, s.Close()) })
+			return s
+		})
+	})
+}
+
+func benchmarkWrites(b *testing.B, newStore func() store) {
 	start := func(monitored bool) *raft.Raft {
 		var members []*member
 		for _, id := range []raft.ServerID{"a", "b", "c"} {
-			if trans := tcp(b); monitored {
-				members = append(members, startMember(b, id, trans, named("orders-prod")))
-			} else {
-				r := startRaft(b, id, trans, raft.NewInmemStore(), new(raft.MockFSM))
-				members = append(members, &member{Raft: r, self: raft.Server{ID: id, Address: trans.LocalAddr()}})
+			s, trans := newStore(), tcp(b)
+			m, logs := &member{self: raft.Server{ID: id, Address: trans.LocalAddr()}}, raft.LogStore(s)
+			if monitored {
+				m.monitor, logs = watched(b, trans, s)
+				require.NoError(b, m.monitor.SetIdentity("orders-prod"))
+				trans = m.monitor.Transport()
 			}
+			m.Raft = startRaftOn(b, id, trans, logs, s, new(raft.MockFSM))
+			members = append(members, m)
 		}
 		form(b, members...)
 		return members[0].Raft

@@ -31,7 +31,7 @@ type member struct {
 
 func (m *member) meta() *metadata.Store { return m.monitor.Metadata() }
 
-func watched(t testing.TB, trans raft.Transport, store *raft.InmemStore) (*monitor.Monitor, raft.LogStore) {
+func watched(t testing.TB, trans raft.Transport, store store) (*monitor.Monitor, raft.LogStore) {
 	m := monitor.Wrap(trans)
 	logs, err := m.WatchDisk(store, store)
 	require.NoError(t, err)
