@@ -99,8 +99,8 @@ func (s *State) whyGoSilent(leader *ServerState) string {
 		return "its disk hangs"
 	case leader.Stalled && s.longBacklogged(leader):
 		return "its FSM has blocked raft's loop"
-	case leader.SlowDisk && slices.ContainsFunc(s.Blocked, func(h Hold) bool { return h.Action == ActionTransfer && !h.endedBy(s.Time) }):
-		return "its disk is slow and a transfer has failed"
+	case leader.SlowDisk && slices.ContainsFunc(s.Blocked, func(h Hold) bool { return h.Action == ActionTransfer && h.ID != "" && !h.endedBy(s.Time) }):
+		return "its disk is slow and its attempt to hand over has failed"
 	default:
 		return ""
 	}

@@ -312,16 +312,18 @@ func (p *planner) giveWay() {
 		p.addHold(h)
 		return
 	}
+	// A leader whose disk is only slow still serves, so it gives way only to a server that will keep the lead.
+	better := func(srv *ServerState) bool { return srv.fitToLead() && p.stays(srv) }
 	switch cause := s.whyGoSilent(leader); {
-	case cause != "":
+	case cause != "" && (leader.Stalled || p.nextLeader(better) != nil):
 		p.goSilent(resign, cause)
 	case leader.Stalled:
 		p.addHold(resign.hold(RuleLeader, "it cannot hand over while raft's loop is blocked, and goes silent only when WatchDisk shows "+
 			"a write that hangs, or when most other FSMs keep up and its own does not; unless it is restoring a snapshot, restart it"))
 	case s.longBacklogged(leader):
 		p.handOver(resign, "FSM has had a backlog for StallThreshold", func(srv *ServerState) bool { return srv.Healthy && !srv.Backlogged })
-	default: // it still serves, so it hands over only to a server that will keep the lead
-		p.handOver(resign, "disk is many times slower than those of a majority", func(srv *ServerState) bool { return srv.fitToLead() && p.stays(srv) })
+	default:
+		p.handOver(resign, "disk is many times slower than those of a majority", better)
 	}
 	p.givesWay = !p.undecided()
 }

@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"math"
@@ -30,6 +31,7 @@ type catchUp struct {
 	errors       int    // that raft has been given since its last success
 	lastLog      uint64 // as the server last gave it
 	divergentAt  uint64 // a lastLog that is known not to match
+	rolledBack   bool   // a snapshot may have put its FSM behind a gap in its log, and no append has been accepted since
 	needs        uint64 // the entry that its next append follows, or 0 if that is not known
 	snapshotSize int64  // of the last that it was sent
 	stuck        bool   // it has failed to install that, and has answered heartbeats all along
@@ -40,6 +42,9 @@ const (
 	loggedErrors = 3
 	// maxRetryWait is also the longest that raft waits between failed heartbeats, at its defaults.
 	maxRetryWait = 500 * time.Millisecond
+	// refusalInterval is how often raft is given a refusal that looks like a store's failure. It may be for an entry
+	// that is missing, and raft then gets past that by going back, which it does no faster by itself.
+	refusalInterval = 10 * time.Second
 )
 
 // retry makes a call until it succeeds, or raft must have its failure. It must have that once the server answers
@@ -111,39 +116,46 @@ func (m *Monitor) lacks(index uint64) bool {
 
 // feed is an append that does not make raft back off.
 func (t transport) feed(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+	var firstRefusal time.Time
 	outdated := func() bool { return p.answersHeartbeats() && t.monitor.lacks(req.PrevLogEntry+1) }
 	return t.monitor.retry(p, &req.RPCHeader, outdated, func() (failed bool, err error) {
-		if err := t.append(p, req, resp); err != nil {
-			return true, err
+		if err := t.append(p, req, resp); err != nil || resp.Success || resp.Term > req.Term {
+			return err != nil, err
 		}
-		if !resp.Success && resp.Term <= req.Term && resp.LastLog > req.PrevLogEntry {
-			t.appendAtEnd(p, req, resp)
+		if resp.LastLog > req.PrevLogEntry {
+			if _, err := t.appendAtEnd(p, req, resp); err != nil {
+				return true, err
+			}
 		}
-		return !resp.Success && !resp.NoRetryBackoff && resp.Term <= req.Term, nil // its store has failed
+		firstRefusal = cmp.Or(firstRefusal, time.Now())
+		if time.Since(firstRefusal) >= refusalInterval {
+			resp.NoRetryBackoff = true
+		}
+		return !resp.Success && !resp.NoRetryBackoff, nil
 	})
 }
 
 // appendAtEnd makes an append again, from the end of the server's log. If that is accepted, the server has all
 // the entries of req, and resp becomes that reply.
-func (t transport) appendAtEnd(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) bool {
+func (t transport) appendAtEnd(p *peer, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) (accepted bool, _ error) {
 	p.mu.Lock()
-	end, divergent := p.catchUp.lastLog, p.catchUp.lastLog == p.catchUp.divergentAt
+	known := p.catchUp
 	p.mu.Unlock()
-	if divergent || end < req.PrevLogEntry {
-		return false
+	end, rest := known.lastLog, *req
+	if known.rolledBack || end == known.divergentAt || end < req.PrevLogEntry {
+		return false, nil
 	}
-	rest := *req
 	if end > req.PrevLogEntry {
-		var last raft.Log
-		if d := t.monitor.watchedDisk(); d == nil || d.LogStore.GetLog(end, &last) != nil {
-			return false
+		term, found := t.monitor.termAt(end)
+		if !found {
+			return false, nil
 		}
-		rest.PrevLogEntry, rest.PrevLogTerm = end, last.Term
+		rest.PrevLogEntry, rest.PrevLogTerm = end, term
 		rest.Entries = req.Entries[min(end, lastIndexIn(req))-req.PrevLogEntry:]
 	}
 	var reply raft.AppendEntriesResponse
-	if t.append(p, &rest, &reply) != nil {
-		return false
+	if err := t.append(p, &rest, &reply); err != nil {
+		return false, err
 	}
 	if reply.Success {
 		*resp = reply
@@ -152,12 +164,40 @@ func (t transport) appendAtEnd(p *peer, req *raft.AppendEntriesRequest, resp *ra
 		p.catchUp.divergentAt = end
 		p.mu.Unlock()
 	}
-	return reply.Success
+	return reply.Success, nil
+}
+
+func (m *Monitor) termAt(index uint64) (term uint64, found bool) {
+	var entry raft.Log
+	d := m.watchedDisk()
+	found = d != nil && d.LogStore.GetLog(index, &entry) == nil
+	return entry.Term, found
+}
+
+var errWaited = errors.New("it answers again, and there may be a newer snapshot by now")
+
+// awaitServer returns nil if a server that is to get a snapshot answers at once, under its own ID. Raft keeps the
+// snapshot open during a wait, so that ends when compaction has made the snapshot useless.
+func (t transport) awaitServer(p *peer, req *raft.InstallSnapshotRequest) error {
+	m, calls := t.monitor, 0
+	err := m.retry(p, &req.RPCHeader, func() bool { return m.lacks(req.LastLogIndex + 1) }, func() (bool, error) {
+		calls++
+		err := t.probe(p, req.RPCHeader, req.Term, req.Leader)
+		return err != nil, err
+	})
+	switch {
+	case err != nil:
+		return err
+	case calls > 1:
+		return errWaited
+	default:
+		return m.leaderMayCall(p.id, p.address)
+	}
 }
 
 // hasSnapshot reports whether a server's log already has all that a snapshot covers. Raft would have it install
 // even one that is older than its own, and it would then panic at the first entry that it has compacted.
-func (t transport) hasSnapshot(p *peer, req *raft.InstallSnapshotRequest) bool {
+func (t transport) hasSnapshot(p *peer, req *raft.InstallSnapshotRequest) (bool, error) {
 	return t.appendAtEnd(p, &raft.AppendEntriesRequest{
 		RPCHeader: req.RPCHeader, Term: req.Term, Leader: req.Leader, PrevLogEntry: req.LastLogIndex, PrevLogTerm: req.LastLogTerm,
 	}, new(raft.AppendEntriesResponse))
@@ -220,7 +260,7 @@ func (d *disk) firstNeeded(last uint64) uint64 {
 
 // beginInstall is told of a snapshot whose data has begun to flow. A small one flows even to a disk that hangs.
 func (p *peer) beginInstall(index uint64, size int64) {
-	p.catchUp.needs, p.catchUp.snapshotSize = index, size
+	p.catchUp.needs, p.catchUp.snapshotSize, p.catchUp.rolledBack = index, size, true
 	if p.catchUp.stuck || p.stalled() {
 		p.catchUp.needs = 0
 	}
@@ -233,7 +273,9 @@ func (p *peer) stalled() bool { return p.stall.duration(time.Now()) >= autopilot
 func (p *peer) needsLog(last uint64) (index uint64, snapshotSize int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	silent := p.install == nil && time.Since(p.stall.answered) >= autopilot.DefaultStallThreshold
+	// On some transports a server answers no heartbeat while it loads.
+	loads := p.install != nil && p.install.unread <= 0 && !p.install.heartbeatAnswered
+	silent := !loads && time.Since(p.stall.answered) >= autopilot.DefaultStallThreshold
 	if silent || p.stalled() || p.catchUp.needs >= last {
 		p.stats.Outpaced = p.stats.Outpaced && p.install != nil
 		return 0, 0
@@ -252,18 +294,27 @@ func (p *peer) setOutpaced() {
 // A position names an entry.
 type position struct{ index, term uint64 }
 
-// installed is told of a snapshot that raft has taken from a leader. Raft keeps a divergent log beside it, and as
-// leader could send those entries to others.
+// installed is told of a snapshot that raft has taken from a leader.
 func (d *disk) installed(req *raft.InstallSnapshotRequest) {
-	_ = d.voters.installed(req) // the next compaction tries again
-	var own raft.Log
-	if d.LogStore.GetLog(req.LastLogIndex, &own) == nil && own.Term != req.LastLogTerm {
-		first, err := d.FirstIndex()
-		if err != nil || d.LogStore.DeleteRange(first, req.LastLogIndex) != nil {
-			return // the leader sends the snapshot again
-		}
-	}
 	d.snapshot.Store(&position{req.LastLogIndex, req.LastLogTerm})
+	_ = d.voters.installed(req) // the next compaction tries again
+}
+
+// dropDivergent comes before a write. Raft keeps a divergent log beside a snapshot. Once the entries after the
+// snapshot join that log, this server could send it to others as their leader.
+func (d *disk) dropDivergent(next uint64) error {
+	s := d.snapshot.Load()
+	if s == nil || next != s.index+1 {
+		return nil
+	}
+	if term, found := d.monitor.termAt(s.index); !found || term == s.term {
+		return nil
+	}
+	first, err := d.FirstIndex()
+	if err != nil {
+		return err
+	}
+	return d.LogStore.DeleteRange(first, s.index)
 }
 
 // afterSnapshot returns an append that follows the installed snapshot in a form that raft does not check against

@@ -163,7 +163,7 @@ func (d *disk) prepare(first *raft.Log) error {
 			return err
 		}
 	}
-	return d.voters.overwrite(first.Index)
+	return errors.Join(d.dropDivergent(first.Index), d.voters.overwrite(first.Index))
 }
 
 // IsMonotonic passes on raft.MonotonicLogStore, by which raft knows not to leave a gap in the log.

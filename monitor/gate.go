@@ -135,11 +135,18 @@ func (m *Monitor) admit(p *process, rpc raft.RPC, handle func(raft.RPC)) {
 	}
 	replies := make(chan raft.RPCResponse, 1)
 	handle(raft.RPC{Command: rpc.Command, Reader: rpc.Reader, RespChan: replies})
+	pass := func(reply raft.RPCResponse) {
+		finish(reply)
+		rpc.RespChan <- reply // transports leave room for it
+	}
+	if req, ok := rpc.Command.(*raft.AppendEntriesRequest); ok && isHeartbeat(req) && len(replies) > 0 {
+		pass(<-replies) // it has bypassed raft's loop, and its note needs no disk
+		return
+	}
 	go func() {
 		select {
 		case reply := <-replies:
-			finish(reply)
-			rpc.RespChan <- reply // transports leave room for it
+			pass(reply)
 		case <-p.life.Done():
 		}
 	}()

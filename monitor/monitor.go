@@ -58,6 +58,7 @@ type Monitor struct {
 
 	// For fencing.
 	ballot     ballot
+	lastTag    atomic.Pointer[taggedField]
 	admitted   chan raft.RPC
 	appendTerm atomic.Uint64 // the last term in which a leader sent it entries
 	clock      atomic.Uint64 // orders heartbeats and their replies

@@ -49,16 +49,33 @@ func (m *Monitor) tag(h *raft.RPCHeader, field []byte, p *permit) []byte {
 	if p != nil {
 		field = fmt.Appendf(slices.Clip(field), "%s%d %s", permitTag, p.index, strings.Join(p.diskIDs, " "))
 	}
-	id, tag := m.meta.Record().Identity, finalTag
-	switch {
-	case id.Name == "":
+	id := m.meta.Record().Identity
+	if id.Name == "" {
 		return field
-	case id.Provisional:
-		tag = provisionalTag
-	case id.Formerly != "":
-		field = append(slices.Clip(field), formerlyTag+id.Formerly...)
 	}
-	return append(append(append(make([]byte, 0, len(field)+len(tag)+len(id.Name)), field...), tag...), id.Name...)
+	last := m.lastTag.Load()
+	if last == nil || last.identity != id || !bytes.Equal(last.field, field) {
+		last = &taggedField{id, bytes.Clone(field), slices.Concat(field, []byte(identityTags(id)))}
+		m.lastTag.Store(last)
+	}
+	return last.tagged
+}
+
+// A taggedField is kept for the next call, which is most likely to have the same.
+type taggedField struct {
+	identity      metadata.Identity
+	field, tagged []byte
+}
+
+func identityTags(id metadata.Identity) string {
+	switch {
+	case id.Provisional:
+		return provisionalTag + id.Name
+	case id.Formerly != "":
+		return formerlyTag + id.Formerly + finalTag + id.Name
+	default:
+		return finalTag + id.Name
+	}
 }
 
 // A call is what a request tells of its sender.

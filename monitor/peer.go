@@ -185,7 +185,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 		p.stats.LastIndex = 0
 	case !heartbeat:
 		p.stats.LastIndex, p.stats.FailedLoads = max(p.stats.LastIndex, lastIndexIn(req)), 0
-		p.catchUp.needs, p.catchUp.divergentAt = p.stats.LastIndex, 0
+		p.catchUp.needs, p.catchUp.divergentAt, p.catchUp.rolledBack = p.stats.LastIndex, 0, false
 		p.stats.Outpaced = p.stats.Outpaced && p.stats.LastIndex < req.LeaderCommitIndex
 	}
 	now := time.Now()
@@ -207,7 +207,7 @@ func (p *peer) recordAppend(req *raft.AppendEntriesRequest, resp *raft.AppendEnt
 func (p *peer) recordProbe(req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse, n *note) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(resp.ID) == 0 || string(resp.ID) == string(p.id) {
+	if p.identify(&resp.RPCHeader) {
 		p.catchUp.lastLog = resp.LastLog
 		p.recordNote(req, resp, n, time.Now())
 	}

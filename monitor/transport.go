@@ -198,18 +198,13 @@ func (t transport) InstallSnapshot(id raft.ServerID, target raft.ServerAddress, 
 	if err := errors.Join(m.mayLead(&req.RPCHeader), m.leaderMayCall(id, target)); err != nil {
 		return err
 	}
-	// Raft keeps the snapshot open meanwhile, so the wait ends when there is a newer one.
-	err := m.retry(p, &req.RPCHeader, func() bool { return m.lacks(req.LastLogIndex + 1) }, func() (bool, error) {
-		err := t.probe(p, req.RPCHeader, req.Term, req.Leader)
-		return err != nil, err
-	})
-	if err != nil {
+	if err := t.awaitServer(p, req); err != nil {
 		m.rememberRefusal(target, err)
 		return err
 	}
-	if t.hasSnapshot(p, req) {
-		*resp = raft.InstallSnapshotResponse{Term: req.Term, Success: true}
-		return nil
+	if has, err := t.hasSnapshot(p, req); has || err != nil {
+		*resp = raft.InstallSnapshotResponse{Term: req.Term, Success: has}
+		return err
 	}
 	permit, err := m.awaitPermit(p, true)
 	if err != nil {
@@ -271,7 +266,7 @@ func (p *pipeline) AppendEntries(req *raft.AppendEntriesRequest, resp *raft.Appe
 		return nil, raft.ErrPipelineShutdown
 	}
 	m.trackOwnAppend(req)
-	req = m.tagged(req, leaderField(req), permit)
+	req.Leader = m.tag(&req.RPCHeader, leaderField(req), permit) //nolint:staticcheck // raft makes a new request for each of these
 	p.peer.send(req)
 	future, err := p.inner.AppendEntries(req, resp)
 	if err != nil {

@@ -54,7 +54,7 @@ type Gauge struct {
 	restsUntil time.Time
 	replayTo   uint64 // 0 unless the FSM is replaying
 	progress   uint64
-	last       queue // as Progress last saw it
+	last       [2]queue // as Progress saw it, oldest first
 }
 
 // NewGauge returns a Gauge for r.
@@ -96,13 +96,17 @@ func (g *Gauge) Progress() uint64 {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	earlier, q := g.last, g.look()
-	g.last = q
+	// A batch shows in the queue a moment before it does in the index, so one has surely arrived since a look only if
+	// the index has risen since the look after that.
+	earlier, between, q := g.last[0], g.last[1], g.look()
+	g.last = [2]queue{between, q}
 	switch {
 	case q.batches == 0:
 		g.progress = q.queued
-	case q.batches < earlier.batches, q.batches == earlier.batches && q.queued > earlier.queued:
-		g.progress = earlier.queued
+	case q.batches < between.batches:
+		g.progress = between.queued
+	case q.batches <= earlier.batches && q.queued > between.queued:
+		g.progress = max(g.progress, earlier.queued)
 	}
 	return max(1, g.progress)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/internal/safety"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 	"github.com/autopilot/autopilot/monitor"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
@@ -125,9 +126,9 @@ func (s *simulation) audit(st *step) {
 	k := s.knows(st.By)
 	k.mu.Lock()
 	st.endsSwap, st.byHand = k.secondHalf(st.before, st.Change), k.requestFor(st.Change)
-	allowed, objection := st.endsSwap || st.byHand != nil || !s.audited, "it planned on no State"
+	allowed, objection := st.endsSwap || st.byHand != nil || !s.Audited, "it planned on no State"
 	k.heirs = nil
-	if !s.audited { // so any non-voter may have been fit for a vote
+	if !s.Audited { // so any non-voter may have been fit for a vote
 		for _, m := range st.before {
 			k.heirs = append(k.heirs, m.ID)
 		}
@@ -147,7 +148,7 @@ func (s *simulation) audit(st *step) {
 func (s *simulation) neverVoted(state autopilot.State) string {
 	for _, srv := range state.Servers {
 		promoted := func(c cluster.Change) bool { return c.Action == autopilot.ActionPromote && c.ID == srv.ID }
-		if srv.Demoted && strings.Index(names, string(srv.ID)) >= s.voters && !slices.ContainsFunc(s.c.Changes(), promoted) {
+		if srv.Demoted && strings.Index(faultplan.Names, string(srv.ID)) >= s.Voters && !slices.ContainsFunc(s.c.Changes(), promoted) {
 			return fmt.Sprintf("%s has never voted", srv.ID)
 		}
 	}

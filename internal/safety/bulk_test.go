@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 )
 
 var crowds = flag.Int("crowds", 100, "how many mass failures to forecast both ways")
@@ -26,17 +27,17 @@ func (p stepwise) Propose(s autopilot.State) autopilot.Proposal {
 }
 
 // crowd returns a State of a few voters and many others, most of which are dead. Their clocks are up to spread apart.
-func crowd(d dice, others int, spread time.Duration) autopilot.State {
+func crowd(d faultplan.Dice, others int, spread time.Duration) autopilot.State {
 	now := time.Date(2026, 1, 1, 0, 0, 0, 0, time.UTC)
 	ago := func() time.Time { return now.Add(-spread * time.Duration(d.IntN(others)) / time.Duration(others)) }
 	s := autopilot.State{Time: now, Elected: now.Add(-time.Hour), Leader: "00000", Config: autopilot.DefaultConfig()}
-	voters, odd := 3+d.IntN(4), pick(d, 4, 12, 1000)
+	voters, odd := 3+d.IntN(4), faultplan.Pick(d, 4, 12, 1000)
 	for i := range voters + others {
 		id := raft.ServerID(fmt.Sprintf("%05d", i))
 		srv := autopilot.ServerState{
 			Server: autopilot.Server{
 				ID: id, Address: raft.ServerAddress(id), Status: autopilot.StatusAlive, ReadReplica: i >= voters && d.IntN(odd) == 0,
-				Version: pick(d, "1.0.0", "1.1.0"), Tags: map[string]string{"zone": fmt.Sprint(d.IntN(6))},
+				Version: faultplan.Pick(d, "1.0.0", "1.1.0"), Tags: map[string]string{"zone": fmt.Sprint(d.IntN(6))},
 			},
 			Suffrage: autopilot.NonVoter, RaftAddress: raft.ServerAddress(id), WatchedSince: s.Elected,
 		}
@@ -50,7 +51,7 @@ func crowd(d dice, others int, spread time.Duration) autopilot.State {
 			srv.Status, srv.SilentSince = autopilot.StatusFailed, ago()
 		}
 		if i > 0 && d.IntN(odd) == 0 {
-			srv.Status = pick(d, autopilot.StatusLeft, autopilot.StatusFailed, autopilot.StatusUnknown)
+			srv.Status = faultplan.Pick(d, autopilot.StatusLeft, autopilot.StatusFailed, autopilot.StatusUnknown)
 			srv.Stale, srv.StaleSince = srv.Status == autopilot.StatusUnknown, ago()
 		}
 		s.Servers = append(s.Servers, srv)
@@ -61,11 +62,11 @@ func crowd(d dice, others int, spread time.Duration) autopilot.State {
 func TestForecastOfAMassFailureIsThatOfAPassForEachStep(t *testing.T) {
 	removals := 0
 	for seed := range uint64(*crowds) {
-		d := newDice(seed, 0)
-		s := crowd(d, 10+d.IntN(40), pick(d, 0, time.Second, time.Minute, 10*time.Minute))
+		d := faultplan.NewDice(seed, 0)
+		s := crowd(d, 10+d.IntN(40), faultplan.Pick(d, 0, time.Second, time.Minute, 10*time.Minute))
 		c := &s.Config
-		c.MinQuorum, c.ZoneTag, c.UpgradeMigration = pick(d, 1, 3, 5, 20), pick(d, "", "zone"), d.IntN(2) == 0
-		c.ServerStabilizationTime, c.DeadReplicaThreshold = pick(d, 10*time.Second, 280*time.Second), pick(d, 0, time.Minute)
+		c.MinQuorum, c.ZoneTag, c.UpgradeMigration = faultplan.Pick(d, 1, 3, 5, 20), faultplan.Pick(d, "", "zone"), d.IntN(2) == 0
+		c.ServerStabilizationTime, c.DeadReplicaThreshold = faultplan.Pick(d, 10*time.Second, 280*time.Second), faultplan.Pick(d, 0, time.Minute)
 		proposals := 0
 		want, err := autopilot.Forecast(s, stepwise{proposals: &proposals})
 		require.NoError(t, err)
@@ -80,7 +81,7 @@ func TestForecastOfAMassFailureIsThatOfAPassForEachStep(t *testing.T) {
 }
 
 func TestForecastTakesItsShortCutForAPromoterThatEmbedsTheBuiltInOne(t *testing.T) {
-	s := crowd(newDice(3, 0), 300, 0)
+	s := crowd(faultplan.NewDice(3, 0), 300, 0)
 	allocations := func(p autopilot.Promoter) float64 { // each pass makes some
 		return testing.AllocsPerRun(1, func() {
 			_, err := autopilot.Forecast(s, p)
@@ -96,7 +97,7 @@ func BenchmarkForecastOfAMassFailure(b *testing.B) {
 	for _, spread := range []time.Duration{0, time.Minute} {
 		for _, others := range []int{500, 5000} {
 			b.Run(fmt.Sprintf("over=%s/non-voters=%d", spread, others), func(b *testing.B) {
-				s := crowd(newDice(3, 0), others, spread)
+				s := crowd(faultplan.NewDice(3, 0), others, spread)
 				for i := range s.Servers {
 					if srv := &s.Servers[i]; srv.Suffrage == autopilot.NonVoter {
 						srv.Status, srv.Stale, srv.Answering = autopilot.StatusFailed, false, false

@@ -10,6 +10,8 @@ import (
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/require"
+
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 )
 
 // A client writes through whoever leads, at a steady rate: it does not wait for one write before the next.
@@ -26,18 +28,18 @@ type client struct {
 
 // startClient also starts 30 that write again as soon as they have an answer, if the schedule is saturated.
 func (s *simulation) startClient() *client {
-	c := &client{began: s.start.Add(s.idle), newest: position{1, 1}} // the first configuration must survive too
+	c := &client{began: s.start.Add(s.Idle), newest: position{1, 1}} // the first configuration must survive too
 	s.t.Cleanup(func() { c.stopped.Store(true) })
 	go func() {
-		for time.Sleep(time.Until(c.began)); !c.stopped.Load(); time.Sleep(s.writeEvery) {
+		for time.Sleep(time.Until(c.began)); !c.stopped.Load(); time.Sleep(s.WriteEvery) {
 			go c.write(s)
 		}
 	}()
-	for i := 0; s.saturated && i < 30; i++ {
+	for i := 0; s.Saturated && i < 30; i++ {
 		go func() {
 			for !c.stopped.Load() {
 				if !c.write(s) {
-					time.Sleep(s.writeEvery)
+					time.Sleep(s.WriteEvery)
 				}
 			}
 		}()
@@ -48,7 +50,7 @@ func (s *simulation) startClient() *client {
 // write goes to the latest leader. Among wiped voters it goes to any server that takes itself for one, be it deposed.
 func (c *client) write(s *simulation) bool {
 	number, n := c.next.Add(1), s.leader()
-	if leaders := s.leaders(); s.family == wipedVoters && len(leaders) > 0 {
+	if leaders := s.leaders(); s.Family == faultplan.WipedVoters && len(leaders) > 0 {
 		n = leaders[int(number)%len(leaders)]
 	}
 	if n == nil {

@@ -9,7 +9,6 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -40,7 +39,7 @@ func distortions(past []autopilot.Server, id, other raft.ServerID) map[string]di
 			return slices.DeleteFunc(list, func(srv autopilot.Server) bool { return (srv.ID == id || srv.ID == other) != keep }), nil
 		}
 	}
-	all := map[string]distortion{
+	return map[string]distortion{
 		"stays as it is now": func(context.Context, []autopilot.Server) ([]autopilot.Server, error) { return past, nil },
 		"is slow": func(ctx context.Context, list []autopilot.Server) ([]autopilot.Server, error) {
 			select {
@@ -56,10 +55,6 @@ func distortions(past []autopilot.Server, id, other raft.ServerID) map[string]di
 		"says left of":     editing(func(srv *autopilot.Server) { srv.Status = autopilot.StatusLeft }),
 		"has misaddressed": editing(func(srv *autopilot.Server) { srv.Address += "-wrong" }),
 	}
-	if racy.Detector {
-		delete(all, "has misaddressed")
-	}
-	return all
 }
 
 // unreliable is a Delegate that distorts the List, and notes what it told its autopilot.

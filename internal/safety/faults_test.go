@@ -8,15 +8,12 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
-)
-
-const (
-	mostServers = 7
-	names       = "abcdefghijklmnopqrstuvwxyz"
 )
 
 // An injection is an event that is taking place, on the servers that have its places now.
@@ -26,44 +23,44 @@ type injection struct {
 }
 
 func (s *simulation) inject(e event) {
-	e.id, e.other = s.servers[strings.Index(names, string(e.id))].ID, s.servers[strings.Index(names, string(e.other))].ID
+	e.ID, e.Other = s.servers[strings.Index(faultplan.Names, string(e.ID))].ID, s.servers[strings.Index(faultplan.Names, string(e.Other))].ID
 	if (injection{s, e}).happen() {
-		s.count("event: "+e.kind, 1)
+		s.count("event: "+e.Kind, 1)
 	}
 }
 
 func (in injection) happen() bool {
-	c, id := in.c, in.id
-	switch in.kind {
+	c, id := in.c, in.ID
+	switch in.Kind {
 	case "kill":
 		in.kill(id)
 	case "kill zone":
 		in.kill(in.zoneOf(id)...)
 	case "partition":
 		side := []raft.ServerID{id}
-		if in.withOther && in.other != id {
-			side = append(side, in.other)
+		if in.WithOther && in.Other != id {
+			side = append(side, in.Other)
 		}
 		in.partition(side)
 	case "partition zone":
 		in.partition(in.zoneOf(id))
 	case "cut":
-		in.sever(fmt.Sprintf("cut %s to %s", id, in.other), func(from, to raft.ServerID) bool { return from == id && to == in.other && from != to })
+		in.sever(fmt.Sprintf("cut %s to %s", id, in.Other), func(from, to raft.ServerID) bool { return from == id && to == in.Other && from != to })
 	case "slow link":
-		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", in.delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
-		c.Slow(id, in.delay)
+		in.begin(fault{name: fmt.Sprint("slow link of ", id, " by ", in.Delay), harm: slowLink, on: id, undo: func() { c.Slow(id, 0) }}, slowLink)
+		c.Slow(id, in.Delay)
 	case "hang disk":
 		in.impair(hungDisk, "", c.HangDisk)
 	case "fill disk":
 		in.impair(fullDisk, "", c.FillDisk)
 	case "slow disk":
-		in.impair(slowDisk, " by "+in.delay.String(), func(ids ...raft.ServerID) { c.SlowDisk(in.delay, ids...) })
+		in.impair(slowDisk, " by "+in.Delay.String(), func(ids ...raft.ServerID) { c.SlowDisk(in.Delay, ids...) })
 	case "stick FSM":
 		in.impair(stuckFSM, "", c.StickFSM)
 	case "slow FSM":
-		in.impair(slowFSM, " by "+in.delay.String(), func(ids ...raft.ServerID) { c.SlowFSM(in.delay, ids...) })
+		in.impair(slowFSM, " by "+in.Delay.String(), func(ids ...raft.ServerID) { c.SlowFSM(in.Delay, ids...) })
 	case "join":
-		if len(in.servers) == mostServers {
+		if len(in.servers) == faultplan.MostServers {
 			return false
 		}
 		in.servers = append(in.servers, in.add(in.newServer(len(in.servers))))
@@ -72,9 +69,11 @@ func (in injection) happen() bool {
 		return in.displace()
 	case "distort":
 		past, _ := c.List.KnownServers(context.Background()) // a List does not fail
-		name := fmt.Sprintf("the list %s [%s %s]", in.event.distortion, id, in.other)
+		name := fmt.Sprintf("the list %s [%s %s]", in.event.Distortion, id, in.Other)
 		in.begin(fault{name: name, harm: distorted, undo: func() { in.distort(nil) }}, distorted)
-		in.distort(distortions(past, id, in.other)[in.event.distortion])
+		d := distortions(past, id, in.Other)[in.Distortion]
+		require.NotNil(in.t, d, name)
+		in.distort(d)
 	case "crash", "restart", "heal", "mend", "wipe voter", "depose and wipe":
 		in.crashOrWipe()
 	case "transfer", "hand over", "remove":
@@ -97,7 +96,7 @@ func (in injection) begin(f fault, replaces harm) *fault {
 	in.truth.faults = append(in.truth.faults, &f)
 	in.truth.mu.Unlock()
 	in.log("%s", f.name)
-	in.later(in.at+in.lasts, func() { in.end(&f) })
+	in.later(in.At+in.Lasts, func() { in.end(&f) })
 	return &f
 }
 
@@ -132,7 +131,7 @@ func (in injection) kill(ids ...raft.ServerID) {
 		in.begin(fault{name: "kill " + string(id), harm: down, on: id, undo: func() { in.c.Restart(id); in.relist(id) }}, down)
 	}
 	in.c.Kill(ids...)
-	if in.listed {
+	if in.Listed {
 		in.c.List.SetStatus(autopilot.StatusFailed, ids...)
 	}
 }
@@ -144,8 +143,8 @@ func (in injection) partition(side []raft.ServerID) {
 // sever also cuts the links of servers that have yet to join.
 func (in injection) sever(name string, severs func(from, to raft.ServerID) bool) {
 	each := func(do func(from, to raft.ServerID)) {
-		for _, from := range names {
-			for _, to := range names {
+		for _, from := range faultplan.Names {
+			for _, to := range faultplan.Names {
 				if severs(raft.ServerID(from), raft.ServerID(to)) {
 					do(raft.ServerID(from), raft.ServerID(to))
 				}
@@ -165,23 +164,23 @@ func (in injection) sever(name string, severs func(from, to raft.ServerID) bool)
 
 // impair gives a disk or an FSM a fault. One in eight hits every server at once.
 func (in injection) impair(h harm, detail string, apply func(...raft.ServerID)) {
-	ids, replaces, mend := []raft.ServerID{in.id}, badDisk, func(ids ...raft.ServerID) { in.c.SlowDisk(in.perWrite, ids...) }
-	if in.everywhere {
+	ids, replaces, mend := []raft.ServerID{in.ID}, badDisk, func(ids ...raft.ServerID) { in.c.SlowDisk(in.PerWrite, ids...) }
+	if in.Everywhere {
 		ids = in.ids()
 	}
 	if h&badFSM != 0 {
 		replaces, mend = badFSM, in.c.MendFSM
 	}
 	for _, id := range ids {
-		in.begin(fault{name: fmt.Sprint(in.kind, " of ", id, detail), harm: h, on: id, undo: func() { mend(id) }}, replaces)
+		in.begin(fault{name: fmt.Sprint(in.Kind, " of ", id, detail), harm: h, on: id, undo: func() { mend(id) }}, replaces)
 	}
 	apply(ids...)
 }
 
 // configure is for what an operator decides.
 func (in injection) configure() {
-	edit, id := in.c.List.Configure, in.id
-	switch in.kind {
+	edit, id := in.c.List.Configure, in.ID
+	switch in.Kind {
 	case "drain":
 		drain := func() {
 			edit(func(c *autopilot.Config) {
@@ -195,10 +194,10 @@ func (in injection) configure() {
 		edit(func(c *autopilot.Config) { c.Paused = true })
 	case "prefer":
 		in.log("prefer %s", id)
-		in.record(id).LeaderPriority = int(in.at.Milliseconds()) + 1 // higher than any before
+		in.record(id).LeaderPriority = int(in.At.Milliseconds()) + 1 // higher than any before
 		in.c.List.Edit(id, func(srv *autopilot.Server) { srv.LeaderPriority = in.record(id).LeaderPriority })
 	case "configure":
-		to := in.settings
+		to := in.Settings
 		in.configured = true
 		in.log("configure MinQuorum %d, TargetVoters %d, ZoneTag %q, UpgradeMigration %t, CleanupDeadServers %t",
 			to.MinQuorum, to.TargetVoters, to.ZoneTag, to.UpgradeMigration, to.CleanupDeadServers)
@@ -207,7 +206,7 @@ func (in injection) configure() {
 			c.UpgradeMigration, c.CleanupDeadServers = to.UpgradeMigration, to.CleanupDeadServers
 		})
 	default:
-		in.t.Fatalf("there is no event %q", in.kind)
+		in.t.Fatalf("there is no event %q", in.Kind)
 	}
 }
 
@@ -217,9 +216,9 @@ func (in injection) askByHand() bool {
 	if leader == nil {
 		return false
 	}
-	r := request{action: autopilot.ActionTransfer, id: in.other}
+	r := request{action: autopilot.ActionTransfer, id: in.Other}
 	ask := leader.Autopilot.Transfer
-	switch in.kind {
+	switch in.Kind {
 	case "hand over":
 		r.id, ask = "", func(ctx context.Context, _ raft.ServerID) error { return leader.Autopilot.HandOver(ctx) }
 	case "remove":
@@ -228,14 +227,14 @@ func (in injection) askByHand() bool {
 		in.removed[r.id] = true
 		in.mu.Unlock()
 	}
-	in.log("by hand: %s %s, of %s", in.kind, r.id, leader.ID)
+	in.log("by hand: %s %s, of %s", in.Kind, r.id, leader.ID)
 	answered := in.knows(leader.ID).asked(r)
 	go func() {
 		ctx, cancel := context.WithTimeout(in.t.Context(), 10*time.Second)
 		defer cancel()
 		err := ask(ctx, r.id)
 		answered()
-		in.log("by hand: %s %s has the answer %v", in.kind, r.id, err)
+		in.log("by hand: %s %s has the answer %v", in.Kind, r.id, err)
 	}()
 	return true
 }
@@ -243,12 +242,12 @@ func (in injection) askByHand() bool {
 // displace takes a server's disk, address or ID for good. Raft cannot survive that for a majority,
 // nor a voter's wiped disk, so the fault is skipped where an operator could see it come to that.
 func (in injection) displace() bool {
-	id, other, leader := in.id, in.other, in.leader()
+	id, other, leader := in.ID, in.Other, in.leader()
 	victims := []raft.ServerID{id}
-	if in.kind == "exchange" {
+	if in.Kind == "exchange" {
 		victims = append(victims, other)
 	}
-	if racy.Detector && (in.kind == "move" || in.kind == "exchange") || in.kind == "exchange" && id == other ||
+	if racy.Detector && (in.Kind == "move" || in.Kind == "exchange") || in.Kind == "exchange" && id == other ||
 		leader == nil || leader.Raft.CommitIndex() < leader.Raft.LastIndex() {
 		return false
 	}
@@ -257,19 +256,19 @@ func (in injection) displace() bool {
 	})
 	// A server with an old configuration could still be elected by the vote of one that was wiped.
 	votes := slices.ContainsFunc(in.c.Nodes(), func(n *cluster.Node) bool { return slices.Contains(voterIDs(membersOf(n)), id) })
-	if !intact || in.kind == "wipe" && votes {
+	if !intact || in.Kind == "wipe" && votes {
 		return false
 	}
 
-	in.taken = append(in.taken, in.at)
+	in.taken = append(in.taken, in.At)
 	var gone []*fault
 	for _, v := range victims {
-		f := in.begin(fault{name: fmt.Sprint(in.kind, " ", victims), harm: down, on: v, undo: func() {}}, down)
+		f := in.begin(fault{name: fmt.Sprint(in.Kind, " ", victims), harm: down, on: v, undo: func() {}}, down)
 		gone, in.displaced[v] = append(gone, f), *f
 	}
 	at := in.record(id).Address
 	in.c.Kill(victims...)
-	switch in.kind {
+	switch in.Kind {
 	case "wipe":
 		in.truth.noteWipe(id)
 		in.c.Wipe(id)
@@ -284,7 +283,7 @@ func (in injection) displace() bool {
 		in.c.List.Drop(id)
 		in.heirs++
 		heir := in.newServer(slices.Index(in.ids(), id))
-		heir.ID, heir.Address = raft.ServerID(names[len(names)-in.heirs]), at
+		heir.ID, heir.Address = raft.ServerID(faultplan.Names[len(faultplan.Names)-in.heirs]), at
 		*in.record(id) = in.add(heir)
 		in.log("%s has the address of %s", heir.ID, id)
 	}

@@ -58,7 +58,7 @@ type node struct {
 // NewOracle takes the facts of s. The servers in down answer nowhere.
 func NewOracle(s autopilot.State, down ...raft.ServerID) *Oracle {
 	o := &Oracle{config: s.Config, now: s.Time, leader: s.Leader, busy: s.Busy, ClaimantMustReply: s.RepliesIdentified}
-	o.transferFailed = slices.ContainsFunc(s.Blocked, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionTransfer })
+	o.transferFailed = slices.ContainsFunc(s.Blocked, func(h autopilot.Hold) bool { return h.Action == autopilot.ActionTransfer && h.ID != "" })
 	nodes := make([]node, len(s.Servers))
 	for i := range s.Servers {
 		srv := &s.Servers[i]

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
@@ -33,11 +34,16 @@ func quickSchedules() int {
 	return 80
 }
 
+type (
+	schedule = faultplan.Schedule
+	event    = faultplan.Event
+)
+
 const threshold = 500 * time.Millisecond // LastContactThreshold
 
 // TestSimulation runs schedules of faults on real raft in virtual time, each with the autopilot at work
 // and again with it paused. A seed fixes the faults but not raft's own timing, so a failure prints its trace.
-func TestSimulation(t *testing.T) { judgeSeeds(t, *schedules, drawSchedule) }
+func TestSimulation(t *testing.T) { judgeSeeds(t, *schedules, faultplan.Draw) }
 
 func judgeSeeds(t *testing.T, seeds int, draw func(uint64) schedule) {
 	totals := newReport(t)
@@ -99,7 +105,7 @@ func simulate(t *testing.T, plan schedule, twin bool, totals *report) outage {
 	defer s.printTrace()
 	t.Cleanup(func() { time.Sleep(time.Minute) }) // for the goroutines that sleep
 	s.forgetSteps()
-	if s.family == wipedVoters {
+	if s.Family == faultplan.WipedVoters {
 		s.bootUnformed()
 	} else {
 		s.boot()
@@ -108,17 +114,17 @@ func simulate(t *testing.T, plan schedule, twin bool, totals *report) outage {
 	s.booted.Store(true)
 	s.client = s.startClient()
 	s.watchMajority()
-	for _, e := range s.events {
-		s.later(e.at, func() { s.inject(e) })
+	for _, e := range s.Events {
+		s.later(e.At, func() { s.inject(e) })
 	}
-	for at := time.Second; at < s.faultsEnd && !twin; at += time.Second {
+	for at := time.Second; at < s.FaultsEnd && !twin; at += time.Second {
 		s.later(at, s.watchVerdicts)
 	}
-	s.runUntil(s.faultsEnd + recovery)
+	s.runUntil(s.FaultsEnd + faultplan.Recovery)
 	result := s.outage()
 	switch {
 	case totals == nil:
-	case s.family == wipedVoters:
+	case s.Family == faultplan.WipedVoters:
 		s.recoverFromWipes()
 	case s.converge():
 		settled := len(s.c.Changes())
@@ -177,7 +183,7 @@ func hasten(c *autopilot.Config) {
 
 // startCluster starts the first voters, with the judge's taps in place.
 func (s *simulation) startCluster(options cluster.Options) {
-	for range s.voters {
+	for range s.Voters {
 		s.servers = append(s.servers, s.newServer(len(s.servers)))
 	}
 	options.Servers, options.Pipes = s.servers, true
@@ -186,7 +192,7 @@ func (s *simulation) startCluster(options cluster.Options) {
 	if !s.twin {
 		options.Monitor = func(n *cluster.Node) autopilot.Monitor { return tappedMonitor{n.Monitor, s, n, s.knows(n.ID)} }
 	}
-	if !s.twin && s.audited {
+	if !s.twin && s.Audited {
 		options.Autopilot = []autopilot.Option{autopilot.WithPromoter(tappedPromoter{simulation: s})}
 	}
 	s.c = cluster.Start(s.t, options)
@@ -201,7 +207,7 @@ func (s *simulation) boot() {
 		Config: func(c *autopilot.Config) { c.Paused = true }, // until there is a cluster to audit
 		Raft: func(c *raft.Config) {
 			c.CommitTimeout = 250 * time.Millisecond
-			if s.compacts {
+			if s.Compacts {
 				c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 2*time.Second, 8, 8
 			}
 		},
@@ -210,22 +216,22 @@ func (s *simulation) boot() {
 	require.NoError(s.t, s.askByHandOf(s.c.Leader(), "a"))
 	s.c.List.Configure(func(c *autopilot.Config) {
 		c.Paused, c.ServerStabilizationTime = false, time.Second
-		if s.zoned {
+		if s.Zoned {
 			c.ZoneTag = "zone"
-		} else if s.standbys > 0 {
-			c.TargetVoters = s.voters
+		} else if s.Standbys > 0 {
+			c.TargetVoters = s.Voters
 		}
 	})
-	for range s.standbys {
+	for range s.Standbys {
 		s.servers = append(s.servers, s.add(s.newServer(len(s.servers))))
 	}
-	s.c.Wait(time.Minute, func(state autopilot.State) bool { return s.settled(state, s.voters) })
-	if !s.hasty {
+	s.c.Wait(time.Minute, func(state autopilot.State) bool { return s.settled(state, s.Voters) })
+	if !s.Hasty {
 		time.Sleep(autopilot.DefaultConfig().ServerStabilizationTime - time.Second)
 	}
 	s.c.List.Configure(func(c *autopilot.Config) {
 		c.Paused, c.ServerStabilizationTime = s.twin, autopilot.DefaultConfig().ServerStabilizationTime
-		if s.hasty {
+		if s.Hasty {
 			hasten(c)
 		}
 	})
@@ -273,7 +279,7 @@ func (s *simulation) converge() bool {
 			s.relist(id) // a removal may have dropped it
 		}
 		s.runUntil(time.Since(s.start) + 250*time.Millisecond)
-		if lasted(s.start.Add(s.faultsEnd), 2*patience) && lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
+		if lasted(s.start.Add(s.FaultsEnd), 2*patience) && lasted(s.client.waitingSince(), 2*patience) && s.lostForGood() {
 			return false
 		}
 		var state autopilot.State
@@ -306,10 +312,10 @@ func (s *simulation) record(id raft.ServerID) *autopilot.Server {
 }
 
 func (s *simulation) newServer(place int) autopilot.Server {
-	d := newDice(s.seed, uint64(1+place))
+	d := faultplan.NewDice(s.Seed, uint64(1+place))
 	return autopilot.Server{
-		ID: raft.ServerID(names[place]), Status: pick(d, autopilot.StatusAlive, autopilot.StatusUnknown),
-		Tags: map[string]string{"zone": fmt.Sprint(place % 3)}, Version: pick(d, "1", "2"),
+		ID: raft.ServerID(faultplan.Names[place]), Status: faultplan.Pick(d, autopilot.StatusAlive, autopilot.StatusUnknown),
+		Tags: map[string]string{"zone": fmt.Sprint(place % 3)}, Version: faultplan.Pick(d, "1", "2"),
 	}
 }
 
@@ -356,9 +362,9 @@ func (s *simulation) explain(l loss, format string, args ...any) {
 	if again {
 		return
 	}
-	s.totals.excuse(l, s.seed)
+	s.totals.excuse(l, s.Seed)
 	s.log("%s: %s: %s", l.kind, l.excuse, fmt.Sprintf(format, args...))
-	s.t.Logf("seed %d: %s: %s: %s", s.seed, l.kind, l.excuse, fmt.Sprintf(format, args...))
+	s.t.Logf("seed %d: %s: %s: %s", s.Seed, l.kind, l.excuse, fmt.Sprintf(format, args...))
 }
 
 func (s *simulation) fail(format string, args ...any) {

@@ -11,6 +11,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -37,11 +38,11 @@ func judgeSchedule(t *testing.T, plan schedule, totals *report) outcome {
 		slices.SortFunc(runs, func(a, b outage) int { return len(a.seconds) - len(b.seconds) })
 		return runs
 	}
-	o := outcome{seed: plan.seed, paused: run(true, nil), working: run(false, totals)}
+	o := outcome{seed: plan.Seed, paused: run(true, nil), working: run(false, totals)}
 	totals.add(o)
 
 	// The control is the same comparison where there is no difference to find.
-	if plan.seed%controlEvery == 0 {
+	if plan.Seed%controlEvery == 0 {
 		totals.count("control, paused against paused: schedules", 1)
 		if run(true, nil).worseThan(o.paused) {
 			totals.count("control, paused against paused: worse in one run", 1)
@@ -70,15 +71,15 @@ func judgeSchedule(t *testing.T, plan schedule, totals *report) outcome {
 	}
 	totals.count("at work against paused: repeatably worse", 1)
 	worst := working[reruns/2]
-	if e == none && plan.family != fixedFaults && !slices.Equal(worst.displaced, paused[reruns/2].displaced) {
+	if e == none && plan.Family != faultplan.FixedFaults && !slices.Equal(worst.displaced, paused[reruns/2].displaced) {
 		e = otherFaults
 	}
 	if e == none {
 		t.Errorf("%s: at work %s s without writes, and paused %s\n%s\n%s", worseThanPaused, lengths(working), lengths(paused), plan, worst.trace)
 		return o
 	}
-	totals.excuse(loss{worseThanPaused, e}, plan.seed)
-	t.Logf("seed %d: %s: %s: %s s against %s", plan.seed, worseThanPaused, e, lengths(working), lengths(paused))
+	totals.excuse(loss{worseThanPaused, e}, plan.Seed)
+	t.Logf("seed %d: %s: %s: %s s against %s", plan.Seed, worseThanPaused, e, lengths(working), lengths(paused))
 	if *traces {
 		t.Log(worst.trace)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/faultplan"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -22,7 +23,7 @@ var (
 
 // TestWipes crashes servers from the moment of their bootstrap, hangs their disks, cuts them off, and wipes
 // them under their old IDs. It spares only the last voter that has the acknowledged writes.
-func TestWipes(t *testing.T) { judgeSeeds(t, *wipeSchedules, drawWipes) }
+func TestWipes(t *testing.T) { judgeSeeds(t, *wipeSchedules, faultplan.DrawWipes) }
 
 // A position is an entry in a log. A log whose last entry is at or after a committed one has that one.
 type position struct{ term, index uint64 }
@@ -68,26 +69,26 @@ func (t *truth) diskRecords() map[raft.ServerID]diskRecord {
 // bootUnformed returns before there is a leader, so that faults can hit the first election.
 func (s *simulation) bootUnformed() {
 	keep := uint64(10)
-	if s.saturated {
+	if s.Saturated {
 		keep = 500
 	}
 	s.startCluster(cluster.Options{
 		Unformed: true, UnwatchedDisks: *unwatched,
 		Config: func(c *autopilot.Config) {
-			c.MinQuorum, c.TargetVoters, c.ServerStabilizationTime, c.Paused = s.voters, s.voters, time.Second, s.twin
+			c.MinQuorum, c.TargetVoters, c.ServerStabilizationTime, c.Paused = s.Voters, s.Voters, time.Second, s.twin
 		},
 		Raft: func(c *raft.Config) {
-			c.CommitTimeout, c.MaxAppendEntries, c.PreVoteDisabled = 500*time.Millisecond, 8, s.noPreVote
-			if s.compacts {
+			c.CommitTimeout, c.MaxAppendEntries, c.PreVoteDisabled = 500*time.Millisecond, 8, s.NoPreVote
+			if s.Compacts {
 				c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 2*time.Second, 2*keep, keep
 			}
 		},
 	})
 	s.members = membersOf(s.c.Node("a"))
-	for range s.standbys {
+	for range s.Standbys {
 		s.servers = append(s.servers, s.add(s.newServer(len(s.servers))))
 	}
-	s.c.SlowDisk(s.perWrite)
+	s.c.SlowDisk(s.PerWrite)
 	for _, id := range s.ids() {
 		s.beginEmptiness(id)
 	}
@@ -115,21 +116,15 @@ func (s *simulation) endFaults(which func(*fault) bool) {
 	}
 }
 
-const (
-	toSettle  = 200 * time.Millisecond  // for the writes that a killed server has helped to acknowledge
-	toDepose  = 4250 * time.Millisecond // for a write to block the leader's loop, and for another to be elected
-	toMislead = 3 * time.Second         // for the old leader to reach a wiped server
-)
-
 // crashOrWipe has the events that only the family wipedVoters has.
 func (in injection) crashOrWipe() {
-	isDown := func(f *fault) bool { return f.harm == down && f.on == in.id }
-	switch in.kind {
+	isDown := func(f *fault) bool { return f.harm == down && f.on == in.ID }
+	switch in.Kind {
 	case "crash":
 		in.kill(in.ids()...)
 		in.endFaults(isDown)
 	case "restart":
-		in.kill(in.id)
+		in.kill(in.ID)
 		in.endFaults(isDown)
 	case "heal":
 		in.heal()
@@ -149,40 +144,40 @@ func (s *simulation) heal() { s.endFaults(func(f *fault) bool { return f.harm ==
 func (in injection) deposeAndWipe() {
 	old := in
 	if leaders := in.leaders(); len(leaders) > 0 {
-		old.id = leaders[0].ID
+		old.ID = leaders[0].ID
 	}
-	old.kind = "hang disk"
+	old.Kind = "hang disk"
 	old.happen()
-	in.later(in.at+250*time.Millisecond, func() { in.partition([]raft.ServerID{old.id}) })
-	in.later(in.at+toDepose, func() {
+	in.later(in.At+250*time.Millisecond, func() { in.partition([]raft.ServerID{old.ID}) })
+	in.later(in.At+faultplan.ToDepose, func() {
 		for _, n := range in.leaders() {
-			if n.ID != old.id {
+			if n.ID != old.ID {
 				in.kill(n.ID)
 			}
 		}
-		if in.id != old.id {
+		if in.ID != old.ID {
 			in.wipe()
 		}
 	})
-	in.later(in.at+toDepose+toSettle+time.Millisecond, in.heal)
-	in.later(in.at+toDepose+toSettle+toMislead, func() { in.endFaults(func(f *fault) bool { return f.harm == hungDisk && f.on == old.id }) })
+	in.later(in.At+faultplan.ToDepose+faultplan.ToSettle+time.Millisecond, in.heal)
+	in.later(in.At+faultplan.ToDepose+faultplan.ToSettle+faultplan.ToMislead, func() { in.endFaults(func(f *fault) bool { return f.harm == hungDisk && f.on == old.ID }) })
 }
 
 // wipe kills a server, and starts it with an empty disk if another voter has every acknowledged write.
 func (in injection) wipe() {
-	id := in.id
+	id := in.ID
 	in.kill(id)
-	in.later(time.Since(in.start)+toSettle, func() {
+	in.later(time.Since(in.start)+faultplan.ToSettle, func() {
 		voters, disks := voterIDs(membersOf(in.mostRecent(id))), in.truth.diskRecords()
 		_, acknowledged := in.client.acknowledgedWrites()
 		spare := slices.ContainsFunc(voters, func(v raft.ServerID) bool { return v != id && disks[v].last.reaches(acknowledged) })
 		empty := slices.DeleteFunc(slices.Clone(voters), func(v raft.ServerID) bool { return v != id && disks[v].filled })
-		if !spare || in.careful && 2*len(empty) >= len(voters) {
+		if !spare || in.Careful && 2*len(empty) >= len(voters) {
 			return
 		}
 		in.log("wipe %s", id)
 		in.count("disks wiped", 1)
-		in.taken = append(in.taken, in.at)
+		in.taken = append(in.taken, in.At)
 		in.beginEmptiness(id)
 		in.endFaults(func(f *fault) bool {
 			if f.harm == down && f.on == id && f.ended.IsZero() {
@@ -202,8 +197,8 @@ func (s *simulation) mostRecent(but raft.ServerID) *cluster.Node {
 
 // recoverFromWipes gives the cluster a minute to write again, follows the runbook if it does not, and checks every FSM.
 func (s *simulation) recoverFromWipes() {
-	s.runUntil(s.faultsEnd + 10*time.Second)
-	for lasted(s.client.waitingSince(), time.Second) && time.Since(s.start) < s.faultsEnd+70*time.Second {
+	s.runUntil(s.FaultsEnd + 10*time.Second)
+	for lasted(s.client.waitingSince(), time.Second) && time.Since(s.start) < s.FaultsEnd+70*time.Second {
 		s.runUntil(time.Since(s.start) + time.Second)
 	}
 	stuck := lasted(s.client.waitingSince(), time.Second)

@@ -49,29 +49,36 @@ func cpuRows() ([]row, error) {
 	if err != nil {
 		return nil, fmt.Errorf("measuring an RPC: %w", err)
 	}
-	var library, health []row
+	calls, err := costOfMonitor()
+	if err != nil {
+		return nil, fmt.Errorf("measuring the monitor: %w", err)
+	}
+	var whole, parts []row
 	for _, servers := range []int{5, 50, 500, 5000} {
 		c, err := costsSideBySide(servers)
-		if err != nil {
+		stats, statsErr := costOfStats(servers)
+		if err := errors.Join(err, statsErr); err != nil {
 			return nil, err
 		}
-		r := row{
-			fmt.Sprintf("CPU per idle second at %d servers", servers),
-			short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), "", true,
+		followers := time.Duration(servers - 1)
+		peerAll := func(contender int, interval time.Duration) time.Duration {
+			return c[contender].library + perSecond((fetch+stats)*followers, interval)
 		}
-		if target := c[atDefaults].library / 2; servers >= 500 { // below that, both cost next to nothing
-			r.target, r.met = short(target), c[oursAt].library <= target
+		theirs, ours := peerAll(atDefaults, fetchInterval), c[oursAt].library+c[oursAt].replies+calls*followers
+		r := row{fmt.Sprintf("CPU per idle second at %d servers, on all of them", servers), short(theirs), short(peerAll(at100ms, quickInterval)), short(ours), "", true}
+		if servers >= 500 { // below that, both cost next to nothing
+			r.target, r.met = "below the peer's", ours < theirs
 		}
-		library = append(library, r)
-		fetches := func(interval time.Duration) string {
-			return short(time.Duration(float64(fetch) * float64(servers-1) / interval.Seconds()))
-		}
-		health = append(health, row{
-			fmt.Sprintf("not in that: taking in health at %d servers", servers),
-			fetches(fetchInterval), fetches(quickInterval), short(c[oursAt].replies), "", true,
-		})
+		whole = append(whole, r)
+		parts = append(parts,
+			row{fmt.Sprintf("of that at %d: the leader's loop", servers), short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), "", true},
+			row{fmt.Sprintf("of that at %d: raft's Stats", servers), short(perSecond(stats*followers, fetchInterval)), short(perSecond(stats*followers, quickInterval)), "0", "", true})
 	}
-	return append(library, health...), nil
+	return append(whole, parts...), nil
+}
+
+func perSecond(cost, every time.Duration) time.Duration {
+	return time.Duration(float64(cost) / every.Seconds())
 }
 
 func costsSideBySide(servers int) (costs [len(contenders)]cost, err error) {

@@ -5,6 +5,8 @@ import (
 	"net/rpc"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
 	peer "github.com/hashicorp/raft-autopilot"
 
 	"github.com/autopilot/autopilot/internal/testkit/cpu"
@@ -16,6 +18,26 @@ type statsService struct{}
 func (statsService) Get(_ struct{}, stats *peer.ServerStats) error { //nolint:unparam // net/rpc requires the error.
 	*stats = peer.ServerStats{LastContact: replyInterval, LastTerm: stillTerm, LastIndex: stillIndex}
 	return nil
+}
+
+// costOfStats returns the CPU time in which a follower finds its answer. Only raft's Stats has the last term, so Consul
+// calls that, and it formats the whole configuration.
+func costOfStats(servers int) (time.Duration, error) {
+	conf, store, snapshots := raft.DefaultConfig(), raft.NewInmemStore(), raft.NewInmemSnapshotStore()
+	conf.LocalID, conf.Logger = "no member, so that it stays still", hclog.NewNullLogger()
+	_, transport := raft.NewInmemTransport("")
+	if err := raft.BootstrapCluster(conf, store, store, snapshots, transport, raft.Configuration{Servers: newStillApp(servers).members}); err != nil {
+		return 0, err
+	}
+	r, err := raft.NewRaft(conf, new(raft.MockFSM), store, store, snapshots, transport)
+	if err != nil {
+		return 0, err
+	}
+	calls, before := 500_000/max(servers, 50), cpu.Used()
+	for range calls {
+		r.Stats()
+	}
+	return (cpu.Used() - before) / time.Duration(calls), r.Shutdown().Error()
 }
 
 // costOfFetch returns the CPU time of one call for statistics, at both its ends. It is a kind figure: the calls

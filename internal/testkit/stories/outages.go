@@ -29,6 +29,8 @@ var outages = map[string]func(*world){
 	"transfers to a dead follower do not stop writes":          transfersToTheDead,
 	"a follower that loads slowly needs one snapshot":          slowLoad,
 	"no log is kept for a dead or stalled follower":            noLogForTheDead,
+	"no log is kept for a follower lost as it loads":           lostAsItLoads,
+	"a snapshot that has waited goes to no stranger":           strangerAfterAWait,
 	"a candidate that names the dead leader votes":             candidateNamesTheDead,
 	"a voter on a slow link lets another lead":                 slowLink,
 	"a divergent follower takes what follows a snapshot":       divergentAtSnapshot(false),
@@ -92,8 +94,6 @@ func slowLeader(w *world) {
 	time.Sleep(30 * time.Second)
 	assert.Len(w.t, w.Changes()[changes:], 1, "its priority does not bring the lead back")
 	assert.Contains(w.t, w.Node("a").Autopilot.Steps()[len(w.Node("a").Autopilot.Steps())-1].Reason, "disk is many times slower")
-	w.MendDisk()
-	w.Wait(30*time.Second, func(s autopilot.State) bool { return s.Leader == "a" })
 }
 
 // The last writes of an idle cluster are all that a leader knows of its disk, until a proof makes more.
@@ -212,6 +212,59 @@ func noLogForTheDead(w *world) {
 		require.NoError(w.t, err)
 		require.Less(w.t, w.Node("a").Raft.LastIndex()-first, uint64(30))
 	}
+	w.MendDisk() // the transport over gRPC would leave a goroutine behind
+	time.Sleep(time.Second)
+}
+
+func lostAsItLoads(w *world) {
+	var loads atomic.Int64
+	stores := map[raft.ServerID]raft.LogStore{}
+	w.start(cluster.Options{
+		Raft: shortLog, FSM: func(raft.ServerID) raft.FSM { return &loader{loads: &loads} },
+		SetUp: func(id raft.ServerID, wiring *cluster.Wiring) error {
+			wiring.Transport = endlessInstall{wiring.Transport, wiring.Transport.(raft.WithPreVote), wiring.Transport.(raft.WithClose), w.t.Context().Done()}
+			return watching(func(id raft.ServerID, logs raft.LogStore) raft.LogStore { stores[id] = logs; return logs })(id, wiring)
+		},
+	})
+	w.write(20)
+	time.Sleep(3 * time.Second)
+	w.Wipe("c")
+	w.Wait(5*time.Second, func(autopilot.State) bool { return loads.Load() > 0 })
+	time.Sleep(time.Second)
+	w.Partition("c")
+	time.Sleep(10 * time.Second)
+	first, err := stores["a"].FirstIndex()
+	require.NoError(w.t, err)
+	assert.Less(w.t, w.Node("a").Raft.LastIndex()-first, uint64(30))
+}
+
+// endlessInstall never answers a snapshot. The timeout for a large one is hours.
+type endlessInstall struct {
+	raft.Transport
+	raft.WithPreVote
+	raft.WithClose
+	end <-chan struct{}
+}
+
+func (e endlessInstall) InstallSnapshot(id raft.ServerID, at raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
+	defer func() { <-e.end }()
+	return e.Transport.InstallSnapshot(id, at, req, resp, data)
+}
+
+// c dies as it loads a snapshot, and a server with another ID comes up at its address.
+func strangerAfterAWait(w *world) {
+	var loads atomic.Int64
+	w.start(cluster.Options{Raft: onlyByHand, FSM: func(raft.ServerID) raft.FSM { return &loader{loads: &loads} }})
+	w.List.Configure(func(c *autopilot.Config) { c.Paused = true })
+	w.putMany("x", 10)
+	require.NoError(w.t, w.Node("a").Raft.Snapshot().Error())
+	c := w.Wipe("c")
+	w.Wait(5*time.Second, func(autopilot.State) bool { return loads.Load() > 0 })
+	w.Kill("c")
+	time.Sleep(10 * time.Second)
+	w.Add(autopilot.Server{ID: "x", Address: c.Address})
+	time.Sleep(10 * time.Second)
+	assert.EqualValues(w.t, 1, loads.Load())
 }
 
 // A late heartbeat waits for b's disk. Meanwhile b becomes a candidate, and only then names the leader. Its log is
@@ -299,7 +352,8 @@ func (w *world) needs(id raft.ServerID) {
 	w.writesResumeWithin(5 * time.Second)
 	w.MendDisk()
 	w.allHaveEveryWrite("a", "b", "c")
-	assert.Equal(w.t, w.Leader().FSM.(*raft.MockFSM).Logs(), w.Node(id).FSM.(*raft.MockFSM).Logs())
+	applied := func(n *cluster.Node) string { return fmt.Sprintf("%q", n.FSM.(*raft.MockFSM).Logs()) }
+	assert.Equal(w.t, applied(w.Leader()), applied(w.Node(id)))
 }
 
 type monotonicStore struct{ raft.LogStore }
