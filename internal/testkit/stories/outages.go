@@ -1,6 +1,7 @@
 package stories
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -372,8 +373,11 @@ func divergentAtSnapshot(monotonic bool) func(*world) {
 			return logs
 		})})
 		w.diverge()
-		time.Sleep(10 * time.Second) // so that no log is kept for a
-		require.NoError(w.t, w.Leader().Raft.Snapshot().Error())
+		time.Sleep(time.Second)
+		require.NoError(w.t, errors.Join(w.Node("b").Raft.Snapshot().Error(), w.Node("c").Raft.Snapshot().Error()))
+		// This leader's append to a still has the compacted entries, and would mend its log.
+		require.NoError(w.t, w.Leader().Autopilot.Transfer(w.t.Context(), ""))
+		time.Sleep(3 * time.Second)
 		w.needs("a")
 		for i := range uint64(100) {
 			var entry raft.Log
