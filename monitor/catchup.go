@@ -199,7 +199,8 @@ func (t transport) awaitServer(p *peer, req *raft.InstallSnapshotRequest) error 
 // even one that is older than its own, and it would then panic at the first entry that it has compacted.
 func (t transport) hasSnapshot(p *peer, req *raft.InstallSnapshotRequest) (bool, error) {
 	return t.appendAtEnd(p, &raft.AppendEntriesRequest{
-		RPCHeader: req.RPCHeader, Term: req.Term, Leader: req.Leader, PrevLogEntry: req.LastLogIndex, PrevLogTerm: req.LastLogTerm,
+		RPCHeader: req.RPCHeader, Term: req.Term, PrevLogEntry: req.LastLogIndex, PrevLogTerm: req.LastLogTerm,
+		Leader: req.Leader, //nolint:staticcheck // deprecated, and so free for the tags
 	}, new(raft.AppendEntriesResponse))
 }
 

@@ -344,3 +344,16 @@ func TestClusterFormsThatIsBootstrappedAfterWatchDisk(t *testing.T) {
 		eventually(t, func() bool { _, leader := r.LeaderWithID(); return leader != "" })
 	})
 }
+
+func TestLocateFindsOnlyThatServerOfThisClusterAndChangesNothing(t *testing.T) {
+	a, b := startMember(t, "a", tcp(t), named("ours")), startMember(t, "b", tcp(t), named("ours"))
+	stranger := startMember(t, "b", tcp(t), named("theirs"))
+	form(t, a, b)
+
+	assert.True(t, a.monitor.Locate("b", b.self.Address))
+	assert.True(t, a.monitor.Locate("a", a.self.Address), "a leader may have two addresses")
+	assert.False(t, a.monitor.Locate("c", b.self.Address))
+	assert.False(t, a.monitor.Locate("b", stranger.self.Address))
+	assert.Empty(t, stranger.Leader())
+	assert.Zero(t, stranger.CurrentTerm())
+}

@@ -61,6 +61,34 @@ func TestLevels(t *testing.T) {
 	}
 }
 
+func TestProgressPassesAnEntryOnlyIfTheFSMWorks(t *testing.T) {
+	for name, tc := range map[string]struct {
+		perEntry time.Duration
+		passes   bool
+	}{
+		"quick":                                  {0, true},
+		"slow, with a queue that is never empty": {300 * ms, true},
+		"stuck":                                  {time.Hour, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				c := cluster.Start(t, cluster.Options{Servers: cluster.Servers("a"), Unmanaged: []raft.ServerID{"a"}})
+				r := c.Leader().Raft
+				c.SlowFSM(tc.perEntry)
+				g, proof := backlog.NewGauge(r), r.LastIndex()+10
+				for range 20 {
+					r.Apply(nil, 0)
+					time.Sleep(100 * ms)
+					g.Progress()
+					time.Sleep(100 * ms)
+					g.Progress()
+				}
+				assert.Equal(t, tc.passes, g.Progress() >= proof)
+			})
+		})
+	}
+}
+
 type counted struct {
 	*raft.Raft
 	looks int

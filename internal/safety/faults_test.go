@@ -69,7 +69,7 @@ func (in injection) happen() bool {
 		return in.displace()
 	case "distort":
 		past, _ := c.List.KnownServers(context.Background()) // a List does not fail
-		name := fmt.Sprintf("the list %s [%s %s]", in.event.Distortion, id, in.Other)
+		name := fmt.Sprintf("the list %s [%s %s]", in.Distortion, id, in.Other)
 		in.begin(fault{name: name, harm: distorted, undo: func() { in.distort(nil) }}, distorted)
 		d := distortions(past, id, in.Other)[in.Distortion]
 		require.NotNil(in.t, d, name)

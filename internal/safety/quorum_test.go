@@ -113,6 +113,8 @@ func (s *simulation) statedLimit(sound []*cluster.Node) excuse {
 	case !now.harm(leader.ID, badDisk|badFSM):
 	case s.leaderPartlyCutOff(sound):
 		return partlyCutOff
+	case now.harm(leader.ID, slowDisk) && now.harm(leader.ID, badFSM) && !lasted(s.client.waitingSince(), toNoticeBatches):
+		return slowAndStuck
 	case s.truth.history().since(time.Now().Add(-toResume)).harm("", paused):
 		return operatorPaused
 	case !gaveWay.IsZero() && (len(s.elections) > 0 && gaveWay.Before(s.elections[len(s.elections)-1].at) || s.electionHindered(leader, gaveWay)):

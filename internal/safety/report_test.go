@@ -31,6 +31,7 @@ const (
 	changeUnheard  excuse = "the last change of votes has not reached enough of the majority"
 	operatorPaused excuse = "an operator has paused the autopilot"
 	gaveWayBefore  excuse = "the leader has given way once already"
+	slowAndStuck   excuse = "the leader's disk is slow too, so its FSM shows late and each attempt is slow"
 	listDisowns    excuse = "the list disowns every voter that the leader could give way to"
 	displacedVoter excuse = "a voter was destroyed or moved"
 

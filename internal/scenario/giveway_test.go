@@ -150,6 +150,23 @@ func TestLeaderThatMayNotGiveWaySaysWhy(t *testing.T) {
 	}
 }
 
+func TestLeaderInMemoryGoesSilentWhenItsFSMBlocksRaft(t *testing.T) {
+	piped(t, cluster.Options{SetUp: func(_ raft.ServerID, w *cluster.Wiring) error {
+		wrap(w)
+		w.Monitor.InMemory()
+		return nil
+	}}, nil, func(t *testing.T, c *cluster.Cluster) {
+		c.StickFSM("a")
+		for range 200 { // each is a batch of its own
+			go c.Node("a").Raft.Apply(nil, time.Second)
+			time.Sleep(time.Millisecond)
+		}
+		c.Wait(15*time.Second, ledByAnother)
+		steps := c.Node("a").Autopilot.Steps()
+		assert.Contains(t, steps[len(steps)-1].Reason, "its FSM has blocked raft's loop")
+	})
+}
+
 // Each round of raft's loop takes so long that a proof lapses before the FSMs have got to it.
 func TestLeaderWhoseDiskIsTooSlowForATransferGoesSilent(t *testing.T) {
 	piped(t, cluster.Options{}, nil, func(t *testing.T, c *cluster.Cluster) {
