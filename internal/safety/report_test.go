@@ -39,7 +39,8 @@ const (
 	largeBatches excuse = "a leader with a slow disk sends its entries in a few large batches"
 
 	// For a step.
-	byHandOver excuse = "HandOver settled for it"
+	followersParted excuse = "the leader's FSM is stuck, and a link between the others is cut, which no leader can see"
+	byHandOver      excuse = "HandOver settled for it"
 )
 
 // The kinds of loss.

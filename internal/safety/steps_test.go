@@ -122,10 +122,15 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 			})
 			return s.works(st.before, fs, noStores|stuckFSM) && !s.works(st.after, fs, noStores|stuckFSM) && !swaps
 		}
-		if old := now.where(func(f fault) bool { return s.predates(f, st) }); weakens(now) && weakens(old) {
-			s.fail("%s: %s leaves a majority that needs an FSM that was stuck before its proof: %q", st.By, st, now.names())
-		} else if weakens(now) {
+		old := now.where(func(f fault) bool { return s.predates(f, st) })
+		switch reached := func(v raft.Server) bool { return !old.harm(v.ID, noStores|stuckFSM) && !old.part(st.By, v.ID) }; {
+		case !weakens(now):
+		case !weakens(old):
 			s.explain(loss{weakStep, afterProof}, "%s: %s, under %q", st.By, st, now.names())
+		case most(st.after, reached):
+			s.explain(loss{weakStep, followersParted}, "%s: %s, under %q", st.By, st, now.names())
+		default:
+			s.fail("%s: %s leaves a majority that needs an FSM that was stuck before its proof: %q", st.By, st, now.names())
 		}
 		return
 	}

@@ -102,8 +102,11 @@ func wrap(w *wire, app *stillApp, receives bool) (raft.Transport, error) {
 }
 
 func (l *link) heartbeat() error {
-	req := &raft.AppendEntriesRequest{RPCHeader: l.header, Term: stillTerm, Leader: l.header.Addr}
-	return l.leader.AppendEntries(l.follower.ID, l.follower.Address, req, new(raft.AppendEntriesResponse))
+	return l.leader.AppendEntries(l.follower.ID, l.follower.Address, l.request(), new(raft.AppendEntriesResponse))
+}
+
+func (l *link) request() *raft.AppendEntriesRequest {
+	return &raft.AppendEntriesRequest{RPCHeader: l.header, Term: stillTerm, Leader: l.header.Addr} //nolint:staticcheck // raft sets it
 }
 
 func (l *link) cost(seconds int) (time.Duration, error) {
@@ -115,9 +118,8 @@ func (l *link) cost(seconds int) (time.Duration, error) {
 			}
 		}
 		for range appends {
-			req := &raft.AppendEntriesRequest{
-				RPCHeader: l.header, Term: stillTerm, Leader: l.header.Addr, PrevLogEntry: stillIndex, PrevLogTerm: stillTerm, LeaderCommitIndex: stillIndex,
-			}
+			req := l.request()
+			req.PrevLogEntry, req.PrevLogTerm, req.LeaderCommitIndex = stillIndex, stillTerm, stillIndex
 			if _, err := l.pipeline.AppendEntries(req, new(raft.AppendEntriesResponse)); err != nil {
 				return 0, err
 			}

@@ -60,25 +60,22 @@ func cpuRows() ([]row, error) {
 		if err := errors.Join(err, statsErr); err != nil {
 			return nil, err
 		}
-		followers := time.Duration(servers - 1)
-		peerAll := func(contender int, interval time.Duration) time.Duration {
-			return c[contender].library + perSecond((fetch+stats)*followers, interval)
+		// each adds up a cost that every follower has once in an interval.
+		each := func(cost, interval time.Duration) time.Duration {
+			return time.Duration(float64(cost) * float64(servers-1) / interval.Seconds())
 		}
-		theirs, ours := peerAll(atDefaults, fetchInterval), c[oursAt].library+c[oursAt].replies+calls*followers
-		r := row{fmt.Sprintf("CPU per idle second at %d servers, on all of them", servers), short(theirs), short(peerAll(at100ms, quickInterval)), short(ours), "", true}
+		theirs, quick := c[atDefaults].library+each(fetch+stats, fetchInterval), c[at100ms].library+each(fetch+stats, quickInterval)
+		ours := c[oursAt].library + c[oursAt].replies + each(calls, time.Second)
+		r := row{fmt.Sprintf("CPU per idle second at %d servers, on all of them", servers), short(theirs), short(quick), short(ours), "", true}
 		if servers >= 500 { // below that, both cost next to nothing
 			r.target, r.met = "below the peer's", ours < theirs
 		}
 		whole = append(whole, r)
 		parts = append(parts,
 			row{fmt.Sprintf("of that at %d: the leader's loop", servers), short(c[atDefaults].library), short(c[at100ms].library), short(c[oursAt].library), "", true},
-			row{fmt.Sprintf("of that at %d: raft's Stats", servers), short(perSecond(stats*followers, fetchInterval)), short(perSecond(stats*followers, quickInterval)), "0", "", true})
+			row{fmt.Sprintf("of that at %d: raft's Stats", servers), short(each(stats, fetchInterval)), short(each(stats, quickInterval)), "0", "", true})
 	}
 	return append(whole, parts...), nil
-}
-
-func perSecond(cost, every time.Duration) time.Duration {
-	return time.Duration(float64(cost) / every.Seconds())
 }
 
 func costsSideBySide(servers int) (costs [len(contenders)]cost, err error) {

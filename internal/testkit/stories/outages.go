@@ -287,7 +287,7 @@ func candidateNamesTheDead(w *world) {
 	go func() {
 		from := raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(a.ID), Addr: []byte(a.Address)}
 		heartbeat := &raft.AppendEntriesRequest{RPCHeader: from, Term: a.Raft.CurrentTerm(), Leader: from.Addr} //nolint:staticcheck // a transport may know a heartbeat by it
-		_ = transports["c"].AppendEntries(b.ID, b.Address, heartbeat, new(raft.AppendEntriesResponse)) // it may time out
+		_ = transports["c"].AppendEntries(b.ID, b.Address, heartbeat, new(raft.AppendEntriesResponse))          // it may time out
 	}()
 	becomes(raft.Follower)
 	becomes(raft.Candidate)
