@@ -40,6 +40,7 @@ const (
 
 	// For a step.
 	followersParted excuse = "the leader's FSM is stuck, and a link between the others is cut, which no leader can see"
+	loserBehind     excuse = "the voter that went was absent or behind, and one that stayed had a stuck FSM"
 	byHandOver      excuse = "HandOver settled for it"
 )
 

@@ -89,7 +89,10 @@ func (s *simulation) judge(st step) {
 	// The leader learns of a write by its next pass, unless a fault delays the news.
 	oldNews := func(id raft.ServerID) bool {
 		since := history.since(fresh[id])
-		return lasted(fresh[id], threshold+threshold/4) && !since.part(st.By, id) && !since.harm(id, anyHarm) && !since.harm(st.By, slowLink)
+		misaddressed := slices.ContainsFunc(s.c.Changes(), func(ch cluster.Change) bool {
+			return ch.Action == autopilot.ActionReaddress && ch.ID == id && !ch.Time.Before(fresh[id])
+		})
+		return lasted(fresh[id], threshold+threshold/4) && !misaddressed && !since.part(st.By, id) && !since.harm(id, anyHarm) && !since.harm(st.By, slowLink)
 	}
 	// A demotion may begin a swap, whose proof is complete only once the successor has it.
 	awaited := st.Action == autopilot.ActionDemote && slices.ContainsFunc(st.before, func(m raft.Server) bool {
@@ -127,6 +130,8 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 		case !weakens(now):
 		case !weakens(old):
 			s.explain(loss{weakStep, afterProof}, "%s: %s, under %q", st.By, st, now.names())
+		case st.Action != autopilot.ActionPromote && s.absentOrBehind(st, now):
+			s.explain(loss{weakStep, loserBehind}, "%s: %s, under %q", st.By, st, now.names())
 		case most(st.after, reached):
 			s.explain(loss{weakStep, followersParted}, "%s: %s, under %q", st.By, st, now.names())
 		default:
@@ -144,6 +149,13 @@ func (s *simulation) judgeMajority(st step, proved time.Time, stored map[raft.Se
 	} else {
 		s.fail("%s: %s leaves no working majority, and no fault after its proof explains that: %q", st.By, st, now.names())
 	}
+}
+
+// absentOrBehind reports whether a step's server is not where raft has it, or lacks what the leader had a threshold ago.
+func (s *simulation) absentOrBehind(st step, now faults) bool {
+	return slices.ContainsFunc(st.before, func(m raft.Server) bool {
+		return m.ID == st.ID && (!s.addressed(m, now) || !s.caughtUp(st.leader, m.ID, threshold))
+	})
 }
 
 // predates reports whether a fault was there before a step's proof. An FSM sticks only when it is given work.
