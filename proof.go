@@ -308,7 +308,7 @@ func (e *executor) proofIsDue(s *State, m move) bool {
 	case len(e.awaitedFSMs(s, m)) > 0:
 		// Followers learn that an entry is committed with the next, or after CommitTimeout. So a second is written if that
 		// is the quicker way, or no other has served. A third would only fill the queue of a stuck FSM.
-		quick := p.committed.Sub(p.written) < commitTimeout
+		quick := p.committed.Sub(p.written) < commitTimeout && e.gauge.Committed(p.index)
 		return p.index == e.attempt.fsmIndex && (quick || p.tooOldFor(s, m))
 	default:
 		return p.tooOldFor(s, m)

@@ -87,6 +87,10 @@ func (g *Gauge) Idle() bool {
 	return !g.watching && g.drained == committed
 }
 
+// Committed reports whether raft has taken note that an entry is committed, which it does a moment after the
+// replies that show so.
+func (g *Gauge) Committed(index uint64) bool { return g == nil || g.raft.CommitIndex() >= index }
+
 // Progress returns an index such that the FSM has been at work since that entry was queued: its queue has been
 // empty, or has not grown while batches arrived. An FSM that is stuck on an earlier batch never gets past it.
 // It is 0 only for a nil Gauge, as the first entry of a log is no work for an FSM.

@@ -383,11 +383,16 @@ func TestShorthandedClusterTakesBackTheVoterItDemoted(t *testing.T) {
 	})
 }
 
-func TestSwapDoesNotWaitForTheFSM(t *testing.T) {
+func TestSwapDoesNotWaitForTheLeadersFSM(t *testing.T) {
 	var gate chan struct{}
 	virtual(t, cluster.Options{
 		Config: func(c *autopilot.Config) { c.TargetVoters, gate = 3, make(chan struct{}) },
-		FSM:    func(raft.ServerID) raft.FSM { return &gatedFSM{gate: gate} },
+		FSM: func(id raft.ServerID) raft.FSM {
+			if id != "a" {
+				return new(raft.MockFSM)
+			}
+			return &gatedFSM{gate: gate}
+		},
 	}, func(t *testing.T, c *cluster.Cluster) {
 		defer close(gate)
 		c.Add(alive("x"))
