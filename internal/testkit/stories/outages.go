@@ -399,16 +399,17 @@ func divergentAfterOwnSnapshot(w *world) {
 func compactedFurther(leaderToo bool) func(*world) {
 	return func(w *world) {
 		w.start(cluster.Options{Raft: onlyByHand})
-		w.Partition("b")
+		w.Kill("b")
 		w.putMany("x", 30)
-		time.Sleep(15 * time.Second)
+		time.Sleep(2 * time.Second)
 		w.HangDisk("b")
-		w.Heal()
-		time.Sleep(time.Second)
+		w.Restart("b")
+		time.Sleep(2 * time.Second)
 		w.Partition("b")
 		time.Sleep(10 * time.Second)
 		w.MendDisk()
 		time.Sleep(time.Second)
+		require.Equal(w.t, w.Node("a").Raft.LastIndex(), w.Node("b").Raft.LastIndex())
 		require.NoError(w.t, w.Node("b").Raft.Snapshot().Error())
 		if leaderToo {
 			require.NoError(w.t, w.Node("a").Raft.Snapshot().Error())
