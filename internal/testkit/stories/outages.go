@@ -205,7 +205,11 @@ func noLogForTheDead(w *world) {
 	})
 	w.write(20)
 	w.Kill("d")
-	w.HangDisk("e")
+	if w.transport == nil {
+		w.HangDisk("e")
+	} else {
+		w.FillDisk("e") // the transport over gRPC leaks a goroutine when raft closes a pipeline that is full
+	}
 	time.Sleep(10 * time.Second)
 	for range 20 {
 		time.Sleep(time.Second)
@@ -213,8 +217,6 @@ func noLogForTheDead(w *world) {
 		require.NoError(w.t, err)
 		require.Less(w.t, w.Node("a").Raft.LastIndex()-first, uint64(30))
 	}
-	w.MendDisk() // the transport over gRPC would leave a goroutine behind
-	time.Sleep(time.Second)
 }
 
 func lostAsItLoads(w *world) {
