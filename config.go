@@ -246,6 +246,37 @@ type ConfigStore interface {
 	CompareAndSet(ctx context.Context, c Config, index uint64) (bool, error)
 }
 
+// configWait is how long a Delegate may take to show an edit of the Config.
+const configWait = 5 * time.Second
+
+// AwaitConfig waits until the autopilot goes by the Config that store has. Call it on the leader after an edit,
+// as Reserve, Release and the operator API do. It returns an error if the Delegate does not show that Config within
+// five seconds, which usually means that the Delegate reads another store. It returns nil if leadership ends.
+func (a *Autopilot) AwaitConfig(ctx context.Context, store ConfigStore) error {
+	a.Refresh()
+	ctx, cancel := context.WithTimeoutCause(ctx, configWait, errConfigNotShown)
+	defer cancel()
+	for {
+		changed := a.changed.Next()
+		s, err := a.State()
+		if err != nil {
+			return nil //nolint:nilerr // the next leader begins by reading the Config
+		}
+		if stored, _, err := store.Load(ctx); err == nil && stored.Equal(s.Config) {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-time.After(configWait / 20): // the store tells of no change
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+var errConfigNotShown = fmt.Errorf("the Config is stored but not in effect, as the Delegate has not shown it within %s; "+
+	"the Delegate must read the ConfigStore that was edited", configWait)
+
 // MemoryStore returns a ConfigStore that starts with c and is not replicated. It suits tests, and
 // a Config that never changes.
 func MemoryStore(c Config) ConfigStore { return &memoryStore{config: c.clone(), index: 1} }

@@ -50,6 +50,9 @@ func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.Serv
 	for range cas.Tries {
 		switch err := a.byHand(ctx, manualStep{action: ActionReserve, id: id, holder: holder, storeReservation: write}); {
 		case err == nil:
+			if err := a.AwaitConfig(ctx, store); err != nil {
+				return Reservation{}, fmt.Errorf("reserve %q: %w", id, err)
+			}
 			return <-granted, nil
 		case !errors.Is(err, errReservationsChanged):
 			return Reservation{}, err
@@ -68,8 +71,11 @@ func (a *Autopilot) Release(ctx context.Context, store ConfigStore, id raft.Serv
 	case s.Problem != "":
 		return fmt.Errorf("release %q: %s", id, s.Problem)
 	}
-	defer a.Refresh()
-	if err := editReservations(ctx, store, func(stored []Reservation) ([]Reservation, error) { return dropReservation(stored, id), nil }); err != nil {
+	err := editReservations(ctx, store, func(stored []Reservation) ([]Reservation, error) { return dropReservation(stored, id), nil })
+	if err == nil {
+		err = a.AwaitConfig(ctx, store)
+	}
+	if err != nil {
 		return fmt.Errorf("release %q: %w", id, err)
 	}
 	return nil

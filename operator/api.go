@@ -3,7 +3,6 @@ package operator
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -144,7 +143,6 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 		return err
 	}
 	x.turn.end()
-	var edited autopilot.Config
 	err = cas.Edit(x.Context(), h.options.Store, func(c *autopilot.Config, index uint64) (bool, error) {
 		reserved := c.Reserved
 		c.Drained, c.Retired = slices.Clone(c.Drained), slices.Clone(c.Retired)
@@ -160,25 +158,12 @@ func (h *Handler) editConfig(x exchange, edit func(*autopilot.Config) error) err
 		case !(autopilot.Config{Reserved: c.Reserved}).Equal(autopilot.Config{Reserved: reserved}):
 			return false, badRequest("reserved is no setting; use reserve, which checks that the server can be spared, and release")
 		}
-		edited = *c
 		return true, nil // even if nothing differs, as the copy that was loaded may be out of date
 	})
-	if err == nil {
-		h.awaitConfig(x.Context(), func(s autopilot.State) bool { return s.Config.Equal(edited) })
+	if err != nil {
+		return err
 	}
-	return err
-}
-
-// awaitConfig gives the autopilot a moment to take up a Config, so that who has paused it can rely on that.
-func (h *Handler) awaitConfig(ctx context.Context, inEffect func(autopilot.State) bool) {
-	h.pilot.Refresh()
-	ctx, cancel := context.WithTimeout(ctx, maxAge)
-	defer cancel()
-	for s, err := range h.pilot.Subscribe(ctx) {
-		if err != nil || inEffect(s) {
-			return
-		}
-	}
+	return h.pilot.AwaitConfig(x.Context(), h.options.Store) // so that who has paused the autopilot can rely on that
 }
 
 func (h *Handler) getConfig(x exchange) error {

@@ -35,7 +35,7 @@ type Options struct {
 	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests go
 	// nowhere else. Without it a follower only names the leader, and the history is not copied.
 	URL func(raft.ServerID) (string, error)
-	// Authorize sees every request. Without it, reads are allowed and changes are refused.
+	// Authorize sees every request but those for the page's own files. Without it, reads are allowed and changes are refused.
 	Authorize Authorizer
 	// Token is what this server shows the others to mirror the State and copy the history, if reads need one.
 	Token string

@@ -20,7 +20,13 @@ func (h *Handler) routePage() {
 			return nil
 		},
 	} {
-		h.handle(route, refuseAPI, serve)
+		// The files tell nothing of the cluster, and a browser needs them to ask for the token.
+		h.mux.HandleFunc(route, func(w http.ResponseWriter, r *http.Request) {
+			x := exchange{Request: r, w: w, turn: new(turn)}
+			if err := serve(x); err != nil {
+				refuseAPI(x, statusOf(err), err)
+			}
+		})
 	}
 }
 

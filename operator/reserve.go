@@ -32,7 +32,6 @@ func (h *Handler) reserve(x exchange) error {
 	if err != nil {
 		return err
 	}
-	h.awaitConfig(x.Context(), func(s autopilot.State) bool { return hasReservation(s.Config, r) })
 	return reply(x, http.StatusOK, r)
 }
 
@@ -40,9 +39,6 @@ func (h *Handler) release(x exchange) error {
 	srv, err := h.serverOf(x, "release", isReserved)
 	if err == nil {
 		err = h.pilot.Release(x.Context(), h.options.Store, srv.ID)
-	}
-	if err == nil {
-		h.awaitConfig(x.Context(), func(s autopilot.State) bool { return !isReserved(s.Config, srv.ID) })
 	}
 	return done(x, err)
 }

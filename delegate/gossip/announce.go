@@ -129,11 +129,19 @@ func clusterTagsIn(tags map[string]string) clusterTags {
 	return a
 }
 
-// tags returns what to announce. A server that has no identity yet leaves room for one.
+// tags returns what to announce.
 func (g *Gossip) tags(s autopilot.Server, a clusterTags) (map[string]string, error) {
-	tags, err := encode(s, g.started)
-	if err != nil || g.monitor == nil {
-		return tags, err
+	if g.monitor == nil {
+		return encode(s, g.started)
+	}
+	return tagsWithIdentity(s, g.started, a)
+}
+
+// tagsWithIdentity leaves room for an identity, if the server has none yet.
+func tagsWithIdentity(s autopilot.Server, started time.Time, a clusterTags) (map[string]string, error) {
+	tags, err := encode(s, started)
+	if err != nil {
+		return nil, err
 	}
 	tags[tagCluster], tags[tagStage] = cmp.Or(a.cluster, metadata.RandomName()), stageFounding
 	if a.formerly != "" {

@@ -64,6 +64,34 @@ type Options struct {
 	Tune func(*serf.Config)
 }
 
+// Validate returns the error that [Gossip.Start] would give for a bad Join, Self or key. It opens no socket.
+func (o Options) Validate() error {
+	if err := o.checkJoinAndKeys(); err != nil {
+		return err
+	}
+	_, err := tagsWithIdentity(o.Self, time.Now(), clusterTags{})
+	return err
+}
+
+func (o Options) checkJoinAndKeys() error {
+	for _, address := range o.Join {
+		if _, _, err := net.SplitHostPort(address); err != nil {
+			return fmt.Errorf("the address to join: %w", err)
+		}
+	}
+	if len(o.Key) > 0 {
+		if err := memberlist.ValidateKey(o.Key); err != nil {
+			return fmt.Errorf("the key: %w", err)
+		}
+	}
+	for _, key := range o.OtherKeys {
+		if err := memberlist.ValidateKey(key); err != nil {
+			return fmt.Errorf("the other keys: %w", err)
+		}
+	}
+	return nil
+}
+
 // Gossip is this server's view of the others. It is also a raft.ServerAddressProvider, with which a
 // cluster elects a leader even when every server has restarted at a new address.
 type Gossip struct {
@@ -182,10 +210,8 @@ func (g *Gossip) start() error {
 
 func (g *Gossip) startSerf() error {
 	o := &g.options
-	for _, address := range o.Join {
-		if _, _, err := net.SplitHostPort(address); err != nil {
-			return fmt.Errorf("the address to join: %w", err)
-		}
+	if err := o.checkJoinAndKeys(); err != nil {
+		return err
 	}
 	bind, err := resolve(o.Bind)
 	if err != nil {

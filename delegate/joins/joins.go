@@ -3,6 +3,8 @@
 //
 // A member that has not come through Join stays what it is: a voter may vote, and a non-voter is a
 // read replica. So a running cluster is adopted without a change.
+//
+// A [Joiner] makes the calls over HTTP, from any server, and again whenever a server has been pruned.
 package joins
 
 import (

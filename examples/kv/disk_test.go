@@ -16,18 +16,18 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/folder"
 )
 
 // A failingDisk is a store whose writes do what a file in the data folder says.
 type failingDisk struct {
-	boltStore
+	folder.Bolt
 	faultFile string
 }
 
 func useFailingDisk() {
-	open := openBolt
-	openBolt = func(o raftboltdb.Options) (boltStore, error) {
+	open := folder.OpenBolt
+	folder.OpenBolt = func(o raftboltdb.Options) (folder.Bolt, error) {
 		bolt, err := open(o)
 		return failingDisk{bolt, filepath.Join(filepath.Dir(o.Path), "fault")}, err
 	}
@@ -47,11 +47,11 @@ func (d failingDisk) write(do func() error) error {
 }
 
 func (d failingDisk) StoreLogs(logs []*raft.Log) error {
-	return d.write(func() error { return d.boltStore.StoreLogs(logs) })
+	return d.write(func() error { return d.Bolt.StoreLogs(logs) })
 }
 
 func (d failingDisk) Set(key, value []byte) error {
-	return d.write(func() error { return d.boltStore.Set(key, value) })
+	return d.write(func() error { return d.Bolt.Set(key, value) })
 }
 
 func (p *process) disk(fault string) { write(p.t, p.dir, "fault", fault) }
@@ -120,13 +120,4 @@ func TestAServerWhoseDiskFailsIsNotReady(t *testing.T) {
 	leader.within(100*time.Millisecond, "PUT", "/kv/k", "2")
 	leader.notReady("it is stalled: a write to its log store has hung")
 	follower.ready()
-}
-
-func TestStoredByMajority(t *testing.T) {
-	s := &autopilot.State{Servers: []autopilot.ServerState{{Suffrage: autopilot.NonVoter, LastIndex: 99}}}
-	assert.Zero(t, storedByMajority(nil))
-	for _, step := range [][2]uint64{{50, 50}, {10, 10}, {30, 30}, {40, 30}, {45, 40}} {
-		s.Servers = append(s.Servers, autopilot.ServerState{Suffrage: autopilot.Voter, LastIndex: step[0]})
-		assert.Equal(t, step[1], storedByMajority(s))
-	}
 }

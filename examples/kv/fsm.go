@@ -14,6 +14,16 @@ import (
 	"github.com/autopilot/autopilot"
 )
 
+// format is the version of each command in the log, and of snapshots.
+const format = 1
+
+func checkFormat(what string, version int) error {
+	if version != format {
+		return fmt.Errorf("%s has the format %d, and this kv reads only %d", what, version, format)
+	}
+	return nil
+}
+
 // A command is one entry in raft's log.
 type command struct {
 	Format int    `json:"format"`

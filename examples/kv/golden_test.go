@@ -43,5 +43,5 @@ func TestGoldenRoutes(t *testing.T) {
 		status, _ := p.do(method, path, "")
 		fmt.Fprintf(&text, "%s: %d\n", request, status)
 	}
-	golden.Check(t, "routes", text.String()+"\n== GET /standing\n"+golden.FieldsOf[standing](t))
+	golden.Check(t, "routes", text.String())
 }

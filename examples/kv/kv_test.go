@@ -127,7 +127,7 @@ func TestBootstrapExpectWaitsForAgreement(t *testing.T) {
 	start(t, t.TempDir(), "--id", "r", "--bootstrap-expect", "2", "--read-replica", "--join", a.gossip)
 	a.logs("1 of 2 servers have met")
 	start(t, t.TempDir(), "--id", "b", "--bootstrap-expect", "3", "--join", a.gossip)
-	a.logs(`has --bootstrap-expect 3, and this server has 2`)
+	a.logs(`expects 3 servers, and this server 2`)
 	a.expect(http.StatusServiceUnavailable, "not part of a cluster", "GET", "/readyz", "")
 }
 

@@ -1,6 +1,5 @@
-// Kv is a small replicated key-value server, written as one would for production: raft over TCP
-// with its log in bbolt, membership by gossip, and an autopilot whose Config is replicated.
-// docs/kv.md says how to run it.
+// Kv is a small replicated key-value server on package node, written as one would for production. It keeps the
+// autopilot's Config in its own FSM, and sends clients to healthy servers by DNS. docs/kv.md says how to run it.
 package main
 
 import (
@@ -8,6 +7,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/netip"
 	"os"
@@ -29,6 +29,11 @@ type flags struct {
 	Advertise string   `placeholder:"HOST" help:"The IP address or host name at which the others reach this server."`
 	Join      []string `placeholder:"ADDR" help:"The gossip address of another server. Repeatable; resolved again and retried."`
 	GossipKey string   `env:"KV_GOSSIP_KEY" placeholder:"BASE64" help:"16, 24 or 32 bytes that encrypt the gossip. Further keys, after commas, are accepted too."`
+
+	Secret    string   `env:"KV_SECRET" placeholder:"BASE64" help:"32 random bytes that encrypt all traffic between servers. Keys and reads then need the token. Further secrets, after commas, are accepted too. Prefer the variable: ps shows a flag."`
+	Insecure  bool     `help:"Accept traffic that is not encrypted. Without a secret it is needed to listen beyond loopback."`
+	SendPlain bool     `help:"Accept encrypted traffic and send none: the first round of turning encryption on."`
+	Host      []string `placeholder:"NAME" help:"A further name under which clients may call over loopback, as through a proxy. Repeatable."`
 
 	Bootstrap       bool `xor:"bootstrap" help:"Start a new cluster with this server, unless it or a peer has state."`
 	BootstrapExpect int  `xor:"bootstrap" placeholder:"N" help:"Start a new cluster once N servers with this flag have met, unless one has state."`
@@ -62,16 +67,39 @@ func (f *flags) Validate() error {
 	return nil
 }
 
-// gossipKeys returns at least one, which may be empty.
-func (f *flags) gossipKeys() (keys [][]byte, err error) {
-	for text := range strings.SplitSeq(f.GossipKey, ",") {
+// keysIn decodes a list of keys or secrets.
+func keysIn(list, what string) (keys [][]byte, err error) {
+	if strings.TrimSpace(list) == "" {
+		return nil, nil
+	}
+	for text := range strings.SplitSeq(list, ",") {
 		key, err := base64.StdEncoding.DecodeString(strings.TrimSpace(text))
 		if err != nil {
-			return nil, fmt.Errorf("the gossip key is not base64: %w", err)
+			return nil, fmt.Errorf("the %s is not base64: %w", what, err)
 		}
 		keys = append(keys, key)
 	}
 	return keys, nil
+}
+
+// An hclogHandler keeps the format that kv's log has always had.
+type hclogHandler struct{ hclog.Logger }
+
+func (hclogHandler) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelInfo }
+func (h hclogHandler) WithAttrs([]slog.Attr) slog.Handler             { return h } // node uses neither
+func (h hclogHandler) WithGroup(string) slog.Handler                  { return h }
+
+func (h hclogHandler) Handle(_ context.Context, r slog.Record) error {
+	var args []any
+	for a := range r.Attrs {
+		if a.Key == "component" {
+			h.Logger = h.Named(a.Value.String())
+		} else {
+			args = append(args, a.Key, a.Value.Any())
+		}
+	}
+	h.Log(hclog.Info+hclog.Level(r.Level/slog.LevelWarn), r.Message, args...)
+	return nil
 }
 
 func main() {

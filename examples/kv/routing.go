@@ -1,11 +1,15 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"strconv"
 
+	"github.com/hashicorp/go-hclog"
+
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/node"
 	"github.com/autopilot/autopilot/route"
 	"github.com/autopilot/autopilot/route/dnsserver"
 )
@@ -18,18 +22,22 @@ func (w *weights) UnmarshalText(text []byte) (err error) {
 	return err
 }
 
-// startRouting prepares what sends clients to healthy servers. It all runs in serve.
-func (s *server) startRouting(f *flags) (err error) {
-	s.feed, err = route.NewFeed(s.operator, route.FeedOptions{Service: "kv", Describe: describe, Logger: s.log.Named("route")})
-	if err != nil || f.DNS == "" {
-		return err
-	}
-	s.dns, err = dnsserver.Listen(f.DNS, s.feed, dnsserver.Options{OnlyPassing: f.DNSOnlyPassing})
+// startRouting sends clients to healthy servers, until ctx ends. A failure after the start goes to failed.
+func startRouting(ctx context.Context, f *flags, n *node.Node, log hclog.Logger, failed chan<- error) (*route.Feed, error) {
+	feed, err := route.NewFeed(n, route.FeedOptions{Service: "kv", Describe: describe, Logger: log.Named("route")})
 	if err != nil {
-		return fmt.Errorf("--dns: %w", err)
+		return nil, err
 	}
-	s.log.Info("answering DNS", "address", s.dns.Addr())
-	return nil
+	go feed.Run(ctx)
+	if f.DNS != "" {
+		dns, err := dnsserver.Listen(f.DNS, feed, dnsserver.Options{OnlyPassing: f.DNSOnlyPassing})
+		if err != nil {
+			return nil, fmt.Errorf("--dns: %w", err)
+		}
+		log.Info("answering DNS", "address", dns.Addr())
+		go func() { failed <- dns.Run(ctx) }()
+	}
+	return feed, nil
 }
 
 // describe sends clients to a server's HTTP address, by the weights that it announces.

@@ -1,215 +1,129 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
-	"os"
-	"path/filepath"
-	"slices"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
-	"github.com/autopilot/autopilot/delegate/gossip"
-	"github.com/autopilot/autopilot/monitor"
-	"github.com/autopilot/autopilot/operator"
+	"github.com/autopilot/autopilot/node"
 	"github.com/autopilot/autopilot/route"
-	"github.com/autopilot/autopilot/route/dnsserver"
 )
 
 // The tags that kv announces.
 const (
 	tagHTTP    = "http"
 	tagZone    = "zone"
-	tagExpect  = "expect"
 	tagWeights = "weights"
 )
 
-type server struct {
-	log       hclog.Logger
-	id        raft.ServerID
-	data      *data
-	fsm       *fsm
-	store     *configStore
-	gossip    *gossip.Gossip
-	raft      *raft.Raft
-	pilot     *autopilot.Autopilot
-	client    *http.Client
-	operator  *operator.Handler
-	authorize operator.Authorizer
-	feed      *route.Feed
-	dns       *dnsserver.Server // nil without --dns
-
-	bootstrapping sync.Mutex
-	stopping      atomic.Bool
-	left          atomic.Bool
-}
-
 // run serves until ctx ends. That means a restart: leaving for good is a request of its own.
-func run(ctx context.Context, f *flags, log hclog.Logger) (err error) {
-	s := &server{log: log, fsm: newFSM(), client: &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64, IdleConnTimeout: time.Minute}}}
-	s.store = &configStore{server: s}
-	if err = s.store.readFile(f.Config); err != nil {
+func run(ctx context.Context, f *flags, log hclog.Logger) error {
+	store := &configStore{fsm: newFSM()}
+	if err := store.readFile(f.Config); err != nil {
 		return err
 	}
-	s.data, err = openData(f.Data, raft.ServerID(f.ID), log)
+	clients, err := net.Listen("tcp", f.HTTP)
 	if err != nil {
-		return err
-	}
-	defer s.data.close()
-	s.id = s.data.id
-
-	peers, err := listen("--raft", f.Raft, f.Advertise)
-	if err != nil {
-		return err
-	}
-	defer peers.Close()
-	clients, err := listen("--http", f.HTTP, f.Advertise)
-	if err != nil {
-		return err
+		return fmt.Errorf("--http: %w", err)
 	}
 	defer clients.Close()
-
-	if err := s.prepareGossip(f, peers, clients); err != nil {
-		return err
-	}
-	defer s.gossip.Close()
-	if err := s.startRaft(peers); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, s.raft.Shutdown().Error()) }()
-	if err := s.startRouting(f); err != nil {
-		return err
-	}
-	log.Info("started", "id", s.id, "raft", peers.Addr(), "gossip", s.gossip.Addr(), "http", clients.Addr())
-	return s.serve(ctx, f, clients)
-}
-
-func (s *server) prepareGossip(f *flags, peers, clients net.Listener) error {
-	keys, err := f.gossipKeys()
+	o, err := f.nodeOptions(clients.Addr().(*net.TCPAddr))
 	if err != nil {
 		return err
 	}
-	self := autopilot.Server{
-		ID: s.id, Address: raft.ServerAddress(peers.Addr().String()), Version: f.Version, ReadReplica: f.ReadReplica,
-		Tags: map[string]string{tagHTTP: clients.Addr().String()},
+	o.FSM, o.Logger = store.fsm, slog.New(hclogHandler{log})
+	o.ConfigStore = func(r *raft.Raft) autopilot.ConfigStore { store.raft = r; return store }
+	n, err := node.Start(ctx, o)
+	if err != nil {
+		return err
 	}
-	if f.Zone != "" {
-		self.Tags[tagZone] = f.Zone
-	}
-	if f.Weights != (weights{}) {
-		self.Tags[tagWeights] = f.Weights.String()
-	}
-	if f.BootstrapExpect > 0 {
-		self.Tags[tagExpect] = fmt.Sprint(f.BootstrapExpect)
-	}
-	s.gossip = gossip.New(gossip.Options{
-		Self: self, Bind: f.Gossip, Advertise: f.Advertise, Join: f.Join, Key: keys[0], OtherKeys: keys[1:],
-		Store: s.store, Logger: s.log.Named("gossip"),
-		Alone: func() bool { return s.isMember() && len(s.members()) == 1 },
-	})
-	return nil
-}
 
-func (s *server) startRaft(peers *listener) (err error) {
-	conf := raft.DefaultConfig()
-	conf.LocalID, conf.Logger = s.id, s.log.Named("raft")
-	// With gossip as its address provider, raft elects a leader even if every server has moved.
-	mon := monitor.Wrap(raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
-		Stream: peers, ServerAddressProvider: s.gossip, MaxPool: 3, Timeout: 10 * time.Second, Logger: conf.Logger,
-	}))
-	logs, err := mon.WatchDisk(s.data.cache, s.data.bolt)
-	if err != nil {
-		return err
-	}
-	if err := s.data.recoverCluster(conf, mon); err != nil {
-		return err
-	}
-	if err := s.gossip.Start(mon); err != nil {
-		return err
-	}
-	s.raft, err = raft.NewRaft(conf, s.fsm, logs, s.data.bolt, s.data.snapshots, mon.Transport())
-	if err != nil {
-		return fmt.Errorf("starting raft: %w", err)
-	}
-	s.pilot, err = autopilot.New(s.raft, s.gossip, mon, autopilot.WithLogger(s.log.Named("autopilot")))
-	if err != nil {
-		return err
-	}
-	// Anybody may look. Without a token, nobody may steer.
-	s.authorize = operator.TokenForChanges(strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")))
-	s.operator, err = operator.NewHandler(s.pilot, operator.Options{
-		ID: s.id, Store: s.store, URL: s.urlOf, Authorize: s.authorize,
-		History: operator.HistoryFile(filepath.Join(s.data.dir, "history.jsonl")),
-	})
-	return err
-}
-
-func (s *server) serve(ctx context.Context, f *flags, clients net.Listener) error {
-	// The autopilot outlives ctx, as it has leadership to hand over.
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	var work sync.WaitGroup
-	defer work.Wait()
+	life, end := context.WithCancel(context.WithoutCancel(ctx)) // clients are served while leadership is handed over
 	defer end()
-	failed := make(chan error, 3)
-	work.Go(func() { failed <- s.pilot.Run(life) })
-	work.Go(func() { s.store.storeFirst(life); s.store.warnOfFile(life) })
-	work.Go(func() { s.operator.Run(life) })
-	work.Go(func() { s.feed.Run(life) })
-	if s.dns != nil {
-		work.Go(func() { failed <- s.dns.Run(life) })
+	go func() { store.storeFirst(life, log); store.warnOfFile(life, n, log) }()
+	failed := make(chan error, 2)
+	feed, err := startRouting(life, f, n, log, failed)
+	if err != nil {
+		return errors.Join(err, n.Close(life))
 	}
-	work.Go(func() { s.bootstrap(life, f) })
-	work.Go(func() { s.shunLeadership(life) })
-
 	web := &http.Server{
-		Handler: s.routes(ctx), ErrorLog: s.log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+		Handler: routes(n, store.fsm, feed), ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 30 * time.Second, WriteTimeout: 60 * time.Second,
 		IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}
-	defer web.Close()
 	go func() { failed <- web.Serve(clients) }()
+	log.Info("started", "id", n.ID(), "raft", n.Address(), "gossip", n.GossipAddress(), "http", o.Tags[tagHTTP])
+
 	select {
-	case err := <-failed:
-		return err
+	case err = <-failed:
+	case <-n.Done():
 	case <-ctx.Done():
 	}
-
-	s.log.Info("stopping")
-	s.stopping.Store(true)
-	handOver, cancel := context.WithTimeout(life, 5*time.Second)
+	log.Info("stopping")
+	err = errors.Join(err, n.Close(life))
+	drain, cancel := context.WithTimeout(life, time.Second) // for the last answers
 	defer cancel()
-	if err := s.pilot.HandOver(handOver); err != nil {
-		s.log.Warn("stopping as the leader", "error", err)
-	}
-	drain, cancel := context.WithTimeout(life, 5*time.Second)
-	defer cancel()
-	if err := web.Shutdown(drain); err != nil {
-		s.log.Warn("cutting off requests", "error", err)
-	}
-	return nil
+	_ = web.Shutdown(drain) // the process ends the rest
+	return err
 }
 
-func (s *server) members() []raft.Server { return s.raft.GetConfiguration().Configuration().Servers }
-
-func (s *server) isMember() bool {
-	return slices.ContainsFunc(s.members(), func(m raft.Server) bool { return m.ID == s.id })
+func (f *flags) nodeOptions(clients *net.TCPAddr) (o node.Options, err error) {
+	o = node.Options{
+		Dir: f.Data, ID: raft.ServerID(f.ID), Address: f.Raft, GossipAddress: f.Gossip, Join: f.Join, Expect: f.BootstrapExpect,
+		Version: f.Version, ReadReplica: f.ReadReplica, Insecure: f.Insecure, SendPlain: f.SendPlain, Hosts: f.Host,
+		Tags:        map[string]string{tagHTTP: net.JoinHostPort(cmp.Or(f.Advertise, clients.IP.String()), fmt.Sprint(clients.Port))},
+		PeerAddress: func(s autopilot.Server) string { return s.Tags[tagHTTP] }, // of a server of the last release
+	}
+	if f.Zone != "" {
+		o.Tags[tagZone] = f.Zone
+	}
+	if f.Weights != (weights{}) {
+		o.Tags[tagWeights] = f.Weights.String()
+	}
+	secrets, secretErr := keysIn(f.Secret, "secret")
+	if len(secrets) > 0 {
+		o.Secret, o.OtherSecrets = secrets[0], secrets[1:]
+	}
+	o.GossipKeys, err = keysIn(f.GossipKey, "gossip key")
+	for _, a := range [][2]string{{"--raft", f.Raft}, {"--gossip", f.Gossip}, {"--http", f.HTTP}} {
+		switch bind, err := net.ResolveTCPAddr("tcp", a[1]); {
+		case err != nil:
+			return o, fmt.Errorf("%s: %w", a[0], err)
+		case f.Advertise == "" && (bind.IP == nil || bind.IP.IsUnspecified()):
+			return o, fmt.Errorf("%s %s is every interface, so --advertise is needed", a[0], a[1])
+		case !bind.IP.IsLoopback() && f.Secret == "" && !f.Insecure:
+			return o, fmt.Errorf("whoever reaches %s %s could read and change all data; set $KV_SECRET, or else --insecure", a[0], a[1])
+		case a[0] == "--raft" && f.Advertise != "":
+			o.Bind, o.Address = f.Raft, net.JoinHostPort(f.Advertise, fmt.Sprint(bind.Port))
+		case a[0] == "--raft":
+			o.Address = bind.String()
+		}
+	}
+	return o, cmp.Or(secretErr, err)
 }
 
-// urlOf returns where a server takes HTTP requests.
-func (s *server) urlOf(id raft.ServerID) (string, error) {
-	if peer, known := s.gossip.Server(id); known && peer.Tags[tagHTTP] != "" {
-		return "http://" + peer.Tags[tagHTTP], nil
-	}
-	return "", fmt.Errorf("gossip has no HTTP address for %q", id)
+func routes(n *node.Node, values *fsm, feed *route.Feed) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", n.Handler())
+	mux.Handle("/instances/", n.Protect(http.StripPrefix("/instances", route.NewHandler(feed))))
+	keys := n.Protect(keyHandler(n, values))
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasPrefix(r.URL.Path, keyPrefix) { // past the mux, which would redirect a key with // or .. in it to another
+			keys.ServeHTTP(w, r)
+		} else {
+			mux.ServeHTTP(w, r)
+		}
+	})
 }
 
 // sleep reports whether it slept the whole time, or ctx ended first.

@@ -3,7 +3,7 @@
 // doubt names what keeps the page from being live.
 function doubt({ live, lost, status }) {
   if (live) return "";
-  if (lost) return "Lost contact with this server";
+  if (lost) return access.refused ? "A token is needed" : "Lost contact with this server";
   if (!status?.notice) return "Waiting for an answer";
   if (status.diagnosis?.removed) return "No longer a member";
   return status.standing.reason ? "No leader" : "No word from the leader";

@@ -9,7 +9,8 @@ const pause = milliseconds => new Promise(resolve => setTimeout(resolve, millise
 async function ask(route) {
   let reply;
   try {
-    reply = await fetch(`v1/autopilot/${route}`, { signal: AbortSignal.timeout(patienceSeconds * 1000) });
+    reply = await fetch(`v1/autopilot/${route}`, { headers: tokenHeaders(), signal: AbortSignal.timeout(patienceSeconds * 1000) });
+    access.refused = reply.status === 403;
     if (reply.ok) return await reply.json();
   } catch {
     throw new Error(reply ? "its answer cannot be read" : "it does not answer");

@@ -6,6 +6,7 @@ const notice = (grave, title, ...text) => keyed(title,
 function linkNotice(view) {
   const { live, lost, status } = view;
   if (live || !lost && !status) return null;
+  if (lost && access.refused) return tokenForm();
   if (lost) return notice(true, doubt(view), sentence(lost), " The page keeps trying. Any other server of the cluster serves it too.");
   if (!status.notice) return notice(true, doubt(view), "This server or the leader is slow, and it is not yet known which.");
   return notice(true, doubt(view), sentence(status.notice));

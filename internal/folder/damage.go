@@ -1,4 +1,4 @@
-package main
+package folder
 
 import (
 	"errors"
@@ -19,14 +19,14 @@ import (
 // damaged is the error for a folder whose raft.db has lost what the server once stored.
 func damaged(dir, cause string) error {
 	return fmt.Errorf("%s %s, so this server has lost writes that it acknowledged. If the other servers have a leader, "+
-		"move the whole folder away and start again with --join: it will catch up. If not, keep the folder, "+
-		"and see the runbook on a lost quorum, or restore the whole folder from a backup",
+		"move the whole folder away and start again with another server to join: it will catch up. If not, keep the folder, "+
+		"and see the runbook on a lost quorum",
 		filepath.Join(dir, "raft.db"), cause)
 }
 
 // openLog opens raft.db, unless it is damaged. Bbolt would make a new one in place of a missing or
 // empty file, and trusts the pages of any other.
-func openLog(dir string) (bolt boltStore, err error) {
+func openLog(dir string) (bolt Bolt, err error) {
 	path := filepath.Join(dir, "raft.db")
 	_, err = os.Stat(filepath.Join(dir, "node.json")) // which is written after raft.db
 	claimed := err == nil
@@ -41,7 +41,7 @@ func openLog(dir string) (bolt boltStore, err error) {
 			return nil, err
 		}
 	}
-	bolt, err = openBolt(raftboltdb.Options{Path: path, BoltOptions: &bbolt.Options{Timeout: time.Second}})
+	bolt, err = OpenBolt(raftboltdb.Options{Path: path, BoltOptions: &bbolt.Options{Timeout: time.Second}})
 	if err != nil {
 		return nil, fmt.Errorf("opening %s: %w", dir, err)
 	}
@@ -83,17 +83,30 @@ func checkLog(dir, path string) (err error) {
 	return whole.Close()
 }
 
-// checkSnapshots refuses snapshots beside a new raft.db, and clears away those that a crash has left
-// half written, which raft never does.
-func (d *data) checkSnapshots(log hclog.Logger) error {
-	whole, err := d.snapshots.List()
+// checkTerm refuses snapshots beside a new raft.db, and undoes a bootstrap that a crash has cut in half.
+func (f *Folder) checkTerm() error {
+	key := []byte("CurrentTerm")
+	term, _ := f.Stable.GetUint64(key) // an error means that there is none, or raft will tell
+	snapshots, err := f.Snapshots.List()
 	if err != nil {
 		return err
 	}
-	if term, _ := d.bolt.GetUint64([]byte("CurrentTerm")); term == 0 && len(whole) > 0 { // an error means that there is none
-		return damaged(d.dir, "is new beside older snapshots")
+	last, err := f.Logs.LastIndex()
+	switch {
+	case err != nil:
+		return err
+	case term == 0 && len(snapshots) > 0 && f.bolt != nil:
+		return damaged(f.Dir, "is new beside older snapshots")
+	case term == 1 && len(snapshots) == 0 && last == 0:
+		// Raft writes the term and then the first entry, and takes either for state. Term 1 never has a leader.
+		return f.Stable.SetUint64(key, 0)
 	}
-	dir := filepath.Join(d.dir, "snapshots")
+	return nil
+}
+
+// removeHalfWrittenSnapshots clears away what a crash has left, which raft never does.
+func (f *Folder) removeHalfWrittenSnapshots(log hclog.Logger) error {
+	dir := filepath.Join(f.Dir, "snapshots")
 	entries, err := os.ReadDir(dir)
 	for _, e := range entries {
 		if strings.HasSuffix(e.Name(), ".tmp") {

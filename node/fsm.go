@@ -1,0 +1,228 @@
+package node
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+)
+
+// format is the version of node's own entries, and of its part of a snapshot.
+const format = 1
+
+const (
+	// entryMark is the Extensions of node's own entries. A mark in the Data could be forged by a client whose bytes
+	// the application applies as they come.
+	entryMark = "autopilot/node"
+	// snapshotMark begins a snapshot that has node's state, as one line of JSON. The application's bytes follow.
+	snapshotMark = "\x00autopilot/node snapshot\n"
+)
+
+// An entry is the Data of one of node's own log entries, as JSON.
+type entry struct {
+	Format int    `json:"format"`
+	Op     string `json:"op"`
+
+	// For opSet: the Index is the one that the value must have.
+	Key string `json:"key,omitempty"`
+	value
+}
+
+const opSet = "set"
+
+// A value is kept as it came, so that a setting of a later release passes through this one.
+type value struct {
+	JSON  json.RawMessage `json:"value,omitempty"`
+	Index uint64          `json:"index,omitempty"`
+}
+
+// state is what node replicates. It is replaced, never changed.
+type state struct {
+	Format int              `json:"format"`
+	Values map[string]value `json:"values,omitempty"`
+}
+
+func (s *state) isEmpty() bool { return len(s.Values) == 0 }
+
+func checkFormat(what string, version int) error {
+	if version != format {
+		return fmt.Errorf("%s has the format %d, and this release of node reads only %d", what, version, format)
+	}
+	return nil
+}
+
+// An fsm keeps node's own entries and state from the application's FSM.
+type fsm struct {
+	app   raft.FSM
+	state atomic.Pointer[state]
+}
+
+func newFSM(app raft.FSM) *fsm {
+	f := &fsm{app: app}
+	f.state.Store(&state{Format: format})
+	return f
+}
+
+// forRaft has the optional abilities that the application's FSM has.
+func (f *fsm) forRaft() raft.FSM {
+	if app, batches := f.app.(raft.BatchingFSM); batches {
+		return batchingFSM{f, app}
+	}
+	return f
+}
+
+func isOwn(l *raft.Log) bool { return l.Type == raft.LogCommand && string(l.Extensions) == entryMark }
+
+func (f *fsm) Apply(l *raft.Log) any {
+	if !isOwn(l) {
+		return f.app.Apply(l)
+	}
+	applied, err := f.applyOwn(l)
+	if err != nil { // to skip an entry would leave this server silently different from the others
+		panic(fmt.Sprintf("node: log entry %d: %v", l.Index, err))
+	}
+	return applied
+}
+
+// applyOwn reports whether the entry took effect.
+func (f *fsm) applyOwn(l *raft.Log) (bool, error) {
+	var e entry
+	if err := json.Unmarshal(l.Data, &e); err != nil {
+		return false, err
+	}
+	if err := checkFormat("it", e.Format); err != nil {
+		return false, err
+	}
+	next := *f.state.Load()
+	switch e.Op {
+	case opSet:
+		if next.Values[e.Key].Index != e.Index {
+			return false, nil
+		}
+		values := map[string]value{}
+		maps.Copy(values, next.Values)
+		values[e.Key] = value{e.JSON, l.Index}
+		next.Values = values
+	default:
+		return false, fmt.Errorf("its operation %q is not known", e.Op)
+	}
+	f.state.Store(&next)
+	return true, nil
+}
+
+// StoreConfiguration is there even if the application's FSM lacks it. Raft can then take a snapshot straight
+// after a change of members.
+func (f *fsm) StoreConfiguration(index uint64, c raft.Configuration) {
+	if app, stores := f.app.(raft.ConfigurationStore); stores {
+		app.StoreConfiguration(index, c)
+	}
+}
+
+type batchingFSM struct {
+	*fsm
+	app raft.BatchingFSM
+}
+
+func (f batchingFSM) ApplyBatch(logs []*raft.Log) []any {
+	i := slices.IndexFunc(logs, isOwn)
+	if i < 0 {
+		return f.app.ApplyBatch(logs)
+	}
+	var responses []any
+	if i > 0 {
+		responses = slices.Clone(f.app.ApplyBatch(logs[:i:i]))
+	}
+	responses = append(responses, f.Apply(logs[i]))
+	if rest := logs[i+1:]; len(rest) > 0 {
+		responses = append(responses, f.ApplyBatch(rest)...)
+	}
+	return responses
+}
+
+func (f *fsm) Snapshot() (raft.FSMSnapshot, error) {
+	s := f.state.Load()
+	app, err := f.app.Snapshot()
+	if err != nil || s.isEmpty() { // a server without node can then read it
+		return app, err
+	}
+	return snapshot{app, s}, nil
+}
+
+type snapshot struct {
+	raft.FSMSnapshot
+	state *state
+}
+
+func (s snapshot) Persist(sink raft.SnapshotSink) error {
+	line, err := json.Marshal(s.state)
+	if err == nil {
+		_, err = fmt.Fprintf(sink, "%s%s\n", snapshotMark, line)
+	}
+	if err != nil {
+		return err
+	}
+	return s.FSMSnapshot.Persist(sink)
+}
+
+func (f *fsm) Restore(from io.ReadCloser) error {
+	s, rest, err := splitSnapshot(from)
+	if err != nil {
+		return err
+	}
+	if err := f.app.Restore(readCloser{rest, from}); err != nil {
+		return err
+	}
+	f.state.Store(s)
+	return nil
+}
+
+type readCloser struct {
+	io.Reader
+	io.Closer
+}
+
+// splitSnapshot returns node's state, which is empty in a snapshot from before node, and the application's bytes.
+func splitSnapshot(from io.Reader) (*state, io.Reader, error) {
+	s, r := &state{Format: format}, bufio.NewReader(from)
+	mark, err := r.Peek(len(snapshotMark))
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, nil, err
+	}
+	if !bytes.Equal(mark, []byte(snapshotMark)) {
+		return s, r, nil
+	}
+	_, _ = r.Discard(len(snapshotMark)) // it is in the buffer
+	line, err := r.ReadBytes('\n')
+	if err == nil {
+		err = json.Unmarshal(line, s)
+	}
+	if err != nil {
+		return nil, nil, fmt.Errorf("reading node's part of the snapshot: %w", err)
+	}
+	return s, r, checkFormat("the snapshot", s.Format)
+}
+
+// restoreOwn reads node's state alone, where raft restores no snapshot at its start.
+func (f *fsm) restoreOwn(snapshots raft.SnapshotStore) error {
+	all, err := snapshots.List()
+	if err != nil || len(all) == 0 {
+		return err
+	}
+	_, from, err := snapshots.Open(all[0].ID)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	s, _, err := splitSnapshot(from)
+	if err == nil {
+		f.state.Store(s)
+	}
+	return err
+}
