@@ -184,7 +184,10 @@ func (n *Node) askAllInSight(ctx context.Context) (sight []autopilot.Server, oth
 		return sight, others, firstErr
 	}
 	sight, err = n.inSight(ctx)
-	if err != nil && n.members.gossip != nil && len(o.Join) == 0 && o.Expect == 1 { // it has nobody to meet
+	isOther := func(address string) bool {
+		return address != n.GossipAddress() && address != cmp.Or(o.GossipAddress, o.Address)
+	}
+	if err != nil && n.members.gossip != nil && !slices.ContainsFunc(o.Join, isOther) && o.Expect == 1 { // it has nobody to meet
 		return nil, nil, nil
 	}
 	for _, s := range sight {

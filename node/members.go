@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -27,7 +28,8 @@ type members struct {
 	joins  *joins.Members // likewise
 	joiner *joins.Joiner
 
-	voters sync.Map // of the IDs that it has seen vote before they ran node
+	local  atomic.Pointer[autopilot.Local] // nil until the autopilot is there
+	voters sync.Map                        // of the IDs that it has seen vote before they ran node
 }
 
 // startGossip comes before raft's start.
@@ -133,21 +135,32 @@ func (m *members) Declared() bool {
 }
 
 func (m *members) Attach(local autopilot.Local) error {
+	m.local.Store(&local)
 	if list, ok := m.list.(autopilot.Attacher); ok {
 		return list.Attach(local)
 	}
 	return nil
 }
 
-// ServerAddr lets raft elect a leader even if every server has moved.
+// ServerAddr lets raft elect a leader even if every server has moved. It falls back on raft's own address, as raft
+// would after a warning for each call.
 func (m *members) ServerAddr(id raft.ServerID) (raft.ServerAddress, error) {
 	if list, ok := m.list.(raft.ServerAddressProvider); ok {
-		return list.ServerAddr(id)
+		if address, err := list.ServerAddr(id); err == nil {
+			return address, nil
+		}
 	}
-	return "", errors.New("the Delegate tells no addresses")
+	if local := m.local.Load(); local != nil {
+		for _, member := range (*local).Members() {
+			if member.ID == id {
+				return member.Address, nil
+			}
+		}
+	}
+	return "", fmt.Errorf("no address is known for %q", id)
 }
 
-// providesAddresses is known before the list is there. Raft logs a warning each time that a provider fails.
+// providesAddresses is known before the list is there.
 func (o *Options) providesAddresses() bool {
 	_, provides := o.Delegate.(raft.ServerAddressProvider)
 	return provides || o.gossips()
@@ -163,11 +176,8 @@ func (m *members) urlOf(id raft.ServerID) (string, error) {
 	s := autopilot.Server{ID: id}
 	if m.gossip != nil {
 		s, _ = m.gossip.Server(id)
-	} else if s.Address, _ = m.ServerAddr(id); s.Address == "" {
-		all := m.node.pilot.Members()
-		if i := slices.IndexFunc(all, func(member raft.Server) bool { return member.ID == id }); i >= 0 {
-			s.Address = all[i].Address
-		}
+	} else {
+		s.Address, _ = m.ServerAddr(id)
 	}
 	if address := m.addressOf(s); address != "" {
 		return "http://" + address, nil

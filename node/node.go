@@ -194,7 +194,7 @@ func (n *Node) assemble() (err error) {
 	}
 	n.pilot, err = autopilot.New(n.raft, n.members, n.monitor, append([]autopilot.Option{autopilot.WithLogger(n.hclog.Named("autopilot"))}, o.Autopilot...)...)
 	if err != nil {
-		return badOption("Autopilot", "%w", err)
+		return err
 	}
 	if o.WithoutGossip {
 		if err := n.members.prepareJoiner(); err != nil {
@@ -299,14 +299,15 @@ func (n *Node) release() (err error) {
 	var stopped raft.Future
 	if n.raft != nil {
 		stopped = n.raft.Shutdown()
-	} else if transport, closes := n.transport.(raft.WithClose); closes {
-		err = errors.Join(err, transport.Close())
 	}
 	if n.port != nil {
 		n.port.close() // before the wait for raft, whose calls to a server that hangs would take ten seconds
 	}
 	if stopped != nil {
 		err = errors.Join(err, stopped.Error())
+	}
+	if transport, closes := n.transport.(raft.WithClose); closes {
+		_ = transport.Close() // raft has done that already, unless it has not started or was shut down by another
 	}
 	if n.folder != nil {
 		err = errors.Join(err, n.folder.Close())

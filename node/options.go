@@ -140,6 +140,10 @@ func (o *Options) prepare() error {
 	case slices.ContainsFunc(o.Autopilot, func(option autopilot.Option) bool { return option == nil }):
 		return badOption("Autopilot", "one of them is nil")
 	}
+	// The autopilot checks its own options, and touches none of its parts until it runs.
+	if _, err := autopilot.New(struct{ autopilot.Raft }{}, struct{ autopilot.Delegate }{}, struct{ autopilot.Monitor }{}, o.Autopilot...); err != nil {
+		return badOption("Autopilot", "%w", err)
+	}
 	if info, err := os.Stat(o.Dir); err == nil && !info.IsDir() {
 		return badOption("Dir", "%s is a file", o.Dir)
 	}

@@ -251,3 +251,13 @@ func TestForwardingCannotLoopOrBeRedirected(t *testing.T) {
 	}
 	assert.Contains(t, ask(t, server.URL, "GET /admin/ui/", ""), "<title>")
 }
+
+func TestAnEditThatTheDelegateDoesNotShowIsAnError(t *testing.T) {
+	l := start(t, guarded)
+	h, err := operator.NewHandler(l.Node("a").Autopilot, operator.Options{Store: autopilot.MemoryStore(l.State().Config), Authorize: guarded.Authorize})
+	require.NoError(t, err)
+	miswired := httptest.NewServer(h)
+	defer miswired.Close()
+	err = operator.Client{URL: miswired.URL, Token: token}.Pause(t.Context())
+	require.ErrorContains(t, err, "the Config is stored but not in effect")
+}

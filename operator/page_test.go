@@ -5,6 +5,7 @@ package operator_test
 import (
 	"flag"
 	"fmt"
+	"net/http"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/operator"
 	"github.com/autopilot/autopilot/testing/cluster"
 )
 
@@ -157,4 +159,21 @@ func TestPageFollowsTheCluster(t *testing.T) {
 	b.photograph(*screenshots, "no-leader")
 	l.Stop("b1")
 	b.shows("Lost contact with this server")
+}
+
+func TestPageAsksForTheToken(t *testing.T) {
+	program := findBrowser(t)
+	l := start(t, operator.Options{Token: token, Authorize: func(_ *http.Request, given string, _ bool) bool { return given == token }})
+	b := openBrowser(t, program, l.Of("b").URL+"/ui")
+	enter := func(text string) {
+		b.eval(fmt.Sprintf(`document.querySelector("input").value = %q, document.querySelector("form button").click()`, text))
+	}
+	assert.NotContains(t, b.shows("A token is needed").All, "voter")
+	enter("wrong")
+	b.shows("does not accept the token")
+	enter(" " + token + " ")
+	b.shows("● live", "of 3 members", "a leads")
+	b.eval("document.body.replaceChildren(), location.reload()")
+	b.shows("● live")
+	assert.NotContains(t, b.eval("location.href + document.cookie + JSON.stringify(localStorage)"), token)
 }

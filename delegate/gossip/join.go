@@ -67,8 +67,9 @@ func (g *Gossip) failedWithSlash(peers []string) (addresses []string) {
 // A joiner calls all addresses at once, as serf would wait ten seconds for each that is silent.
 type joiner struct {
 	*Gossip
-	busy sync.Map // of the calls that are under way
-	own  sync.Map // of whether a name to join led only to this server
+	busy   sync.Map // of the calls that are under way
+	own    sync.Map // of whether a name to join led only to this server
+	failed sync.Map // of the addresses whose failure has been logged
 
 	offersMu       sync.Mutex
 	offers         map[string][]string // the identities found at an address
@@ -135,8 +136,10 @@ func (j *joiner) join(address string) {
 		j.offersMu.Lock()
 		defer j.offersMu.Unlock()
 		j.offers[address] = identities
-	} else if err != nil {
-		j.options.Logger.Debug("could not join", "address", address, "error", err)
+	} else if err != nil && len(j.peers()) == 0 {
+		if _, logged := j.failed.LoadOrStore(address, true); !logged {
+			j.options.Logger.Warn("cannot join yet; the server there is down, or has another key", "address", address, "error", err)
+		}
 	}
 }
 

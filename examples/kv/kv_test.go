@@ -3,12 +3,17 @@
 package main
 
 import (
+	"bufio"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
+	"runtime"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -18,6 +23,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/autopilot/autopilot/internal/testkit/racy"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -209,4 +215,53 @@ func TestStoredFormatsOfALaterVersionAreRefused(t *testing.T) {
 		f.Apply(&raft.Log{Index: 7, Data: []byte(`{"format": 2, "op": "put", "key": "k"}`)})
 	})
 	assert.ErrorContains(t, f.Restore(io.NopCloser(strings.NewReader(`{"format": 2}`))), "the snapshot has the format 2")
+}
+
+const secret = "MDEyMzQ1Njc4OWFiY2RlZjAxMjM0NTY3ODlhYmNkZWY="
+
+func TestWithASecretKeysNeedTheToken(t *testing.T) {
+	t.Parallel()
+	nodes := trio(t, "--secret", secret)
+	for _, p := range nodes {
+		p.expect(http.StatusNoContent, "", "PUT", "/kv/a", p.id)
+		for _, path := range []string{"/kv/a", "/instances/kv", "/metrics"} {
+			resp, err := web.Get("http://" + p.http + path)
+			require.NoError(t, err)
+			resp.Body.Close()
+			assert.Equal(t, http.StatusForbidden, resp.StatusCode, path)
+			p.expect(http.StatusOK, "", "GET", path, "")
+		}
+	}
+	start(t, t.TempDir(), "--join", nodes[0].gossip).logs("cannot join yet")
+}
+
+// Each sends all of a value but its last byte.
+func TestSlowUploadsTakeBoundedMemory(t *testing.T) {
+	if racy.Detector || runtime.GOOS != "linux" {
+		t.Skip("it reads the peak of memory from /proc, which the race detector multiplies")
+	}
+	t.Parallel()
+	p := start(t, t.TempDir(), "--bootstrap").ready()
+	request := fmt.Appendf(nil, "PUT /kv/slow HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n\r\n%s", p.http, maxValue, make([]byte, maxValue-1))
+	answers := make(chan string, 300)
+	for range cap(answers) {
+		conn, err := net.Dial("tcp", p.http)
+		require.NoError(t, err)
+		defer conn.Close()
+		go func() {
+			_, _ = conn.Write(request) // it may be refused half way
+			line, _ := bufio.NewReader(conn).ReadString('\n')
+			answers <- line
+		}()
+	}
+	p.expect(http.StatusNoContent, "", "PUT", "/kv/small", "it is not held up")
+	for range cap(answers) {
+		assert.Regexp(t, "^$| 503 | 408 ", <-answers)
+	}
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.cmd.Process.Pid))
+	require.NoError(t, err)
+	peak, err := strconv.Atoi(string(regexp.MustCompile(`VmHWM:\s*(\d+)`).FindSubmatch(status)[1]))
+	require.NoError(t, err)
+	t.Logf("the peak is %d MiB", peak>>10)
+	assert.Less(t, peak>>10, 150)
 }

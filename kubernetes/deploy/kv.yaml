@@ -54,6 +54,7 @@ spec:
             - --advertise=$(POD_IP)
             - --join=kv-peers:8301
             - --bootstrap-expect=3
+            - --insecure
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: AUTOPILOT_TOKEN, valueFrom: {secretKeyRef: {name: kv, key: token}}}

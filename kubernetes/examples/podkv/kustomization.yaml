@@ -15,7 +15,7 @@ patches:
             containers:
               - name: kv
                 command: [/podkv]
-                args: [--namespace=raft-kv, --statefulset=kv, --pod=$(POD_NAME), --ip=$(POD_IP), --data=/data]
+                args: [--namespace=raft-kv, --statefulset=kv, --pod=$(POD_NAME), --ip=$(POD_IP), --data=/data, --insecure]
                 env:
                   - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
                   - {name: KV_GOSSIP_KEY, $patch: delete}

@@ -1,18 +1,18 @@
-// Podkv is the least key-value server on the package pods: no gossip, and its Config in a ConfigMap.
-// Only its leader serves keys. The folder is a kustomization that runs it in kv's place.
+// Podkv is the least key-value server on the packages node and pods: no gossip, and its Config in a ConfigMap.
+// The folder is a kustomization that runs it in kv's place.
 package main
 
 import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"time"
 
@@ -25,8 +25,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/kubernetes/pods"
-	"github.com/autopilot/autopilot/monitor"
-	"github.com/autopilot/autopilot/operator"
+	"github.com/autopilot/autopilot/node"
 )
 
 const (
@@ -41,6 +40,10 @@ type flags struct {
 	IP          podIP  `required:"" help:"This pod's IP."`
 	Data        string `required:"" placeholder:"DIR" help:"Where the volume is mounted."`
 	Kubeconfig  string `placeholder:"FILE" help:"How to reach the API server. The default is the pod's service account."`
+
+	Secret    string `env:"KV_SECRET" help:"At least 32 random characters that encrypt all traffic between servers. Keys then need the token."`
+	Insecure  bool   `help:"Accept traffic that is not encrypted. It is needed if there is no secret."`
+	SendPlain bool   `help:"Accept encrypted traffic and send none: the first round of turning encryption on."`
 }
 
 // A podIP is an IP address. One of IPv6 may be written in brackets.
@@ -65,16 +68,7 @@ func (f *flags) api() (*rest.Config, error) {
 	return rest.InClusterConfig()
 }
 
-type server struct {
-	log     hclog.Logger
-	id      raft.ServerID
-	members *pods.Delegate
-	monitor *monitor.Monitor
-	raft    *raft.Raft
-	values  values
-}
-
-func run(ctx context.Context, f *flags, log hclog.Logger) error {
+func run(ctx context.Context, f *flags) error {
 	api, err := f.api()
 	if err != nil {
 		return err
@@ -85,115 +79,54 @@ func run(ctx context.Context, f *flags, log hclog.Logger) error {
 	if err != nil {
 		return err
 	}
-	s := &server{log: log, values: values{}}
-	s.members, err = pods.New(pods.Options{API: api, Namespace: f.Namespace, StatefulSet: f.StatefulSet, Port: raftPort, Store: store, Logger: log})
+	members, err := pods.New(pods.Options{API: api, Namespace: f.Namespace, StatefulSet: f.StatefulSet, Port: raftPort, Logger: hclog.Default()})
 	if err != nil {
 		return err
 	}
 	life, end := context.WithCancel(context.WithoutCancel(ctx)) // there is leadership to hand over after ctx
 	defer end()
-	go s.members.Run(life)
+	go members.Run(life)
 
-	if err := s.startRaft(ctx, f); err != nil {
+	o := node.Options{
+		Dir: f.Data, FSM: &values{}, Address: net.JoinHostPort(f.IP.String(), fmt.Sprint(raftPort)), Expect: 3,
+		Secret: []byte(f.Secret), Insecure: f.Insecure, SendPlain: f.SendPlain,
+		Delegate: members, ConfigStore: func(*raft.Raft) autopilot.ConfigStore { return store },
+		Cluster: f.Namespace + "." + f.StatefulSet, // pods' IPs pass from one cluster to another
+	}
+	if f.Secret == "" || f.SendPlain { // a server of the last release may run, which takes requests only there
+		o.PeerAddress = func(s autopilot.Server) string {
+			host, _, _ := net.SplitHostPort(string(s.Address))
+			return net.JoinHostPort(host, httpPort)
+		}
+	}
+	if o.ID, err = f.id(ctx, members); err != nil {
 		return err
 	}
-	pilot, err := autopilot.New(s.raft, s.members, s.monitor, autopilot.WithLogger(log))
+	n, err := node.Start(ctx, o)
 	if err != nil {
 		return err
 	}
-	handler, err := operator.NewHandler(pilot, operator.Options{
-		ID: s.id, Store: store, URL: s.urlOf, Authorize: operator.TokenForChanges(strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN"))),
-	})
-	if err != nil {
-		return err
-	}
-	web := &http.Server{Addr: net.JoinHostPort(f.IP.String(), httpPort), Handler: s.routes(handler), ReadTimeout: 30 * time.Second}
-	failed := make(chan error, 2)
+	web := &http.Server{Addr: net.JoinHostPort(f.IP.String(), httpPort), Handler: routes(n), ReadTimeout: 30 * time.Second}
+	failed := make(chan error, 1)
 	go func() { failed <- web.ListenAndServe() }()
-	go func() { failed <- pilot.Run(life) }()
-	go handler.Run(life)
-	go s.bootstrap(life)
-	log.Info("started", "id", s.id)
+	slog.Info("started", "id", n.ID())
 
 	select {
-	case err := <-failed:
-		return err
+	case err = <-failed:
+	case <-n.Done():
 	case <-ctx.Done():
 	}
-	handOver, cancel := context.WithTimeout(life, 5*time.Second)
-	defer cancel()
-	return errors.Join(pilot.HandOver(handOver), s.raft.Shutdown().Error())
+	return errors.Join(err, n.Close(ctx))
 }
 
-func (s *server) startRaft(ctx context.Context, f *flags) error {
-	bolt, err := raftboltdb.NewBoltStore(filepath.Join(f.Data, "raft.db"))
+// id is kept in the stable store, which node opens only once it has the ID.
+func (f *flags) id(ctx context.Context, members *pods.Delegate) (raft.ServerID, error) {
+	stable, err := raftboltdb.NewBoltStore(filepath.Join(f.Data, "raft.db"))
 	if err != nil {
-		return err
+		return "", err
 	}
-	snapshots, err := raft.NewFileSnapshotStoreWithLogger(f.Data, 2, s.log)
-	if err != nil {
-		return err
-	}
-	s.id, err = s.members.ID(ctx, f.Pod, bolt)
-	if err != nil {
-		return err
-	}
-	transport, err := raft.NewTCPTransportWithConfig(net.JoinHostPort(f.IP.String(), fmt.Sprint(raftPort)), nil,
-		&raft.NetworkTransportConfig{ServerAddressProvider: s.members, MaxPool: 3, Timeout: 10 * time.Second, Logger: s.log})
-	if err != nil {
-		return err
-	}
-	s.monitor = monitor.Wrap(transport)
-	logs, err := s.monitor.WatchDisk(bolt, bolt)
-	if err != nil {
-		return err
-	}
-	if err := s.monitor.SetIdentity(f.Namespace + "." + f.StatefulSet); err != nil { // pods' IPs pass from one cluster to another
-		return err
-	}
-	conf := raft.DefaultConfig()
-	conf.LocalID, conf.Logger = s.id, s.log.Named("raft")
-	s.raft, err = raft.NewRaft(conf, &s.values, logs, bolt, snapshots, s.monitor.Transport())
-	return err
-}
-
-func (s *server) urlOf(id raft.ServerID) (string, error) {
-	address, err := s.members.ServerAddr(id)
-	host, _, _ := net.SplitHostPort(string(address))
-	return "http://" + net.JoinHostPort(host, httpPort), err
-}
-
-// bootstrap has the first server start the cluster, once every listed server says that it is in none.
-// Without asking, a first pod with a new volume would start a second cluster.
-func (s *server) bootstrap(ctx context.Context) {
-	const firstVoters = 3
-	inNoCluster := func(id raft.ServerID) bool {
-		ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-		defer cancel()
-		url, err := s.urlOf(id)
-		if err != nil {
-			return false
-		}
-		status, err := operator.Client{URL: url}.Status(ctx)
-		return err == nil && status.ID == id && len(status.Members) == 0
-	}
-	for ; ctx.Err() == nil && s.raft.LastIndex() == 0; time.Sleep(time.Second) {
-		listed, err := s.members.KnownServers(ctx)
-		if err != nil || len(listed) < firstVoters || listed[0].ID != s.id {
-			continue
-		}
-		var empty []raft.Server
-		for _, srv := range listed {
-			if srv.Status == autopilot.StatusAlive && inNoCluster(srv.ID) {
-				empty = append(empty, raft.Server{ID: srv.ID, Address: srv.Address})
-			}
-		}
-		if len(empty) == len(listed) {
-			if err := s.raft.BootstrapCluster(raft.Configuration{Servers: empty[:firstVoters]}).Error(); err != nil {
-				s.log.Warn("cannot bootstrap", "error", err)
-			}
-		}
-	}
+	id, err := members.ID(ctx, f.Pod, stable)
+	return id, errors.Join(err, stable.Close())
 }
 
 func main() {
@@ -201,5 +134,5 @@ func main() {
 	command := kong.Parse(&f, kong.Name("podkv"), kong.Description("A replicated key-value server whose members are the pods of a StatefulSet."))
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	command.FatalIfErrorf(run(ctx, &f, hclog.New(&hclog.LoggerOptions{Name: "podkv"})))
+	command.FatalIfErrorf(run(ctx, &f))
 }

@@ -5,22 +5,20 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/node"
 )
 
-func (s *server) routes(operator http.Handler) http.Handler {
+func routes(n *node.Node) http.Handler {
+	keys := n.Protect(http.MaxBytesHandler(n.OnLeader("kv", func(w http.ResponseWriter, r *http.Request) error { return serveKey(w, r, n.Raft()) }), 1<<20))
 	mux := http.NewServeMux()
-	mux.Handle("/", operator)
-	mux.HandleFunc("GET /kv/{key}", s.serveKey)
-	mux.HandleFunc("PUT /kv/{key}", s.serveKey)
-	mux.HandleFunc("GET /livez", func(http.ResponseWriter, *http.Request) {})
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if _, leader := s.raft.LeaderWithID(); leader == "" {
-			http.Error(w, "no leader is in touch", http.StatusServiceUnavailable)
-		}
-	})
+	mux.Handle("/", n.Handler())
+	mux.Handle("GET /kv/{key}", keys)
+	mux.Handle("PUT /kv/{key}", keys)
 	return mux
 }
 
@@ -31,22 +29,21 @@ type command struct {
 	Put   bool
 }
 
-func (s *server) serveKey(w http.ResponseWriter, r *http.Request) {
-	value, err := io.ReadAll(http.MaxBytesReader(w, r.Body, 1<<20))
-	if err != nil {
-		http.Error(w, err.Error(), http.StatusBadRequest)
-		return
+func serveKey(w http.ResponseWriter, r *http.Request, leader *raft.Raft) error {
+	value, _ := io.ReadAll(r.Body)                                // node has it in memory
+	key := url.PathEscape(strings.TrimPrefix(r.URL.Path, "/kv/")) // JSON keeps only UTF-8
+	entry, _ := json.Marshal(command{key, value, r.Method == http.MethodPut})
+	applied := leader.Apply(entry, time.Second)
+	if err := node.Await(r.Context(), applied); err != nil {
+		return err
 	}
-	entry, _ := json.Marshal(command{url.PathEscape(r.PathValue("key")), value, r.Method == http.MethodPut}) // JSON keeps only UTF-8
-	applied := s.raft.Apply(entry, 5*time.Second)
-	if err := applied.Error(); err != nil {
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
-	} else if value, found := applied.Response().([]byte); found {
+	if value, found := applied.Response().([]byte); found {
 		w.Header().Set("Content-Type", "application/octet-stream")
 		_, _ = w.Write(value) // the client has gone
 	} else {
 		http.NotFound(w, r)
 	}
+	return nil
 }
 
 // values is the FSM. Raft calls it from one goroutine, so it needs no lock.

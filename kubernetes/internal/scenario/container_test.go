@@ -116,7 +116,7 @@ func (w *world) volumeOf(claim *corev1.PersistentVolumeClaim) string {
 	return filepath.Join(w.dir, string(claim.UID))
 }
 
-var startedAs = regexp.MustCompile(`kv: started: id=(\S+)`)
+var startedAs = regexp.MustCompile(`started:? id=(\S+)`)
 
 // idIn returns the ID that a server has logged, so that the tests do not tell servers apart as the webhook does.
 func idIn(log string) raft.ServerID {
