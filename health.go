@@ -586,7 +586,19 @@ func listRisks(s *State) []Risk {
 	add(RiskZoneDown, whyZoneDown(s))
 	add(RiskTagUnused, whyTagUnused(s))
 	add(RiskUnprotected, whyUnprotected(s))
+	add(RiskStranger, whyStranger(s))
 	return risks
+}
+
+func whyStranger(s *State) string {
+	var names []string
+	for _, stranger := range s.Strangers {
+		names = append(names, fmt.Sprintf("%s, of the cluster %s", stranger.Address, stranger.Identity))
+	}
+	if len(names) == 0 {
+		return ""
+	}
+	return "servers of another cluster are there: " + strings.Join(names, "; ") + ". They are ignored, but a client that finds them may read and write other data; stop them, or empty their folders"
 }
 
 func whyNoTolerance(v votes) string {

@@ -365,8 +365,8 @@ type leaderWatch struct {
 // readLeader sets the leader's own facts, and those of the others that only it can ask for.
 func (o *observer) readLeader(lastIndex uint64, othersKeepUp bool) {
 	s, w := &o.state, &o.self
-	strangers, unprotected := w.readStanding()
-	s.Strangers = strangers
+	own := w.readStanding()
+	s.Identity, s.Strangers = own.Identity, own.Strangers
 	leader := s.find(s.Leader)
 	if leader == nil {
 		return
@@ -386,7 +386,7 @@ func (o *observer) readLeader(lastIndex uint64, othersKeepUp bool) {
 	leader.Stalled = leader.DiskHung || blocked >= s.Config.stallThreshold()
 	level := w.gauge.Level(w.ctx)
 	leader.Backlogged, s.Busy = level != backlog.None, level == backlog.Moving && !othersKeepUp
-	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), unprotected
+	leader.Replaying, leader.Unprotected = leader.Backlogged && w.gauge.Replaying(), own.Unprotected
 	o.compareDisks(leader)
 	o.mayGiveWay = leader.Stalled || leader.SlowDisk || !leader.BackloggedSince.IsZero() || max(blocked, writing) >= s.Config.LastContactThreshold
 	o.leaderIdle = !wrote && w.waitsForNothing() && w.slowSince.IsZero()
@@ -410,9 +410,10 @@ func (o *observer) compareDisks(leader *ServerState) {
 	leader.SlowDisk = waited(o.self.slowSince, o.self.lastSuspended, s.Time) >= 3*s.Config.stallThreshold()
 }
 
-func (w *leaderWatch) readStanding() (strangers []Stranger, unprotected string) {
+func (w *leaderWatch) readStanding() Standing {
 	own := w.standing.Standing()
-	return own.Strangers, cmp.Or(own.Unprotected, *w.unprotected.Load())
+	own.Unprotected = cmp.Or(own.Unprotected, *w.unprotected.Load())
+	return own
 }
 
 func (w *leaderWatch) waitsForNothing() bool {
@@ -425,8 +426,8 @@ func (o *observer) leaderStillIdle(now time.Time) bool {
 	if !o.leaderIdle || o.raft.LastIndex() != w.lastIndex || !w.waitsForNothing() {
 		return false
 	}
-	strangers, unprotected := w.readStanding()
-	if !slices.Equal(strangers, o.state.Strangers) || unprotected != o.state.find(o.state.Leader).Unprotected {
+	own := w.readStanding()
+	if own.Identity != o.state.Identity || !slices.Equal(own.Strangers, o.state.Strangers) || own.Unprotected != o.state.find(o.state.Leader).Unprotected {
 		return false
 	}
 	o.probeLoop(now)

@@ -96,7 +96,7 @@ func laterTermSeen(s *State) bool {
 // during any call to Add, and a subscriber whose call is refused must not be woken by it.
 func equalButForClocks(a, b *State) bool {
 	if a.Problem != b.Problem || !a.Config.equal(b.Config) || lastNumber(a.Steps) != lastNumber(b.Steps) || a.RepliesIdentified != b.RepliesIdentified ||
-		a.Busy != b.Busy || !slices.Equal(a.Strangers, b.Strangers) ||
+		a.Busy != b.Busy || a.Identity != b.Identity || !slices.Equal(a.Strangers, b.Strangers) ||
 		a.Upgrade.Status != b.Upgrade.Status || a.Upgrade.Reason != b.Upgrade.Reason || a.Upgrade.TargetVersion != b.Upgrade.TargetVersion {
 		return false
 	}

@@ -21,6 +21,8 @@ type State struct {
 	Elected time.Time `json:"elected,omitzero"`
 	// LastLeader is the leader before this one, if this server knew it.
 	LastLeader raft.ServerID `json:"last_leader,omitempty"`
+	// Identity is that of the cluster, if it has one.
+	Identity string `json:"identity,omitempty"`
 	// Strangers has the servers of other clusters that any member has met lately.
 	Strangers []Stranger `json:"strangers,omitempty"`
 	// Busy means that the leader's FSM works through a backlog, and no majority of the voters is known to
@@ -358,6 +360,7 @@ const (
 	RiskZoneDown        RiskKind = "zone-down"         // a zone's potential voters are all silent or stalled
 	RiskTagUnused       RiskKind = "tag-unused"        // no server has the tag that ZoneTag or VersionTag names
 	RiskUnprotected     RiskKind = "unprotected"       // a server is set up so that a protection of the monitor's is off
+	RiskStranger        RiskKind = "stranger"          // a server of another cluster has called, or has answered
 )
 
 // Standing is what one server knows by itself, with or without a leader. All but the term and the last

@@ -17,6 +17,11 @@ groups:
         for: 1m # keep it below dead_server_threshold, as the risk ends when the zone is pruned
         labels: {severity: page}
         annotations: {summary: "No server of a zone can vote. Run: autopilot status"}
+      - alert: RaftStranger
+        expr: max(autopilot_risk{kind="stranger"}) == 1
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "Servers of another cluster are there, and may take writes. Run: autopilot status"}
       - alert: RaftCannotLoseAZone
         expr: max(autopilot_risk{kind="zone-holds-quorum"}) == 1
         for: 10m

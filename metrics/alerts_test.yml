@@ -101,6 +101,17 @@ tests:
           - exp_labels: {severity: ticket}
             exp_annotations: {summary: "A server is set up so that a protection is off. Run: autopilot status"}
 
+  - name: lost servers return after a recovery
+    interval: 1m
+    input_series: [{series: 'autopilot_risk{kind="stranger"}', values: 1+0x1}]
+    alert_rule_test:
+      - {alertname: RaftStranger, eval_time: 0m, exp_alerts: []}
+      - alertname: RaftStranger
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: page}
+            exp_annotations: {summary: "Servers of another cluster are there, and may take writes. Run: autopilot status"}
+
   - name: a tag is misspelt
     interval: 1m
     input_series: [{series: 'autopilot_risk{kind="tag-unused"}', values: 1+0x10}]

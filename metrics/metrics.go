@@ -80,7 +80,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 	gauge(c.healthy, bit(s.Healthy))
 	risks := map[autopilot.RiskKind]float64{
 		autopilot.RiskBelowMinQuorum: 0, autopilot.RiskNoTolerance: 0, autopilot.RiskZoneHoldsQuorum: 0, autopilot.RiskZoneDown: 0, autopilot.RiskTagUnused: 0,
-		autopilot.RiskUnprotected: 0,
+		autopilot.RiskUnprotected: 0, autopilot.RiskStranger: 0,
 	}
 	for _, r := range s.Risks {
 		risks[r.Kind] = 1

@@ -27,15 +27,22 @@ type standing struct {
 	// Format is the latest that it reads of node's entries. The last release's kv sends only the fields above.
 	Format      int                `json:"format,omitempty"`
 	Address     raft.ServerAddress `json:"address,omitempty"`
+	Port        string             `json:"port,omitempty"`    // its Options.Address
+	Cluster     string             `json:"cluster,omitempty"` // its identity, if it knows of a leader
 	Expect      int                `json:"expect,omitempty"`
 	ReadReplica bool               `json:"read_replica,omitempty"`
 }
 
 func (n *Node) standing(ctx context.Context) (s standing, err error) {
-	s = standing{ID: n.self.ID, Format: format, Address: n.self.Address, Expect: n.options.Expect, ReadReplica: n.self.ReadReplica}
+	s = standing{ID: n.self.ID, Format: format, Address: n.self.Address, Port: n.port.address, Expect: n.options.Expect, ReadReplica: n.self.ReadReplica}
+	if _, leader := n.raft.LeaderWithID(); leader != "" {
+		s.Cluster = n.monitor.Standing().Identity
+	}
 	n.bootstrapping.Lock()
 	defer n.bootstrapping.Unlock()
-	if s.HasState, err = n.folder.HasState(); err == nil && !s.HasState {
+	s.HasState, err = n.folder.HasState()
+	s.HasState = s.HasState || n.recovery != nil // it is to join the server that was kept, which may be down
+	if err == nil && !s.HasState {
 		sight, _ := n.inSight(ctx) // none until it has met the others
 		s.Sees = idsOf(sight)
 	}

@@ -103,7 +103,9 @@ func (n *Node) serveOnLeader(w http.ResponseWriter, r *http.Request, name string
 		attempt := r.WithContext(ctx)
 		attempt.Body, attempt.ContentLength, attempt.TransferEncoding = io.NopCloser(bytes.NewReader(body)), int64(len(body)), nil
 		var err error
-		switch {
+		switch _, held := n.restoring(); {
+		case held:
+			err = fmt.Errorf("%w: a backup is being restored", errNotApplied)
 		case n.raft.State() == raft.Leader:
 			err = serve(w, attempt)
 		case forwarded:

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // format is the version of node's own entries, and of its part of a snapshot.
@@ -33,9 +35,16 @@ type entry struct {
 	// For opSet: the Index is the one that the value must have.
 	Key string `json:"key,omitempty"`
 	value
+	// For opRestore and opEndRestore.
+	Restore *restore `json:"restore,omitempty"`
 }
 
-const opSet = "set"
+const (
+	opSet        = "set"
+	opTry        = "try" // changes nothing; it lets the leader that wrote it use its FSM for a while
+	opRestore    = "restore"
+	opEndRestore = "end-restore"
+)
 
 // A value is kept as it came, so that a setting of a later release passes through this one.
 type value struct {
@@ -45,11 +54,18 @@ type value struct {
 
 // state is what node replicates. It is replaced, never changed.
 type state struct {
-	Format int              `json:"format"`
-	Values map[string]value `json:"values,omitempty"`
+	Format  int              `json:"format"`
+	Values  map[string]value `json:"values,omitempty"`
+	Restore *restore         `json:"restore,omitempty"`
 }
 
-func (s *state) isEmpty() bool { return len(s.Values) == 0 }
+func (s *state) isEmpty() bool { return len(s.Values) == 0 && s.Restore == nil }
+
+// encode returns what comes before the application's bytes in a snapshot.
+func (s *state) encode() ([]byte, error) {
+	line, err := json.Marshal(s)
+	return fmt.Appendf(nil, "%s%s\n", snapshotMark, line), err
+}
 
 func checkFormat(what string, version int) error {
 	if version != format {
@@ -60,12 +76,23 @@ func checkFormat(what string, version int) error {
 
 // An fsm keeps node's own entries and state from the application's FSM.
 type fsm struct {
-	app   raft.FSM
-	state atomic.Pointer[state]
+	app     raft.FSM
+	state   atomic.Pointer[state]
+	changed signal.Signal
+
+	trial    atomic.Pointer[func()] // for the next opTry
+	restored func(id string)        // is told when a restore is over
+}
+
+func (f *fsm) set(next *state) {
+	if old := f.state.Swap(next).Restore; old != nil && (next.Restore == nil || next.Restore.ID != old.ID) {
+		f.restored(old.ID)
+	}
+	f.changed.Raise()
 }
 
 func newFSM(app raft.FSM) *fsm {
-	f := &fsm{app: app}
+	f := &fsm{app: app, restored: func(string) {}}
 	f.state.Store(&state{Format: format})
 	return f
 }
@@ -103,17 +130,28 @@ func (f *fsm) applyOwn(l *raft.Log) (bool, error) {
 	next := *f.state.Load()
 	switch e.Op {
 	case opSet:
-		if next.Values[e.Key].Index != e.Index {
+		if next.Values[e.Key].Index != e.Index || next.Restore != nil {
 			return false, nil
 		}
 		values := map[string]value{}
 		maps.Copy(values, next.Values)
 		values[e.Key] = value{e.JSON, l.Index}
 		next.Values = values
+	case opTry:
+		if trial := f.trial.Swap(nil); trial != nil {
+			(*trial)()
+		}
+	case opRestore:
+		next.Restore = e.Restore
+		next.Restore.Term, next.Restore.Index = l.Term, l.Index
+	case opEndRestore:
+		if next.Restore != nil && next.Restore.ID == e.Restore.ID {
+			next.Restore = nil
+		}
 	default:
 		return false, fmt.Errorf("its operation %q is not known", e.Op)
 	}
-	f.state.Store(&next)
+	f.set(&next)
 	return true, nil
 }
 
@@ -161,9 +199,9 @@ type snapshot struct {
 }
 
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
-	line, err := json.Marshal(s.state)
+	own, err := s.state.encode()
 	if err == nil {
-		_, err = fmt.Fprintf(sink, "%s%s\n", snapshotMark, line)
+		_, err = sink.Write(own)
 	}
 	if err != nil {
 		return err
@@ -172,14 +210,14 @@ func (s snapshot) Persist(sink raft.SnapshotSink) error {
 }
 
 func (f *fsm) Restore(from io.ReadCloser) error {
-	s, rest, err := splitSnapshot(from)
+	s, _, rest, err := splitSnapshot(from)
 	if err != nil {
 		return err
 	}
 	if err := f.app.Restore(readCloser{rest, from}); err != nil {
 		return err
 	}
-	f.state.Store(s)
+	f.set(s)
 	return nil
 }
 
@@ -188,15 +226,15 @@ type readCloser struct {
 	io.Closer
 }
 
-// splitSnapshot returns node's state, which is empty in a snapshot from before node, and the application's bytes.
-func splitSnapshot(from io.Reader) (*state, io.Reader, error) {
+// splitSnapshot returns node's state, which is empty in a snapshot from before node, its size, and the application's bytes.
+func splitSnapshot(from io.Reader) (_ *state, size int, app io.Reader, _ error) {
 	s, r := &state{Format: format}, bufio.NewReader(from)
 	mark, err := r.Peek(len(snapshotMark))
 	if err != nil && !errors.Is(err, io.EOF) {
-		return nil, nil, err
+		return nil, 0, nil, err
 	}
 	if !bytes.Equal(mark, []byte(snapshotMark)) {
-		return s, r, nil
+		return s, 0, r, nil
 	}
 	_, _ = r.Discard(len(snapshotMark)) // it is in the buffer
 	line, err := r.ReadBytes('\n')
@@ -204,9 +242,9 @@ func splitSnapshot(from io.Reader) (*state, io.Reader, error) {
 		err = json.Unmarshal(line, s)
 	}
 	if err != nil {
-		return nil, nil, fmt.Errorf("reading node's part of the snapshot: %w", err)
+		return nil, 0, nil, fmt.Errorf("reading node's part of the snapshot: %w", err)
 	}
-	return s, r, checkFormat("the snapshot", s.Format)
+	return s, len(snapshotMark) + len(line), r, checkFormat("the snapshot", s.Format)
 }
 
 // restoreOwn reads node's state alone, where raft restores no snapshot at its start.
@@ -220,9 +258,9 @@ func (f *fsm) restoreOwn(snapshots raft.SnapshotStore) error {
 		return err
 	}
 	defer from.Close()
-	s, _, err := splitSnapshot(from)
+	s, _, _, err := splitSnapshot(from)
 	if err == nil {
-		f.state.Store(s)
+		f.set(s)
 	}
 	return err
 }

@@ -84,6 +84,7 @@ func connOf(r *http.Request) *conn {
 func (n *Node) peerServer() *http.Server {
 	mux := http.NewServeMux()
 	mux.Handle("/", n.handler)
+	mux.Handle(stagingRoute, n.checkHost(n.staging))
 	if n.members.joiner != nil {
 		mux.Handle(joins.Route, n.checkHost(n.members.joiner))
 	}

@@ -22,11 +22,12 @@ import (
 // members is the autopilot's Delegate. Its list is gossip's, that of package joins or the application's. Its Config
 // always comes from the store that the operator API edits.
 type members struct {
-	node   *Node
-	list   autopilot.Delegate
-	gossip *gossip.Gossip // nil unless it is the list
-	joins  *joins.Members // likewise
-	joiner *joins.Joiner
+	node      *Node
+	list      autopilot.Delegate
+	gossip    *gossip.Gossip // nil unless it is the list
+	joins     *joins.Members // likewise
+	joiner    *joins.Joiner
+	joinStore *heldStore[[]byte]
 
 	local  atomic.Pointer[autopilot.Local] // nil until the autopilot is there
 	voters sync.Map                        // of the IDs that it has seen vote before they ran node
@@ -67,7 +68,8 @@ func (m *members) prepareJoins() (err error) {
 			return badOption("JoinStore", "it has returned nil")
 		}
 	}
-	m.joins, err = joins.New(n.store, store)
+	m.joinStore = &heldStore[[]byte]{n, store, func(r *restore) ([]byte, error) { return r.Joins, nil }}
+	m.joins, err = joins.New(n.store, m.joinStore)
 	m.list = m.joins
 	return err
 }
@@ -87,12 +89,18 @@ func (m *members) prepareJoiner() (err error) {
 
 func (m *members) Config(ctx context.Context) (autopilot.Config, error) {
 	c, _, err := m.node.store.Load(ctx)
+	if held, _ := m.node.restoring(); held { // a Problem alone would still let the leader give way
+		c.Paused = true
+	}
 	return c, err
 }
 
 // KnownServers vouches for the members that have yet to adopt node. Gossip takes them for failed, and one that was
 // pruned would have no way back.
 func (m *members) KnownServers(ctx context.Context) ([]autopilot.Server, error) {
+	if held, _ := m.node.restoring(); held {
+		return nil, errors.New("a backup is being restored")
+	}
 	servers, err := m.list.KnownServers(ctx)
 	if err != nil || m.gossip == nil || m.node.options.ConfigStore != nil || m.node.adopted() {
 		return servers, err

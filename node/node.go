@@ -54,7 +54,7 @@ type Node struct {
 	fsm       *fsm
 	members   *members
 	raft      *raft.Raft
-	store     autopilot.ConfigStore
+	store     *heldStore[autopilot.Config]
 	pilot     *autopilot.Autopilot
 	operator  *operator.Handler
 	feed      *route.Feed
@@ -64,6 +64,13 @@ type Node struct {
 	// For bootstrapping.
 	bootstrapping sync.Mutex
 	met           atomic.Pointer[[]autopilot.Server] // those in Join, if there is no gossip
+
+	// For restores and recoveries.
+	staging   staging
+	preparing sync.Mutex   // one restore at a time
+	trying    atomic.Bool  // the FSM is trying a backup
+	edits     sync.RWMutex // a restore locks out edits of the stores
+	recovery  *recovery    // the last that this server has been through
 
 	// For OnLeader.
 	handlers sync.Map // by name
@@ -94,8 +101,10 @@ func Start(ctx context.Context, o Options) (*Node, error) {
 		fsm: newFSM(o.FSM), uploads: make(chan struct{}, largeBodies), done: make(chan struct{}),
 	}
 	n.members = &members{node: n, list: o.Delegate}
+	n.staging = staging{filepath.Join(o.Dir, "restore"), n.fsm}
+	n.fsm.restored = n.staging.remove
 	n.life, n.end = context.WithCancel(context.WithoutCancel(ctx))
-	for _, step := range []func() error{func() error { return n.listen(ctx) }, n.openFolder, n.startRaft, n.assemble} {
+	for _, step := range []func() error{func() error { return n.listen(ctx) }, n.readRecovery, n.openFolder, n.startRaft, n.assemble} {
 		err := ctx.Err()
 		if err == nil {
 			err = step()
@@ -157,16 +166,20 @@ func (n *Node) startRaft() error {
 	if err != nil {
 		return err
 	}
+	var keepsState raft.FSM
+	if o.Raft.NoSnapshotRestoreOnStart {
+		keepsState, err = o.FSM, n.fsm.restoreOwn(f.Snapshots)
+	}
+	if err := errors.Join(err, n.staging.undo(keepsState)); err != nil {
+		return err
+	}
 	if err := n.recoverCluster(); err != nil {
 		return err
 	}
-	if o.Cluster != "" {
+	if o.Cluster != "" && !recoveredFrom(n.monitor.Standing().Identity, o.Cluster) {
 		err = n.monitor.SetIdentity(o.Cluster)
 	} else if o.gossips() {
 		err = n.members.startGossip()
-	}
-	if err == nil && o.Raft.NoSnapshotRestoreOnStart {
-		err = n.fsm.restoreOwn(f.Snapshots)
 	}
 	if err != nil {
 		return err
@@ -181,12 +194,13 @@ func (n *Node) startRaft() error {
 // assemble makes the parts that need raft.
 func (n *Node) assemble() (err error) {
 	o := &n.options
-	n.store = configStore{valueStore{n, configKey}}
+	var store autopilot.ConfigStore = configStore{valueStore{n, configKey}}
 	if o.ConfigStore != nil {
-		if n.store = o.ConfigStore(n.raft); n.store == nil {
+		if store = o.ConfigStore(n.raft); store == nil {
 			return badOption("ConfigStore", "it has returned nil")
 		}
 	}
+	n.store = &heldStore[autopilot.Config]{n, store, func(r *restore) (autopilot.Config, error) { return decodeConfig(r.Config) }}
 	if o.WithoutGossip {
 		if err := n.members.prepareJoins(); err != nil {
 			return err
@@ -203,11 +217,12 @@ func (n *Node) assemble() (err error) {
 	}
 	n.operator, err = operator.NewHandler(n.pilot, operator.Options{
 		ID: n.self.ID, Store: n.store, URL: n.members.urlOf, Authorize: n.authorize, Transport: n.peers,
-		History: operator.HistoryFile(filepath.Join(o.Dir, "history.jsonl")),
+		History: operator.HistoryFile(filepath.Join(o.Dir, "history.jsonl")), Raft: n.raft, Restore: n.Restore, Recoverer: recoverer{n},
 	})
 	if err != nil {
 		return err
 	}
+	n.recordRecovery()
 	n.feed, err = route.NewFeed(n.operator, route.FeedOptions{Service: "node"})
 	n.handler = n.routes()
 	n.web = n.peerServer()
@@ -216,12 +231,15 @@ func (n *Node) assemble() (err error) {
 
 func (n *Node) run() {
 	o := &n.options
-	jobs := []func(context.Context){n.operator.Run, n.feed.Run, n.shunLeadership}
+	jobs := []func(context.Context){n.operator.Run, n.feed.Run, n.shunLeadership, n.finishRestores}
 	if o.ConfigStore == nil {
 		jobs = append(jobs, n.storeFirstConfig)
 	}
-	if o.Expect > 0 {
+	if o.Expect > 0 && n.recovery == nil {
 		jobs = append(jobs, n.bootstrap)
+	}
+	if o.Cluster != "" {
+		jobs = append(jobs, n.learnRecoveredName)
 	}
 	if o.WithoutGossip {
 		jobs = append(jobs, n.members.joiner.Run)

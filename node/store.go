@@ -35,10 +35,8 @@ func (s valueStore) Load(context.Context) ([]byte, uint64, error) {
 }
 
 func (s valueStore) CompareAndSet(ctx context.Context, text []byte, index uint64) (bool, error) {
-	if !s.node.adopted() {
-		if err := s.node.checkAllRunNode(ctx); err != nil {
-			return false, err
-		}
+	if err := s.node.checkEntryIsSafe(ctx); err != nil {
+		return false, err
 	}
 	return s.node.apply(ctx, entry{Op: opSet, Key: s.key, value: value{text, index}})
 }
@@ -56,9 +54,14 @@ func (s configStore) Load(ctx context.Context) (autopilot.Config, uint64, error)
 	case index == 0:
 		text, _ = json.Marshal(o.Config) // for a copy that shares no list
 	}
+	c, err := decodeConfig(text)
+	return c, index, err
+}
+
+func decodeConfig(text []byte) (autopilot.Config, error) {
 	c := autopilot.DefaultConfig()
 	err := json.Unmarshal(text, &c)
-	return c, index, err
+	return c, err
 }
 
 func (s configStore) CompareAndSet(ctx context.Context, c autopilot.Config, index uint64) (bool, error) {
@@ -103,7 +106,11 @@ func (e waitingError) Error() string {
 // Unwrap has the operator API answer that nothing has changed, and that the request may be repeated.
 func (waitingError) Unwrap() error { return autopilot.ErrNotReady }
 
-func (n *Node) checkAllRunNode(ctx context.Context) error {
+// checkEntryIsSafe returns an error unless every member is known to run node.
+func (n *Node) checkEntryIsSafe(ctx context.Context) error {
+	if n.adopted() {
+		return nil
+	}
 	members := n.pilot.Members()
 	runs := make([]bool, len(members))
 	var asking sync.WaitGroup
@@ -124,7 +131,7 @@ func (n *Node) checkAllRunNode(ctx context.Context) error {
 	case len(missing) > 0:
 		return waitingError{missing}
 	case !slices.Equal(members, n.pilot.Members()):
-		return n.checkAllRunNode(ctx)
+		return n.checkEntryIsSafe(ctx)
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"strings"
@@ -23,6 +24,8 @@ type Client struct {
 	// URL is where the Handler is mounted, as in "http://127.0.0.1:8500".
 	URL   string
 	Token string
+	// Caller is who asks, such as user@host. The history has it as claimed, unless the server's Authorizer names the caller.
+	Caller string
 	// HTTP makes the requests. The default follows no redirect.
 	HTTP *http.Client
 
@@ -188,25 +191,49 @@ type response struct {
 	body []byte
 }
 
-// send makes a request. Its error leaves out the URL, whose query may have a token in it.
-func (c Client) send(req *http.Request) (response, error) {
+// callerHeader has Client.Caller, escaped as in a URL.
+const callerHeader = "Autopilot-Caller"
+
+func (c Client) header() http.Header {
+	h := http.Header{}
 	if c.Token != "" {
-		req.Header.Set("Authorization", "Bearer "+c.Token)
+		h.Set("Authorization", "Bearer "+c.Token)
+	}
+	if c.Caller != "" {
+		h.Set(callerHeader, url.PathEscape(c.Caller))
 	}
 	if c.forwarded {
-		req.Header.Set(forwardedHeader, "1")
+		h.Set(forwardedHeader, "1")
 	}
+	return h
+}
+
+// open makes a request. Its error leaves out the URL, whose query may have a token in it.
+func (c Client) open(req *http.Request) (*http.Response, error) {
+	maps.Copy(req.Header, c.header())
 	resp, err := c.http().Do(req)
 	if withURL := new(url.Error); errors.As(err, &withURL) {
-		return response{}, withURL.Err
+		return nil, withURL.Err
+	}
+	return resp, err
+}
+
+func (c Client) send(req *http.Request) (response, error) {
+	resp, err := c.open(req)
+	if err != nil {
+		return response{}, err
 	}
 	defer resp.Body.Close()
 	body, err := io.ReadAll(resp.Body)
 	return response{resp, body}, err
 }
 
+func (c Client) request(ctx context.Context, method, route string, query url.Values, body io.Reader) (*http.Request, error) {
+	return http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.URL, "/")+"/v1/autopilot/"+route+"?"+query.Encode(), body)
+}
+
 func (c Client) do(ctx context.Context, method, route string, query url.Values, body string) ([]byte, error) {
-	req, err := http.NewRequestWithContext(ctx, method, strings.TrimSuffix(c.URL, "/")+"/v1/autopilot/"+route+"?"+query.Encode(), strings.NewReader(body))
+	req, err := c.request(ctx, method, route, query, strings.NewReader(body))
 	if err != nil {
 		return nil, err
 	}
@@ -217,12 +244,16 @@ func (c Client) do(ctx context.Context, method, route string, query url.Values, 
 	if resp.StatusCode/100 == 2 {
 		return resp.body, nil
 	}
+	return nil, refusalIn(resp, req)
+}
+
+func refusalIn(resp response, req *http.Request) error {
 	var refusal apiError
 	if json.Unmarshal(resp.body, &refusal) != nil || refusal.Message == "" {
 		refusal.Message = fmt.Sprintf("%s answered %s; is an autopilot mounted there?", cmp.Or(resp.Request, req).URL.Host, resp.Status)
 	}
 	if refusal.Hold != nil {
-		return nil, *refusal.Hold
+		return *refusal.Hold
 	}
-	return nil, &Error{resp.StatusCode, refusal.Message, refusal.Code}
+	return &Error{resp.StatusCode, refusal.Message, refusal.Code}
 }

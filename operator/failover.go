@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -20,7 +21,7 @@ import (
 
 // AnyOf returns a Client for several servers of one cluster. It begins with the first, and stays with a
 // server for as long as that serves. A read moves on from a server that is down, hangs or knows no leader.
-// A change is sent once, to a server that has just answered.
+// A change is sent once, to a server that has just answered. It is refused if the servers are of different clusters.
 //
 // Each server is asked with its own HTTP and Token, or with the Token of the result if it has none.
 // The URL and HTTP of the result stand for all of the servers, so leave them as they are.
@@ -44,7 +45,7 @@ func (c Client) Current() Client {
 		return c
 	}
 	server := f.servers[f.current.Load()]
-	server.Token = cmp.Or(server.Token, c.Token)
+	server.Token, server.Caller = cmp.Or(server.Token, c.Token), cmp.Or(server.Caller, c.Caller)
 	return server
 }
 
@@ -66,14 +67,10 @@ func (f *failover) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.Body != nil {
 		defer req.Body.Close()
 	}
-	switch {
-	case len(f.servers) == 0:
-		return nil, errors.New("none was given")
-	case req.Method == http.MethodGet:
+	if req.Method == http.MethodGet && len(f.servers) > 0 {
 		return f.read(req)
 	}
-	// A change is sent once, so the server is chosen first.
-	server, err := f.choose(req.Context(), req.Header, nil)
+	server, err := f.chooseForChange(req.Context(), req.Header)
 	if err != nil {
 		return nil, err
 	}
@@ -82,6 +79,74 @@ func (f *failover) RoundTrip(req *http.Request) (*http.Response, error) {
 		return nil, fmt.Errorf("%w; the change may have been made, so look before you repeat it", a.err)
 	}
 	return a.resp.Response, nil
+}
+
+// chooseForChange is choose for a request that is sent once. After a recovery, the usual addresses may lead to two clusters.
+func (f *failover) chooseForChange(ctx context.Context, header http.Header) (int, error) {
+	if len(f.servers) == 0 {
+		return 0, errors.New("none was given")
+	}
+	checked := make(chan error, 1)
+	go func() { checked <- f.checkOneCluster(ctx, header) }()
+	server, err := f.choose(ctx, header, nil)
+	return server, cmp.Or(<-checked, err)
+}
+
+// CheckOneCluster returns an error if the servers of a Client from AnyOf are of different clusters, as a change would.
+// It leaves out a server that does not answer within a second.
+func (c Client) CheckOneCluster(ctx context.Context) error {
+	if f, several := c.http().Transport.(*failover); several {
+		return f.checkOneCluster(ctx, c.header())
+	}
+	return nil
+}
+
+func (f *failover) checkOneCluster(ctx context.Context, header http.Header) error {
+	ctx, cancel := context.WithTimeout(ctx, probeWait)
+	defer cancel()
+	probes, err := f.probe(ctx, header)
+	if err != nil {
+		return err
+	}
+	hosts, leaders := map[string][]string{}, map[string]bool{}
+	for range f.servers {
+		var s Status
+		a := <-probes
+		if a.err != nil || json.Unmarshal(a.resp.body, &s) != nil {
+			continue
+		}
+		identity, leader := "", fmt.Sprint("none for ", a.server)
+		if s.Standing != nil {
+			identity = s.Standing.Identity
+		} else if s.State != nil {
+			identity, leader = s.State.Identity, fmt.Sprint(s.State.Leader, s.State.Elected.UnixNano())
+		}
+		if identity != "" {
+			hosts[identity], leaders[leader] = append(hosts[identity], a.resp.Request.URL.Host), true
+		}
+	}
+	if len(hosts) < 2 || len(leaders) < 2 { // one leader may have two names while a cluster is renamed
+		return nil
+	}
+	var groups []string
+	for _, identity := range slices.Sorted(maps.Keys(hosts)) {
+		groups = append(groups, fmt.Sprintf("%s at %s", identity, strings.Join(slices.Sorted(slices.Values(hosts[identity])), ", ")))
+	}
+	return fmt.Errorf("the servers are of different clusters: %s. Nothing has been changed; name the servers of one", strings.Join(groups, "; "))
+}
+
+// probe asks every server what it knows by itself, which waits for no leader.
+func (f *failover) probe(ctx context.Context, header http.Header) (<-chan attempt, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, anyServer+statePath+"?local", http.NoBody)
+	if err != nil {
+		return nil, err
+	}
+	req.Header = header.Clone()
+	probes := make(chan attempt, len(f.servers))
+	for server := range f.servers {
+		go func() { probes <- f.send(req, server) }()
+	}
+	return probes, nil
 }
 
 // read repeats a request for as long as there is a better server for it. Any answer is better than none.
@@ -143,19 +208,14 @@ func (f *failover) sendWatched(req *http.Request, server int, shown map[int]fitn
 
 const statePath = "/v1/autopilot/state"
 
-// choose probes every server, and makes the fittest the current one. The probe waits for no leader.
+// choose probes every server, and makes the fittest the current one.
 // No server counts as fitter than it has shown itself to be.
 func (f *failover) choose(ctx context.Context, header http.Header, shown map[int]fitness) (int, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	probe, err := http.NewRequestWithContext(ctx, http.MethodGet, anyServer+statePath+"?local", http.NoBody)
+	probes, err := f.probe(ctx, header)
 	if err != nil {
 		return 0, err
-	}
-	probe.Header = header.Clone()
-	probes := make(chan attempt, len(f.servers))
-	for server := range f.servers {
-		go func() { probes <- f.send(probe, server) }()
 	}
 
 	var (

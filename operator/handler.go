@@ -23,6 +23,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/backup"
 	"github.com/autopilot/autopilot/internal/document"
 )
 
@@ -43,6 +44,13 @@ type Options struct {
 	Transport http.RoundTripper
 	// History keeps this server's copy of the history through a restart. Without it that is in memory only.
 	History HistoryStore
+
+	// Raft lets whoever may make changes save backups, which have all data.
+	Raft *raft.Raft
+	// Restore replaces the data with a backup's, on the leader, and Recoverer serves `autopilot recover --apply`.
+	// Package node sets both.
+	Restore   func(ctx context.Context, file io.Reader) error
+	Recoverer Recoverer
 }
 
 // An Authorizer decides whether a request may go on. The token comes from the header Authorization:
@@ -88,6 +96,8 @@ func NewHandler(pilot *autopilot.Autopilot, o Options) (*Handler, error) {
 	h.options.Store = h.history.configs
 	h.routeAPI()
 	h.routeHistory()
+	h.routeBackups()
+	h.routeRecovery()
 	h.routeConsul()
 	h.routeVault()
 	h.routePage()
@@ -146,14 +156,25 @@ func (h *Handler) handle(pattern string, refuse errorWriter, serve func(exchange
 	h.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 		x := exchange{Request: r, w: w, turn: new(turn)}
 		defer x.turn.end()
-		record := func(error) {}
+		record, streams, forward := func(error) {}, pattern == saveRoute || pattern == restoreRoute, h.forward
 		if isChange(r) {
 			ctx, recordChange := h.history.track(r, pattern)
-			ctx, cancel := context.WithTimeout(ctx, changeTimeout)
-			defer cancel()
+			if !streams {
+				var cancel context.CancelFunc
+				ctx, cancel = context.WithTimeout(ctx, changeTimeout)
+				defer cancel()
+			}
 			x.Request, record = r.WithContext(ctx), recordChange
 		}
-		err := h.admit(&x)
+		err := h.admit(x)
+		switch {
+		case err != nil:
+		case streams:
+			x.stream()
+			forward, err = h.forwardStream, checkRequest(x, []string{""})
+		default:
+			err = x.readBody()
+		}
 		if err == nil && !isChange(r) {
 			err = x.turn.take(r.Context(), h.readers.answers)
 		}
@@ -163,9 +184,9 @@ func (h *Handler) handle(pattern string, refuse errorWriter, serve func(exchange
 		}
 		x.turn.end()
 		if follower := (autopilot.NotLeaderError{}); errors.As(err, &follower) && h.mayForward(x, follower.Leader) {
-			err = h.forward(x, follower.Leader)
+			err = forward(x, follower.Leader)
 		}
-		if err != nil {
+		if err != nil && !errors.As(err, new(startedError)) {
 			refuse(x, statusOf(err), shortError{err})
 		}
 	})
@@ -175,7 +196,7 @@ func isChange(r *http.Request) bool { return r.Method != http.MethodGet && r.Met
 
 var sameOrigin = http.NewCrossOriginProtection()
 
-func (h *Handler) admit(x *exchange) (err error) {
+func (h *Handler) admit(x exchange) error {
 	if err := sameOrigin.Check(x.Request); err != nil {
 		return failure(http.StatusForbidden, "%w", err)
 	}
@@ -185,6 +206,13 @@ func (h *Handler) admit(x *exchange) (err error) {
 	if len(x.URL.RawQuery) > maxBody {
 		return failure(http.StatusRequestURITooLong, "the query is larger than 1 MiB")
 	}
+	if _, err := url.ParseQuery(x.URL.RawQuery); err != nil { // or a mangled id would count as none
+		return badRequest("the query: %w", err)
+	}
+	return nil
+}
+
+func (x *exchange) readBody() (err error) {
 	most, inWords := int64(maxBody), "1 MiB"
 	if !isChange(x.Request) {
 		most, inWords = maxReadBody, "1 KiB, and a read takes none"
@@ -196,9 +224,6 @@ func (h *Handler) admit(x *exchange) (err error) {
 		return badRequest("reading the body: %w", err)
 	}
 	x.body = bytes.TrimPrefix(x.body, []byte("\ufeff"))
-	if _, err := url.ParseQuery(x.URL.RawQuery); err != nil { // or a mangled id would count as none
-		return badRequest("the query: %w", err)
-	}
 	return nil
 }
 
@@ -237,6 +262,8 @@ func statusOf(err error) int {
 		return known.status
 	case errors.As(err, new(autopilot.Hold)), errors.Is(err, ErrConfigChanged):
 		return http.StatusConflict
+	case errors.Is(err, backup.ErrInvalid):
+		return http.StatusBadRequest
 	case errors.Is(err, autopilot.ErrUnknownServer):
 		return http.StatusNotFound
 	case errors.Is(err, raft.ErrLeadershipLost), errors.Is(err, context.DeadlineExceeded):
@@ -287,9 +314,7 @@ func (h *Handler) forwardEdited(x exchange, leader raft.ServerID, edit func(body
 	if err != nil {
 		return unreachable(leader, err)
 	}
-	for _, name := range []string{"Authorization", "X-Consul-Token", "X-Vault-Token", "Cookie"} {
-		req.Header[name] = x.Header[name]
-	}
+	req.Header = forwardedHeaders(x.Header)
 	resp, err := Client{HTTP: h.peers, forwarded: true}.send(req)
 	if err != nil {
 		return unreachable(leader, err)
@@ -299,6 +324,14 @@ func (h *Handler) forwardEdited(x exchange, leader raft.ServerID, edit func(body
 		x.send(resp.StatusCode, resp.Header.Get("Content-Type"), body)
 	}
 	return err
+}
+
+func forwardedHeaders(all http.Header) http.Header {
+	kept := http.Header{}
+	for _, name := range []string{"Authorization", "X-Consul-Token", "X-Vault-Token", "Cookie", callerHeader} {
+		kept[name] = all[name]
+	}
+	return kept
 }
 
 func unreachable(leader raft.ServerID, err error) error {

@@ -44,6 +44,9 @@ type Event struct {
 	Rule   autopilot.Rule     `json:"rule,omitempty"`
 	Risk   autopilot.RiskKind `json:"risk,omitempty"`
 
+	// Index is the first of raft's indexes whose write may be missing, after a restore or a recovery.
+	Index uint64 `json:"index,omitempty"`
+
 	// Request is the route by which a change was asked for, and Caller what NameCaller was told.
 	Request string         `json:"request,omitempty"`
 	Caller  string         `json:"caller,omitempty"`
@@ -63,11 +66,13 @@ type EventKind string
 
 // The kinds of events. A server keeps the last 1,000 of each.
 const (
-	EventLeader  EventKind = "leader"
-	EventStep    EventKind = "step"
-	EventConfig  EventKind = "config"
-	EventRequest EventKind = "request" // a change by hand that left the Config as it was
-	EventGap     EventKind = "gap"     // something went unrecorded
+	EventLeader   EventKind = "leader"
+	EventStep     EventKind = "step"
+	EventConfig   EventKind = "config"
+	EventRequest  EventKind = "request"  // a change by hand that left the Config as it was
+	EventGap      EventKind = "gap"      // something went unrecorded
+	EventRestore  EventKind = "restore"  // the data was replaced with a backup's
+	EventRecovery EventKind = "recovery" // one survivor of a lost quorum became the cluster
 
 	// Conditions, which begin and end.
 
@@ -130,6 +135,17 @@ func (h history) run(ctx context.Context) {
 		h.recorder.observe(s, err)
 		h.configs.observe(s, err)
 		h.copier.observe(ctx, s, err)
+	}
+}
+
+// Record adds an event that the Handler cannot see by itself, such as a restore. One without a Term comes after all
+// that this server knows. One with a Term and a Time is placed at the beginning of that term, and is kept once
+// however often it is recorded.
+func (h *Handler) Record(e Event) {
+	if e.Term == 0 {
+		h.history.log.write(h.pilot.Standing().Term, e)
+	} else {
+		h.history.log.writeRecords(&record{Event: e})
 	}
 }
 

@@ -129,7 +129,7 @@ func (l *eventLog) add(batch []*record, merged bool) {
 	}
 	records := slices.Concat(l.records, batch)
 	slices.SortFunc(records, func(a, b *record) int {
-		return cmp.Or(cmp.Compare(a.Term, b.Term), cmp.Compare(a.Order, b.Order), cmp.Compare(a.hash, b.hash), cmp.Compare(a.arrival, b.arrival))
+		return cmp.Or(cmp.Compare(a.Term, b.Term), cmp.Compare(a.Order, b.Order), a.Time.Compare(b.Time), cmp.Compare(a.hash, b.hash), cmp.Compare(a.arrival, b.arrival))
 	})
 	records = slices.CompactFunc(records, func(a, b *record) bool { return a.hash == b.hash })
 

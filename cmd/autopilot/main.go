@@ -31,7 +31,6 @@ type cli struct {
 	Export   exportCommand   `cmd:"" group:"Look" help:"Print the cluster as a cluster file for plan."`
 	Plan     planCommand     `cmd:"" group:"Look" help:"Tell what will happen to the cluster in a file, and when."`
 	Place    placeCommand    `cmd:"" group:"Look" help:"Tell where the replicas of the shards in a file should go."`
-	Recover  recoverCommand  `cmd:"" group:"Look" help:"After a lost quorum, tell which survivor to keep, and how. It changes nothing."`
 
 	Config   configCommand   `cmd:"" group:"Steer" help:"Read or change the Config."`
 	Reserve  reserveCommand  `cmd:"" group:"Steer" help:"Set a server aside to be stopped: exit with 0 if the cluster can spare it, and with 2 if not."`
@@ -44,6 +43,9 @@ type cli struct {
 	Transfer transferCommand `cmd:"" group:"Steer" help:"Move leadership."`
 	Pause    pauseCommand    `cmd:"" group:"Steer" help:"Have the autopilot observe and change nothing."`
 	Resume   resumeCommand   `cmd:"" group:"Steer" help:"End a pause."`
+
+	Backup  backupCommand  `cmd:"" group:"Back up and recover" help:"Save, check or restore a backup."`
+	Recover recoverCommand `cmd:"" group:"Back up and recover" help:"After a lost quorum, tell which survivor to keep. With --apply, recover from it."`
 
 	Completion completionCommand `cmd:"" help:"Print a script that has bash, zsh or fish complete commands, flags and server IDs."`
 	Complete   completeCommand   `cmd:"" hidden:""`
@@ -58,6 +60,7 @@ type env struct {
 	warnings io.Writer
 	terminal bool
 	colour   bool
+	watched  bool // the warnings go to a terminal
 }
 
 // warn prints one line, apart from what a script reads.
@@ -80,13 +83,17 @@ var errNo = errors.New("no")
 
 func main() { os.Exit(run(os.Args[1:], os.Stdin, os.Stdout, os.Stderr)) }
 
+func isTerminal(w io.Writer) bool {
+	f, isFile := w.(*os.File)
+	return isFile && isatty.IsTerminal(f.Fd()) && os.Getenv("TERM") != "dumb"
+}
+
 // run returns the exit status.
 func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	var c cli
 	e, helped := &env{ctx: context.Background(), in: stdin, out: stdout, warnings: stderr}, false
-	if f, ok := stdout.(*os.File); ok && isatty.IsTerminal(f.Fd()) && os.Getenv("TERM") != "dumb" {
-		e.terminal, e.colour = true, os.Getenv("NO_COLOR") == ""
-	}
+	e.terminal, e.watched = isTerminal(stdout), isTerminal(stderr)
+	e.colour = e.terminal && os.Getenv("NO_COLOR") == ""
 	parser := kong.Must(&c, kong.Name("autopilot"), kong.Writers(stdout, stderr), kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
 		kong.Description("Shows what a raft cluster's autopilot does and why, and steers it. Changes need $AUTOPILOT_TOKEN."),
 		kong.Exit(func(int) { helped = true }), kong.BindToProvider(c.Remote.client), kong.BindToProvider(c.Remote.source))

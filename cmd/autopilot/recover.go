@@ -13,13 +13,16 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/operator"
 )
 
 type recoverCommand struct {
 	Addresses []string `arg:"" name:"ADDR" help:"Every server that is left, with a vote or without, as for --addr."`
-	jsonFlag
+	Apply     bool     `xor:"apply" help:"Carry it out, on servers that run package node. Each then stops, to be started again."`
+	JSON      bool     `xor:"apply" help:"Print JSON."`
+	yesFlag
 }
 
 // A survivor is what one server says of itself.
@@ -29,6 +32,12 @@ type survivor struct {
 	Standing autopilot.Standing `json:"standing"`
 
 	members []operator.Member
+	client  operator.Client
+	// led is set if it has a leader. Of its Standing it then has only the Identity.
+	led bool
+	// own is what it tells for --apply, or why it cannot take part.
+	own    operator.Survivor
+	ownErr error
 }
 
 func (s survivor) suffrage() autopilot.Suffrage { return suffrageIn(s.members, s.ID) }
@@ -64,6 +73,12 @@ func (c recoverCommand) Run(e *env, all *cli) error {
 	if err := cmp.Or(errs...); err != nil {
 		return err
 	}
+	if begun, rest := unfinished(survivors); len(rest) > 0 && c.Apply {
+		return c.finish(e, begun, rest)
+	}
+	if i := slices.IndexFunc(survivors, func(s survivor) bool { return s.led }); i >= 0 {
+		return fmt.Errorf("%s has a leader, so there is nothing to recover", survivors[i].Asked)
+	}
 	r, err := planRecovery(survivors)
 	if err != nil {
 		return err
@@ -73,7 +88,81 @@ func (c recoverCommand) Run(e *env, all *cli) error {
 	}
 	var w bytes.Buffer
 	r.write(&w)
-	return e.show(&w)
+	cannot := cannotApply(survivors)
+	switch {
+	case c.Apply && cannot != nil:
+		return fmt.Errorf("%w; without --apply this prints the steps to take by hand", cannot)
+	case cannot != nil:
+		r.writeSteps(&w)
+	case !c.Apply:
+		w.WriteString("Nothing has been changed. To recover, run this again with --apply.\n")
+	}
+	if err := e.show(&w); err != nil || !c.Apply {
+		return err
+	}
+	order := operator.Recovery{Keep: r.Keep, Index: survivors[0].Standing.LastIndex, Join: survivors[0].own.Join}
+	for _, s := range survivors {
+		order.From = cmp.Or(order.From, s.Standing.Identity)
+	}
+	order.Identity = metadata.Recovered(order.From)
+	return c.apply(e, order, survivors, fmt.Sprintf("%s will become the cluster, and the data of the others will be set aside.", escape(string(r.Keep))))
+}
+
+func cannotApply(survivors []survivor) error {
+	for _, s := range survivors {
+		if s.ownErr != nil {
+			return fmt.Errorf("%s cannot recover by itself: %w", s.Asked, s.ownErr)
+		}
+	}
+	return nil
+}
+
+// unfinished returns a recovery that has made a new cluster, and the servers that are still of the old one.
+func unfinished(survivors []survivor) (begun operator.Recovery, rest []survivor) {
+	for _, s := range survivors {
+		if s.own.Last == nil || s.own.Last.Identity != s.Standing.Identity {
+			continue
+		}
+		begun = *s.own.Last
+		rest = slices.DeleteFunc(slices.Clone(survivors), func(s survivor) bool { return s.Standing.Identity != begun.From })
+		if len(rest) > 0 && !slices.ContainsFunc(rest, func(s survivor) bool { return s.led || s.ID == begun.Keep }) {
+			return begun, rest
+		}
+	}
+	return begun, nil
+}
+
+func (c recoverCommand) finish(e *env, begun operator.Recovery, rest []survivor) error {
+	if err := cannotApply(rest); err != nil {
+		return err
+	}
+	rows := [][]string{{"ID", "ASKED", "LAST ENTRY"}}
+	for _, s := range rest {
+		rows = append(rows, []string{string(s.ID), s.Asked, lastEntry(s.Standing)})
+	}
+	var w bytes.Buffer
+	writeSection(&w, fmt.Sprintf("The cluster has been recovered from %s, up to index %d. These are still of the old one", begun.Keep, begun.Index), rows)
+	if err := e.show(&w); err != nil {
+		return err
+	}
+	return c.apply(e, begun, rest, "Their data will be set aside, and they will join the recovered cluster.")
+}
+
+// apply tells the servers in order. The one to keep must be the first: until it has its order, the old cluster may yet
+// get its quorum back, and would then need the others.
+func (c recoverCommand) apply(e *env, order operator.Recovery, servers []survivor, warning string) error {
+	if err := c.ask(e, warning); err != nil {
+		return err
+	}
+	for _, s := range servers {
+		if err := s.client.Recover(e.ctx, order, s.ID, s.Standing.LastIndex); err != nil {
+			return fmt.Errorf("%w; start any server that has stopped, and run this again", err)
+		}
+		if err := e.say("%s has noted what to do, and stops", s.ID); err != nil {
+			return err
+		}
+	}
+	return e.say("Start them again, unless a supervisor does. That finishes the recovery.")
 }
 
 func askSurvivor(e *env, r remote, address string) (survivor, error) {
@@ -82,16 +171,19 @@ func askSurvivor(e *env, r remote, address string) (survivor, error) {
 	if err != nil {
 		return survivor{}, err
 	}
+	s := survivor{Asked: address, client: client}
 	switch status, err := client.Status(e.ctx); {
 	case err != nil:
-		return survivor{}, fmt.Errorf("%w; it may have the most recent log, so start it, or leave it out if it is lost for good", err)
-	case status.Notice == "" || status.Standing.Reason == "":
-		return survivor{}, fmt.Errorf("%s has a leader, so there is nothing to recover", address)
-	case status.ID == "":
-		return survivor{}, fmt.Errorf("%s does not tell its ID; its program must set operator.Options.ID", address)
+		return s, fmt.Errorf("%w; it may have the most recent log, so start it, or leave it out if it is lost for good", err)
+	case status.Notice == "":
+		s.led, s.Standing.Identity = true, status.State.Identity
+	case status.ID == "" && status.Standing.Reason != "":
+		return s, fmt.Errorf("%s does not tell its ID; its program must set operator.Options.ID", address)
 	default:
-		return survivor{status.ID, address, *status.Standing, status.Members}, nil
+		s.ID, s.Standing, s.members, s.led = status.ID, *status.Standing, status.Members, status.Standing.Reason == ""
 	}
+	s.own, s.ownErr = client.Survivor(e.ctx)
+	return s, nil
 }
 
 // byLog puts first the log that raft would elect, which has every committed entry that any of them has.
@@ -213,7 +305,7 @@ func (r recovery) write(w *bytes.Buffer) {
 		rows = append(rows, []string{string(s.ID), s.Asked, string(s.suffrage()), fmt.Sprint(s.Standing.Term), entry})
 	}
 	writeSection(w, "Survivors", rows)
-	fmt.Fprintf(w, "Keep %s: no survivor has a more recent log. Nothing has been changed.\n\n", escape(string(r.Keep)))
+	fmt.Fprintf(w, "Keep %s: no survivor has a more recent log.\n\n", escape(string(r.Keep)))
 
 	last := r.Survivors[0].Standing.LastIndex
 	risk := "No acknowledged write: the voters that are lost or empty are no majority."
@@ -225,7 +317,10 @@ func (r recovery) write(w *bytes.Buffer) {
 		risks = append(risks, []string{fmt.Sprintf("Not asked, and taken for lost: %s. If any can be started, do that and ask again.", listIDs(r.Lost))})
 	}
 	writeSection(w, "What may be lost", risks)
+}
 
+// writeSteps is for servers that cannot recover by themselves.
+func (r recovery) writeSteps(w *bytes.Buffer) {
 	peers, _ := json.Marshal(r.Peers) // strings
 	steps := [][]string{
 		{"1.", fmt.Sprintf("Stop %s, and copy the data of each. Keep every other server down.", listIDs(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
@@ -237,7 +332,7 @@ func (r recovery) write(w *bytes.Buffer) {
 	if len(r.Wipe) > 0 {
 		steps[4][1] = fmt.Sprintf("Empty the data folder of %s. Start each, and any new servers, and have them join %s.", listIDs(r.Wipe), r.Keep)
 	}
-	writeSection(w, "Steps", steps)
+	writeSection(w, "Nothing has been changed. The steps", steps)
 }
 
 func listIDs(ids []raft.ServerID) string {

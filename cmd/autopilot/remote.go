@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/url"
 	"os"
+	"os/user"
 	"strings"
 	"time"
 	"unicode"
@@ -30,11 +31,13 @@ type remote struct {
 	CACert     string `name:"ca-cert" env:"AUTOPILOT_CACERT" placeholder:"FILE" help:"Trust only the certificates in this PEM file."`
 	ClientCert string `env:"AUTOPILOT_CLIENT_CERT" and:"client" placeholder:"FILE" help:"A certificate to show the server."`
 	ClientKey  string `env:"AUTOPILOT_CLIENT_KEY" and:"client" placeholder:"FILE" help:"Its key."`
+	ServerName string `env:"AUTOPILOT_SERVER_NAME" placeholder:"NAME" help:"The name in the servers' certificates, if that is not their address."`
+	As         string `env:"AUTOPILOT_AS" placeholder:"NAME" help:"Who you are, for the history. The default is user@host."`
 }
 
 // client connects as the flags say. The token has no flag, which ps would show.
 func (r *remote) client() (operator.Client, error) {
-	config, scheme := &tls.Config{MinVersion: tls.VersionTLS12}, "http://"
+	config, scheme := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: r.ServerName}, "http://"
 	if r.CACert != "" {
 		pem, err := os.ReadFile(r.CACert)
 		if err != nil {
@@ -75,7 +78,17 @@ func (r *remote) client() (operator.Client, error) {
 	}
 	client := operator.AnyOf(servers...)
 	client.Token = strings.TrimSpace(os.Getenv("AUTOPILOT_TOKEN")) // set here, it stays out of the requests for a Consul's or Vault's routes
+	client.Caller = cmp.Or(r.As, userAtHost())
 	return client, nil
+}
+
+func userAtHost() string {
+	name := fmt.Sprint("uid ", os.Getuid()) // as in a container
+	if u, err := user.Current(); err == nil {
+		name = u.Username
+	}
+	host, _ := os.Hostname() // the user alone says something
+	return name + "@" + host
 }
 
 func splitAddresses(list string) []string {

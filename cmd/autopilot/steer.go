@@ -1,7 +1,10 @@
 package main
 
 import (
+	"bufio"
 	"errors"
+	"fmt"
+	"strings"
 
 	"github.com/hashicorp/raft"
 
@@ -18,6 +21,23 @@ func confirm(e *env, err error, format string, args ...any) error {
 		return err
 	}
 	return e.say(format, args...)
+}
+
+type yesFlag struct {
+	Yes bool `help:"Do not ask."`
+}
+
+// ask returns an error unless the operator agrees.
+func (f yesFlag) ask(e *env, warning string) error {
+	if f.Yes {
+		return nil
+	}
+	_, _ = fmt.Fprintf(e.warnings, "%s Type yes to go on: ", warning)
+	answer, _ := bufio.NewReader(e.in).ReadString('\n') // no answer is no
+	if !strings.EqualFold(strings.TrimSpace(answer), "yes") {
+		return errors.New("nothing has been changed, as the answer was not yes; a script can give --yes")
+	}
+	return nil
 }
 
 type removeCommand struct{ serverArg }

@@ -8,16 +8,18 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strings"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 	bolterrors "go.etcd.io/bbolt/errors"
+
+	"github.com/autopilot/autopilot/internal/durable"
 )
 
 // format is the version of node.json, and of the folder's layout.
@@ -145,33 +147,55 @@ func (f *Folder) claim(path string, id raft.ServerID) error {
 	}
 	f.ID = cmp.Or(id, NewID())
 	text, _ := json.Marshal(nodeFile{format, f.ID}) // a number and a string
-	return WriteFile(path, append(text, '\n'))
+	return durable.WriteFile(path, append(text, '\n'))
 }
 
-// WriteFile writes a file durably, and whole or not at all.
-func WriteFile(path string, text []byte) error {
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
+// stateFiles are a server's state. A folder that has a copy of them can be started as it is.
+var stateFiles = []string{"node.json", "raft.db", "snapshots"}
+
+// SetAside moves raft's state into a folder within dir, so that the server starts empty. It can
+// be called again after a crash, until the folder has been opened.
+func SetAside(dir, name string) error {
+	aside := filepath.Join(dir, name)
+	if err := os.MkdirAll(aside, 0o700); err != nil {
 		return err
 	}
-	_, err = file.Write(text)
-	if err := errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return err
+	for _, file := range stateFiles {
+		if err := os.Rename(filepath.Join(dir, file), filepath.Join(aside, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
-	if err := os.Rename(file.Name(), path); err != nil {
-		return err
-	}
-	return Sync(filepath.Dir(path))
+	return errors.Join(durable.Sync(aside), durable.Sync(dir))
 }
 
-// Sync makes the names in a directory durable.
-func Sync(dir string) error {
-	if runtime.GOOS == "windows" { // it cannot open a directory for writing
+// CopyAside copies raft's state into a folder within this one, unless that is there already. Raft must not be running.
+func (f *Folder) CopyAside(name string) error {
+	aside := filepath.Join(f.Dir, name)
+	if _, err := os.Stat(aside); err == nil {
 		return nil
 	}
-	d, err := os.Open(dir)
-	if err != nil {
+	if err := os.RemoveAll(aside + ".new"); err != nil { // a copy that a crash has cut short
 		return err
 	}
-	return errors.Join(d.Sync(), d.Close())
+	for _, top := range stateFiles {
+		err := fs.WalkDir(os.DirFS(f.Dir), top, func(path string, entry fs.DirEntry, err error) error {
+			to := filepath.Join(aside+".new", path)
+			if err != nil || entry.IsDir() {
+				return err
+			}
+			from, err := os.Open(filepath.Join(f.Dir, path))
+			if err != nil {
+				return err
+			}
+			defer from.Close()
+			if err := os.MkdirAll(filepath.Dir(to), 0o700); err != nil {
+				return err
+			}
+			return durable.Write(to, func(w io.Writer) error { _, err := io.Copy(w, from); return err })
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return errors.Join(os.Rename(aside+".new", aside), durable.Sync(f.Dir))
 }

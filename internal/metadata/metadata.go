@@ -10,6 +10,8 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"regexp"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"unicode"
@@ -42,6 +44,18 @@ func (id Identity) hasName(name string) bool {
 
 // RandomName makes up the name of a cluster, a disk or a process.
 func RandomName() string { return rand.Text()[:16] }
+
+// recoveredEnd is what a recovery adds to a name.
+var recoveredEnd = regexp.MustCompile(`\+[A-Z2-7]{6}$`)
+
+// Recovered makes up the name of a cluster after a recovery. It still shows which cluster that was.
+func Recovered(name string) string { return Unrecovered(name) + "+" + RandomName()[:6] }
+
+// Unrecovered returns the part of a name that a recovery keeps.
+func Unrecovered(name string) string {
+	name = recoveredEnd.ReplaceAllString(name, "")
+	return strings.ToValidUTF8(name[:min(len(name), MaxName-7)], "")
+}
 
 // MaxName is the most bytes that a name may have. Every call of raft's carries it.
 const MaxName = 128

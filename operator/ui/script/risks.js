@@ -3,8 +3,8 @@
 function risks({ state }) {
   const titles = {
     "below-min-quorum": "Too few voters", "no-tolerance": "No voter can be lost", "zone-holds-quorum": "One zone holds the quorum",
-    "zone-down": "A zone is down", "tag-unused": "A tag is not used", "unprotected": "A protection is off",
+    "zone-down": "A zone is down", "tag-unused": "A tag is not used", "unprotected": "A protection is off", "stranger": "Another cluster is there",
   };
-  const grave = r => r.kind === "no-tolerance" || r.kind === "zone-down";
+  const grave = r => ["no-tolerance", "zone-down", "stranger"].includes(r.kind);
   return state.risks.map(r => notice(grave(r), `Risk: ${titles[r.kind] ?? r.kind}`, tag(r.kind), " ", r.reason));
 }
