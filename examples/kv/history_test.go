@@ -109,7 +109,7 @@ func (p *process) reads(key, want string) {
 
 func (p *process) identity() string {
 	p.t.Helper()
-	const line = `cluster has an identity: identity=(\S+)`
+	const line = `cluster has an identity: identity="?([^"\s]+)`
 	p.logs(line)
 	return regexp.MustCompile(line).FindStringSubmatch(p.log.String())[1]
 }

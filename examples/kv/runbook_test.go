@@ -4,6 +4,7 @@ package main
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -78,8 +79,8 @@ func runbookRecoversALostQuorum(t *testing.T) {
 	nodes := named(t, filepath.Join(home, "data"), 3, "--config", write(t, home, "c.yaml", "{target_voters: 3, server_stabilization_time: 500ms}"))
 	n1, old := nodes[0], nodes[0].identity()
 	n4 := start(t, filepath.Join(home, "data", "n4"), append(joining(n1), "--id", "n4")...).ready()
-	ours := strings.NewReplacer("127.0.0.1:8501", n1.http, "127.0.0.1:8504", n4.http, "127.0.0.1:8310", n1.raft)
-	ask, prepare := ours.Replace(scripts[0]), ours.Replace(scripts[1])
+	ours := strings.NewReplacer("127.0.0.1:8501", n1.http, "127.0.0.1:8504", n4.http)
+	ask, apply := ours.Replace(scripts[0]), ours.Replace(scripts[1])
 	n1.healthy(3)
 	out, err := shell(home, ask)
 	require.Error(t, err)
@@ -101,30 +102,50 @@ func runbookRecoversALostQuorum(t *testing.T) {
 		out, err = shell(home, ask)
 		require.NoError(c, err, out)
 	})
-	for _, want := range []string{"it cannot reach n2, n3", "Keep n1", "Any write that was acknowledged", "taken for lost: n2, n3", "Empty the data folder of n4"} {
+	for _, want := range []string{"it cannot reach n2, n3", "Keep n1", "Any write that was acknowledged", "taken for lost: n2, n3", "run this again with --apply"} {
 		assert.Contains(t, out, want)
 	}
-	assert.Contains(t, prepare, "'"+regexp.MustCompile(`\[\{"id".*\]`).FindString(out)+"'")
 	assert.Contains(t, cli(t, "autopilot status --addr "+n4.http), "it has no vote, so it calls nobody")
 
-	n1.stop(syscall.SIGTERM)
-	n4.stop(syscall.SIGTERM)
-	out, err = shell(home, prepare)
+	out, err = shell(home, apply)
+	require.Error(t, err)
+	require.Contains(t, out, "nothing has been changed, as the answer was not yes")
+	out, err = shell(home, "echo yes | "+apply)
 	require.NoError(t, err, out)
+	n1.stopsForARecovery()
+	n4.stopsForARecovery()
 	n1 = n1.again()
 	n4 = n4.again()
 	n4.reads("k", "v")
-	require.NotEqual(t, old, n1.identity())
+	require.NotEqual(t, old, n1.healthy(1).Identity)
 
-	// A lost server returns with its data. It is a stranger until that is gone.
+	n4.tells("", `the cluster is recovered from n1 alone +writes from index \d+ on may be missing`)
+
+	// The lost servers return with their data, and are a second cluster.
 	term := n1.healthy(1).Term
-	n2 := nodes[1].again()
+	n2, n3 := nodes[1].again(), nodes[2].again()
+	n2.put("k", "split")
 	n1.seesStranger(old)
-	n2.seesStranger(n1.identity())
+	n2.seesStranger(n1.healthy(1).Identity)
 	s := n1.healthy(1)
 	assert.Len(t, s.Servers, 2)
 	assert.Equal(t, term, s.Term)
-	n2.wipe().again().healthy(3)
+	for _, p := range []*process{n1, n2} {
+		assert.Regexp(t, `^! Risks\n(.*\n)* +stranger +servers of another cluster`, cli(t, "autopilot status --addr "+p.http))
+	}
+	n1.expect(http.StatusOK, `autopilot_risk{kind="stranger"} 1`, "GET", "/metrics", "")
+	out, err = shell(home, "autopilot pause --addr "+strings.Join([]string{n2.http, n3.http, n1.http, n4.http}, ","))
+	require.Error(t, err)
+	assert.Contains(t, out, "the servers are of different clusters")
+
+	// The same command takes each of them in, once it has no leader.
+	n3.stop(syscall.SIGTERM)
+	waitFor(t, func(c *assert.CollectT) {
+		out, err = shell(home, "autopilot recover --apply --yes "+n1.http+" "+n2.http)
+		require.NoError(c, err, out)
+	})
+	n2.stopsForARecovery()
+	assert.False(t, n2.again().healthy(3).Config.Paused)
 
 	waitFor(t, func(c *assert.CollectT) { // a read shows only the leader's copy
 		require.NoError(c, operator.Client{URL: "http://" + n1.http, Token: token}.Transfer(t.Context(), "n4"))
