@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"iter"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -41,6 +42,8 @@ type Autopilot struct {
 	current atomic.Pointer[leadership]
 	changed signal.Signal // what State returns has changed
 	memory  *memory
+
+	leaderless atomic.Pointer[time.Time] // since when Run has known of no leader
 
 	lastLeader raft.ServerID // the latest that Run has seen; only Run's goroutine uses it
 }
@@ -196,6 +199,7 @@ func (a *Autopilot) Run(ctx context.Context) error {
 	defer func() {
 		cancel()
 		a.local.run.Store(nil)
+		a.leaderless.Store(nil)
 		a.current.Store(nil)
 		calls.Drain()
 		logging.Wait()
@@ -210,6 +214,11 @@ func (a *Autopilot) follow(ctx context.Context, calls *call.Group) {
 	defer a.changed.Raise()
 	a.memory.noteVoters(raftops.Members(a.raft)) // so that a new leader knows whom the last one has demoted
 	leader, isLocal := raftops.CurrentLeader(a.raft)
+	if now := time.Now(); leader.ID == "" {
+		a.leaderless.CompareAndSwap(nil, &now)
+	} else {
+		a.leaderless.Store(nil)
+	}
 	if l := a.current.Load(); l != nil {
 		if l.leader == leader {
 			return
@@ -323,7 +332,16 @@ func (a *Autopilot) ForecastIf(w WhatIf) (Outlook, error) {
 }
 
 // Standing returns what this server knows by itself. It works on any server, and without Run.
-func (a *Autopilot) Standing() Standing { return observeStanding(a.raft, a.standing) }
+func (a *Autopilot) Standing() Standing {
+	s := observeStanding(a.raft, a.standing)
+	_, timeout := raftops.Timeouts(a.raft)
+	since := a.leaderless.Load()
+	s.QuorumLost = s.Reason != "" && since != nil && time.Since(*since) >= 4*timeout && s.LastIndex > 1 && len(raftops.Members(a.raft)) > 0
+	if s.QuorumLost && s.StoreProblem == "" && !strings.Contains(s.Reason, "autopilot recover") {
+		s.Reason += "; if the others have no leader either, the quorum is lost and writes have stopped: bring back a majority of the voters or, if that is gone for good, run autopilot recover"
+	}
+	return s
+}
 
 // Steps returns the last 64 changes that this process made, oldest first, as State does. It works on
 // any server, so it also has the transfer that ended this one's leadership.
@@ -371,7 +389,7 @@ func observeStanding(r Raft, monitor StandingMonitor) Standing {
 	case s.Reason != "":
 	case len(raftops.Members(r)) > 0:
 		// Raft tries once to send a server its removal, and later refuses it a vote as it would any other.
-		s.Reason = "no leader has reached it, and it has won no election; if the others have a leader, it is cut off or was removed while it was away"
+		s.Reason = "no leader is in touch with it; if the others have a leader, it is cut off or was removed while it was away"
 	default:
 		s.Reason = "it is no member of a cluster yet"
 	}

@@ -144,7 +144,7 @@ type listing struct {
 
 type record struct {
 	Server
-	conflict bool // another live record with this ID disagrees
+	conflict raft.ServerAddress // that of another live record with this ID, if one disagrees
 }
 
 // update returns the listing for servers, which is l itself if nothing but their order changed.
@@ -168,7 +168,9 @@ func (l *listing) update(servers []Server) (*listing, error) {
 	for _, s := range sorted {
 		if i, twice := next.position[s.ID]; twice {
 			first := &next.records[i]
-			first.conflict = first.conflict || s.Status.live() && !first.agrees(s)
+			if (first.conflict == "" || first.conflict == first.Address) && s.Status.live() && !first.agrees(s) {
+				first.conflict = s.Address
+			}
 			continue
 		}
 		next.position[s.ID] = len(next.records)
@@ -209,7 +211,7 @@ func (l *listing) matches(servers []Server) bool {
 	return true
 }
 
-func (r *record) is(s *Server) bool { return !r.conflict && r.equal(s) }
+func (r *record) is(s *Server) bool { return r.conflict == "" && r.equal(s) }
 
 // compareRecords sorts by ID, and puts first the record of an ID that wins: the one that is most
 // alive. Ties are broken by content, so that the order of the list never matters.

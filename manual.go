@@ -230,6 +230,9 @@ func planByHand(s *State, proposal Proposal, w manualStep) (decision, error) {
 	case action == ActionReserve:
 		return p.reserve(m, w.holder)
 	}
+	if w.handingOver {
+		return p.takeOrRefuse(m, "the leader is about to stop or to leave, and hands over first")
+	}
 	return p.takeOrRefuse(m, askedByHand)
 }
 
@@ -252,7 +255,7 @@ func (p *planner) addByHand(id raft.ServerID) (decision, error) {
 	case srv == nil || !srv.wanted():
 		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleDelegate, Reason: "it is not listed as alive or unknown; list it first"}
 	case srv.ListConflict:
-		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleListConflict, Reason: listedTwice}
+		return decision{}, Hold{Action: ActionAdd, ID: id, Rule: RuleListConflict, Reason: listedTwice(srv)}
 	case srv.Address == srv.RaftAddress:
 		return decision{}, nil
 	case old != nil && !s.watchedTooBriefly(old): // nobody has asked for this removal, so silence must be proven

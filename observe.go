@@ -239,9 +239,9 @@ func (o *observer) mergeServer(srv *ServerState, w *serverWork, listed *record, 
 	}
 
 	srv.Demoted = srv.Suffrage == NonVoter && o.memory.hasVoted(srv.ID)
-	w.listed, srv.ListConflict = listed != nil, listed != nil && listed.conflict
+	w.listed, srv.ListConflict, srv.ConflictAddress = listed != nil, listed != nil && listed.conflict != "", ""
 	if listed != nil {
-		srv.Server = listed.Server
+		srv.Server, srv.ConflictAddress = listed.Server, listed.conflict
 		classify(o.promoter, srv)
 	} else if srv.Address == "" {
 		srv.Address = address

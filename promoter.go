@@ -10,6 +10,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/version"
 )
 
@@ -232,6 +233,7 @@ const (
 type migration struct {
 	Upgrade
 	generations []generation // by position in State.Servers; nil without a migration
+	order       string       // which version is taken for the newer, and why
 	ready       bool         // there are new servers for every vote
 }
 
@@ -274,9 +276,9 @@ func planMigration(s *State, size int) (m migration) {
 	case len(m.Old) == 0:
 		m.Status = UpgradeIdle
 	case oldVoters == 0 && len(m.New) < len(m.Old):
-		m.Status, m.Reason = UpgradeAwaitNewServers, "the votes have moved; add new servers until they are as many as the old ones"
+		m.Status, m.Reason = UpgradeAwaitNewServers, "no voter runs an older version; add new servers until they are as many as the old ones"
 	case oldVoters == 0:
-		m.Status, m.Reason = UpgradeAwaitServerRemoval, "the votes have moved; the old servers can be taken off the list"
+		m.Status, m.Reason = UpgradeAwaitServerRemoval, fmt.Sprintf("no voter runs an older version; if you want %s, then %s can be taken off the list", m.TargetVersion, quorum.Some(m.Old))
 	case !m.ready:
 		m.Status, m.Reason = UpgradeAwaitNewVoters, shortfall
 	case countVotes(s).voters <= size:
@@ -286,6 +288,7 @@ func planMigration(s *State, size int) (m migration) {
 	default:
 		m.Status, m.Reason = UpgradeDemoting, "an old server gives up its vote"
 	}
+	m.Reason = strings.Trim(m.Reason+"; "+m.order, "; ")
 	return m
 }
 
@@ -317,6 +320,7 @@ func (m *migration) findGenerations(s *State) {
 
 	m.generations = make([]generation, len(s.Servers))
 	known := map[string]generation{}
+	var others []string
 	for i := range s.Servers {
 		srv := &s.Servers[i]
 		if target == nil || !srv.member() {
@@ -327,6 +331,9 @@ func (m *migration) findGenerations(s *State) {
 		if !found {
 			g = generationOf(text, target)
 			known[text] = g
+			if g != unknownGeneration && text != m.TargetVersion {
+				others = append(others, text)
+			}
 		}
 		m.generations[i] = g
 		switch g {
@@ -336,6 +343,11 @@ func (m *migration) findGenerations(s *State) {
 			m.New = append(m.New, srv.ID)
 		}
 	}
+	slices.Sort(others)
+	for i, text := range others[:min(len(others), 3)] {
+		others[i] = version.Explain(m.TargetVersion, text)
+	}
+	m.order = strings.Join(others[:min(len(others), 3)], "; ")
 }
 
 func generationOf(text string, target *version.Version) generation {

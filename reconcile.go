@@ -190,12 +190,17 @@ func whyPruned(c *Config, srv *ServerState) string {
 	}
 }
 
-const listedTwice = "the list has two live records for it that disagree; drop one"
+func listedTwice(srv *ServerState) string {
+	if srv.ConflictAddress == "" {
+		return "the list has two live records for it that disagree; drop one"
+	}
+	return fmt.Sprintf("the list has two live records for it that disagree, at %s and at %s; drop one", srv.Address, srv.ConflictAddress)
+}
 
 // firstHold returns what holds m: a rule of the guard, or trouble with that one server.
 func (p *planner) firstHold(m move) (Hold, bool) {
 	if m.server.ListConflict && m.successor == nil && !m.byHand {
-		return m.hold(RuleListConflict, listedTwice), true
+		return m.hold(RuleListConflict, listedTwice(m.server)), true
 	}
 	if m.server.AwaitsRequest {
 		return m.hold(RuleOnRequest, "it is listed, but servers join only on request; have the application add it"), true

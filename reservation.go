@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"time"
+	"unicode/utf8"
 
 	"github.com/hashicorp/raft"
 
@@ -32,6 +33,9 @@ type Reservation struct {
 func (a *Autopilot) Reserve(ctx context.Context, store ConfigStore, id raft.ServerID, d time.Duration, holder string) (Reservation, error) {
 	if d <= 0 {
 		return Reservation{}, fmt.Errorf("reserve %q: the time must be positive, not %s", id, d)
+	}
+	if !utf8.ValidString(holder) { // JSON would store another name, which could not renew it
+		return Reservation{}, fmt.Errorf("reserve %q: the holder %q is not UTF-8", id, holder)
 	}
 	granted := make(chan Reservation, 1)
 	write := func(ctx context.Context, judged []Reservation) error {

@@ -158,6 +158,8 @@ type ServerState struct {
 
 	// What replies tell of addresses.
 
+	// ConflictAddress is that of the other record, if it has a ListConflict.
+	ConflictAddress raft.ServerAddress `json:"conflict_address,omitempty"`
 	// OwnAddress is where the server says it is.
 	OwnAddress raft.ServerAddress `json:"own_address,omitempty"`
 	// Usurper is another server that replies at RaftAddress.
@@ -232,7 +234,7 @@ const (
 	UpgradePromoting          UpgradeStatus = "promoting"
 	UpgradeDemoting           UpgradeStatus = "demoting"
 	UpgradeLeaderTransfer     UpgradeStatus = "leader-transfer"
-	UpgradeAwaitNewServers    UpgradeStatus = "await-new-servers"    // the votes have moved; the new servers are fewer than the old
+	UpgradeAwaitNewServers    UpgradeStatus = "await-new-servers"    // no voter is on an old version; the new servers are fewer than the old
 	UpgradeAwaitServerRemoval UpgradeStatus = "await-server-removal" // the old servers can go
 )
 
@@ -387,6 +389,12 @@ type Standing struct {
 	Strangers []Stranger      `json:"strangers,omitempty"`
 	// Unprotected says which protection is off on this server and how to turn it on, if one is.
 	Unprotected string `json:"unprotected,omitempty"`
+	// StoreProblem has the error of its log store, or says that a write hangs. It is empty once a write has succeeded,
+	// or 15 seconds after the last failure.
+	StoreProblem string `json:"store_problem,omitempty"`
+	// QuorumLost means that it is in a cluster, and has known of no leader for four election timeouts. Writes have
+	// stopped, unless it is only cut off or was removed. It needs Run.
+	QuorumLost bool `json:"quorum_lost,omitempty"`
 	// Reason says why it knows of no leader, as far as it can tell. It is empty if it knows of one.
 	Reason string `json:"reason,omitempty"`
 }

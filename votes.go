@@ -111,7 +111,7 @@ func (p *planner) unfitToVote(m move) (Hold, bool) {
 	case srv.Reserved:
 		return p.state.reservedHold(m.action, srv.ID), true
 	case srv.ListConflict:
-		return m.hold(RuleListConflict, listedTwice), true
+		return m.hold(RuleListConflict, listedTwice(srv)), true
 	case !srv.Healthy:
 		return m.hold(RuleNotStable, srv.Reason), true
 	case srv.AwaitsJoinHook || srv.Leaving:

@@ -93,6 +93,7 @@ func (e *entry) read(v doc.Value) error {
 		doc.Key("term", doc.Natural(&e.Term)),
 		doc.Key("last_index", func(v doc.Value) error { e.LastContact = now; return doc.Natural(&e.LastIndex)(v) }),
 		doc.Key("list_conflict", doc.Boolean(&e.ListConflict)),
+		doc.Key("conflict_address", doc.Text(&e.ConflictAddress)),
 		doc.Key("member_before_election", doc.Boolean(&e.MemberBeforeElection)),
 		doc.Key("demoted", doc.Boolean(&e.Demoted)),
 		doc.Key("reinstated_ago", ago(&e.ReinstatedAt)),

@@ -76,6 +76,7 @@ type server struct {
 	Term                   *uint64             `json:"term,omitempty"`
 	LastIndex              *uint64             `json:"last_index,omitempty"`
 	ListConflict           bool                `json:"list_conflict,omitempty"`
+	ConflictAddress        raft.ServerAddress  `json:"conflict_address,omitempty"`
 	MemberBeforeElection   bool                `json:"member_before_election,omitempty"`
 	Demoted                bool                `json:"demoted,omitempty"`
 	ReinstatedAgo          string              `json:"reinstated_ago,omitempty"`
@@ -104,7 +105,7 @@ func export(s *autopilot.State, srv *autopilot.ServerState) server {
 		Server: srv.Server, Status: srv.Status.String(), Suffrage: srv.Suffrage, Answering: srv.Answering,
 		For: age(s, since), Usurper: srv.Usurper, NotFoundAt: srv.NotFoundAt, ListConflict: srv.ListConflict, MemberBeforeElection: srv.MemberBeforeElection,
 		Demoted: srv.Demoted, Flaps: srv.Flaps, AwaitsRequest: srv.AwaitsRequest, AwaitsJoinHook: srv.AwaitsJoinHook,
-		Leaving: srv.Leaving, HadVote: srv.HadVote,
+		Leaving: srv.Leaving, HadVote: srv.HadVote, ConflictAddress: srv.ConflictAddress,
 	}
 	for _, r := range s.Config.Reserved {
 		if r.ID == srv.ID && r.Until.After(s.Time) {

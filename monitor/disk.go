@@ -78,6 +78,22 @@ type disk struct {
 	took       time.Duration // that write
 	asked      time.Time     // when a leader last asked for one
 	failed     time.Time     // when the last write to the log failed; zero if it did not
+	failure    error         // that write's
+}
+
+// problem says what is wrong with the log store just now, or nothing.
+func (d *disk) problem() string {
+	const hung = 5 * time.Second
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case !d.writing.IsZero() && time.Since(d.writing) >= hung:
+		return "a write to its log store hangs"
+	case time.Since(d.failed) < failureWindow && !errors.Is(d.failure, errElectedAlone):
+		return fmt.Sprintf("its log store fails with %.300q", d.failure.Error())
+	default:
+		return ""
+	}
 }
 
 func (d *disk) LastIndex() (uint64, error) {
@@ -147,7 +163,7 @@ func (d *disk) store(logs []*raft.Log, write func() error) error {
 		d.wrote, d.failed = now, time.Time{}
 		d.writeTimes = [...]time.Duration{now.Sub(d.writing), d.writeTimes[0], d.writeTimes[1]}
 	} else {
-		d.failed = now
+		d.failed, d.failure = now, err
 	}
 	d.writing = time.Time{}
 	return err

@@ -4,9 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -124,6 +126,10 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c vote
 	began, err := time.Now(), m.mayCall(id, target)
 	if err == nil {
 		err = call()
+		// The transport may have kept a few connections to a process that has since restarted. To ask again does no harm.
+		for tries := 0; tries < 3 && connectionWasDead(err); tries++ {
+			err = call()
+		}
 		m.rememberRefusal(target, err)
 	}
 	if err == nil {
@@ -157,6 +163,10 @@ func (m *Monitor) askForVote(id raft.ServerID, target raft.ServerAddress, c vote
 		return m.awaitWin(r)
 	}
 	return err
+}
+
+func connectionWasDead(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrClosedPipe) || errors.Is(err, syscall.EPIPE) || errors.Is(err, syscall.ECONNRESET)
 }
 
 var errSlowLink = errors.New("its pre-vote came too late for this server to keep a leader's lease, so the others get a head start")

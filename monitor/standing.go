@@ -17,6 +17,9 @@ import (
 func (m *Monitor) Standing() autopilot.Standing {
 	record := m.meta.Record()
 	s := autopilot.Standing{Identity: record.Name, Empty: record.Empty, Unprotected: explain(m.ownFaults())}
+	if d := m.disk.Load(); d != nil {
+		s.StoreProblem = d.problem()
+	}
 	for _, stranger := range m.meta.Strangers() {
 		s.Strangers = append(s.Strangers, autopilot.Stranger{Address: stranger.Address, Identity: stranger.Identity})
 	}
@@ -44,8 +47,14 @@ func (m *Monitor) StandingChanged() <-chan struct{} { return m.meta.Changed() }
 
 func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 	var causes, empty []string
+	if s.StoreProblem != "" {
+		causes = append(causes, s.StoreProblem+", so it cannot lead or take a write")
+	}
 	if m.meta.AwaitingIdentity() {
 		causes = append(causes, "it takes no call from raft until it has learnt which cluster it is to join")
+	}
+	if voters == 0 && m.local.Load() != nil && m.meta.HasNoState() { // a new server has forgotten nothing
+		return strings.Join(append([]string{"it is no member of a cluster yet"}, causes...), "; ")
 	}
 	if len(s.Unreachable) > 0 {
 		causes = append(causes, "it cannot reach "+quorum.List(s.Unreachable))

@@ -35,7 +35,7 @@ type entry struct {
 	// For opSet: the Index is the one that the value must have.
 	Key string `json:"key,omitempty"`
 	value
-	// For opRestore and opEndRestore.
+	// For opRestore, opLoaded and opEndRestore.
 	Restore *restore `json:"restore,omitempty"`
 }
 
@@ -43,6 +43,7 @@ const (
 	opSet        = "set"
 	opTry        = "try" // changes nothing; it lets the leader that wrote it use its FSM for a while
 	opRestore    = "restore"
+	opLoaded     = "loaded"
 	opEndRestore = "end-restore"
 )
 
@@ -142,8 +143,16 @@ func (f *fsm) applyOwn(l *raft.Log) (bool, error) {
 			(*trial)()
 		}
 	case opRestore:
+		e.Restore.Term, e.Restore.Index = l.Term, max(l.Index, e.Restore.Backup.Index)
+		if old := next.Restore; old != nil {
+			e.Restore.Index = max(e.Restore.Index, old.snapshotIndex(l.Term+1))
+		}
 		next.Restore = e.Restore
-		next.Restore.Term, next.Restore.Index = l.Term, l.Index
+	case opLoaded: // in a later term, its writer may have got another leader's log, without the snapshot
+		if next.Restore != nil && next.Restore.ID == e.Restore.ID && e.Restore.Term == l.Term {
+			loaded := *next.Restore
+			loaded.Loaded, next.Restore = true, &loaded
+		}
 	case opEndRestore:
 		if next.Restore != nil && next.Restore.ID == e.Restore.ID {
 			next.Restore = nil

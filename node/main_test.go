@@ -30,7 +30,7 @@ import (
 func TestMain(m *testing.M) {
 	// The tests spend most of their time waiting for a real clock. A -parallel that is given still counts.
 	_ = flag.Set("test.parallel", fmt.Sprint(max(6, runtime.GOMAXPROCS(0))))
-	goleak.VerifyTestMain(m)
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/hashicorp/memberlist.(*Memberlist).probeNode")) // it waits out a last ping
 }
 
 const token = "s3cret"

@@ -162,7 +162,7 @@ func (n *Node) openFolder() (err error) {
 func (n *Node) startRaft() error {
 	o, f := &n.options, n.folder
 	n.monitor = monitor.Wrap(n.transport)
-	logs, err := n.monitor.WatchDisk(f.Logs, f.Stable)
+	logs, err := n.monitor.WatchDisk(restoreLogs{f.Logs, n}, f.Stable)
 	if err != nil {
 		return err
 	}
@@ -216,7 +216,7 @@ func (n *Node) assemble() (err error) {
 		}
 	}
 	n.operator, err = operator.NewHandler(n.pilot, operator.Options{
-		ID: n.self.ID, Store: n.store, URL: n.members.urlOf, Authorize: n.authorize, Transport: n.peers,
+		ID: n.self.ID, Version: o.Version, Store: n.store, URL: n.members.urlOf, Authorize: n.authorize, Transport: n.peers,
 		History: operator.HistoryFile(filepath.Join(o.Dir, "history.jsonl")), Raft: n.raft, Restore: n.Restore, Recoverer: recoverer{n},
 	})
 	if err != nil {

@@ -24,19 +24,23 @@ import (
 //
 // Raft's own Restore is not atomic: a leader that dies in the middle comes back with other data than the rest. So the
 // file is first stored on a majority, and then the decision is committed. From there on, whoever leads calls raft's
-// Restore until one such call has reached a majority. A restore is never undone, as that could lose a later write.
+// Restore, and then writes an entry that says so. A server can get that entry only by way of the snapshot before it, so
+// once it is committed no leader has other data. A restore is never undone, as that could lose a later write.
 type restore struct {
 	ID     string      `json:"id"` // which names the staged file
 	Backup backup.Info `json:"backup"`
-	// Term and Index are those of the entry that has decided on it.
+	// Term is that of the entry that has decided on it. Index is at least that entry's and the backup's.
 	Term  uint64 `json:"term"`
 	Index uint64 `json:"index"`
 	// Config and Joins are the running cluster's. An application's own stores are in the FSM that is replaced.
 	Config json.RawMessage `json:"config"`
 	Joins  []byte          `json:"joins,omitempty"`
-	// Loaded is set in the snapshot that has the backup's data.
+	// Loaded means that the backup's data is the cluster's for good.
 	Loaded bool `json:"loaded,omitempty"`
 }
+
+// snapshotIndex puts each leader's snapshot beyond whatever an earlier leader may have stored after its own.
+func (r *restore) snapshotIndex(term uint64) uint64 { return r.Index + (term-r.Term)<<20 }
 
 var errRestoring = fmt.Errorf("%w: a backup is being restored", autopilot.ErrNotReady)
 
@@ -214,7 +218,7 @@ func (n *Node) advanceRestore(ctx context.Context) error {
 
 // loadBackup has raft replace the data with the backup's, and node's state with s.
 func (n *Node) loadBackup(ctx context.Context, s state, term uint64) error {
-	r := *s.Restore
+	r := s.Restore
 	if err := n.awaitPause(ctx); err != nil {
 		return err
 	}
@@ -226,18 +230,17 @@ func (n *Node) loadBackup(ctx context.Context, s state, term uint64) error {
 		return err
 	}
 	defer data.Close()
-	r.Loaded, s.Restore = true, &r
 	own, err := s.encode()
 	if err != nil {
 		return err
 	}
-	// The gap puts this snapshot beyond whatever an earlier leader may have stored after its own.
-	const gap = 1 << 20
-	meta := &raft.SnapshotMeta{Version: raft.SnapshotVersionMax, Index: max(r.Backup.Index, r.Index) + (term-r.Term)*gap, Size: int64(len(own)) + size}
+	meta := &raft.SnapshotMeta{Version: raft.SnapshotVersionMax, Index: r.snapshotIndex(term), Size: int64(len(own)) + size}
 	snapshot := io.MultiReader(termCheck{n.raft, term}, bytes.NewReader(own), data)
 	n.log.Warn("replacing all data with a backup", "cluster", r.Backup.Cluster, "index", r.Backup.Index, "time", r.Backup.Time)
 	err = signal.Abandonable(ctx, func(f func()) { go f() }, func() error { return n.raft.Restore(meta, snapshot, 0) })
-	if err != nil && n.staging.damaged(r.ID) {
+	if err == nil {
+		_, err = n.apply(ctx, entry{Op: opLoaded, Restore: &restore{ID: r.ID, Term: term}})
+	} else if ctx.Err() == nil && n.staging.damaged(r.ID) {
 		n.staging.remove(r.ID) // another server has it too
 	}
 	return err
@@ -255,6 +258,37 @@ func (c termCheck) Read([]byte) (int, error) {
 		return 0, raft.ErrLeadershipLost
 	}
 	return 0, io.EOF
+}
+
+// restoreLogs lets a server follow another leader after its own call of raft's Restore has reached nobody. That leaves
+// a gap in its log, and raft refuses for good the entries that fall into a gap. So it finds one there that conflicts
+// with any, and drops what follows. A leader sends such entries only once it has found that nothing later matches.
+type restoreLogs struct {
+	raft.LogStore
+	node *Node
+}
+
+func (l restoreLogs) GetLog(index uint64, entry *raft.Log) error {
+	err := l.LogStore.GetLog(index, entry)
+	if !errors.Is(err, raft.ErrLogNotFound) {
+		return err
+	}
+	r, local := l.node.fsm.state.Load().Restore, l.node.members.local.Load()
+	if r == nil || r.Loaded || local == nil || (*local).RaftState() != raft.Follower {
+		return err
+	}
+	var last raft.Log
+	end, _ := l.LastIndex() // 0 after an error
+	if _, term := (*local).Leader(); index >= end || l.LogStore.GetLog(end, &last) != nil || last.Term >= term {
+		return err
+	}
+	*entry = raft.Log{Index: index, Type: raft.LogNoop}
+	return nil
+}
+
+func (l restoreLogs) IsMonotonic() bool {
+	logs, ok := l.LogStore.(raft.MonotonicLogStore)
+	return ok && logs.IsMonotonic()
 }
 
 func (n *Node) endRestore(ctx context.Context, r *restore) error {

@@ -191,6 +191,14 @@ type response struct {
 	body []byte
 }
 
+func (c Client) host() string {
+	u, err := url.Parse(c.URL)
+	if err != nil {
+		return "a URL that does not parse"
+	}
+	return u.Host
+}
+
 // callerHeader has Client.Caller, escaped as in a URL.
 const callerHeader = "Autopilot-Caller"
 

@@ -29,9 +29,12 @@ func (h *Handler) routeConsul() {
 		h.handle(route, refuseConsul, func(x exchange) error {
 			// Consul's clients send parameters that mean nothing here, so only near misses are refused.
 			for name := range x.URL.Query() {
-				if lower := strings.ToLower(name); lower != name && (lower == "id" || lower == "cas") {
+				if lower := strings.ToLower(name); lower != name && (lower == "id" || lower == "cas" || lower == "dc") {
 					return badRequest("unknown parameter %q; write %s", name, lower)
 				}
+			}
+			if i := slices.IndexFunc(x.URL.Query()["dc"], func(dc string) bool { return dc != "" }); i >= 0 && isChange(x.Request) {
+				return badRequest("this cluster has no datacenters, so a change that is meant for %q might act on the wrong one; leave out dc", x.URL.Query()["dc"][i])
 			}
 			return serve(x)
 		})

@@ -122,7 +122,7 @@ func (f *failover) checkOneCluster(ctx context.Context, header http.Header) erro
 			identity, leader = s.State.Identity, fmt.Sprint(s.State.Leader, s.State.Elected.UnixNano())
 		}
 		if identity != "" {
-			hosts[identity], leaders[leader] = append(hosts[identity], a.resp.Request.URL.Host), true
+			hosts[identity], leaders[leader] = append(hosts[identity], f.servers[a.server].host()), true
 		}
 	}
 	if len(hosts) < 2 || len(leaders) < 2 { // one leader may have two names while a cluster is renamed

@@ -33,6 +33,8 @@ type Options struct {
 	Store autopilot.ConfigStore
 	// ID is this server's, which raft does not tell. `autopilot recover` needs it.
 	ID raft.ServerID
+	// Version is what the history says of this server when it starts. The default is the program's module version.
+	Version string
 	// URL returns where a server's Handler is mounted, as in "https://10.0.0.2:8500". Requests go
 	// nowhere else. Without it a follower only names the leader, and the history is not copied.
 	URL func(raft.ServerID) (string, error)

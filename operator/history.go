@@ -2,6 +2,7 @@ package operator
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"net/url"
 	"slices"
@@ -16,8 +17,11 @@ import (
 
 // History is what has happened to the cluster, as one server has it.
 type History struct {
-	// Events are in the order in which they happened, whatever their Times say.
+	// Events are in the order in which they happened, by raft's terms. Only those that a server recorded without a
+	// leader are placed by their Times.
 	Events []Event `json:"events"`
+	// Incidents group those of the Events that belong together.
+	Incidents []Incident `json:"incidents,omitempty"`
 	// Notices say why events may be missing, or may not outlast a restart.
 	Notices []string `json:"notices,omitempty"`
 }
@@ -35,9 +39,12 @@ type Event struct {
 	// Servers are those that it concerns, the main one first, and at most 100.
 	Servers []raft.ServerID `json:"servers,omitempty"`
 
-	// Since is when a condition began, such as a hold. Ended marks the second of its two events.
+	// Since is when a condition or an outage began, or when a server that starts last knew of a leader.
+	// Ended marks the second of a condition's two events.
 	Since time.Time `json:"since,omitzero"`
 	Ended bool      `json:"ended,omitempty"`
+	// Unmended marks an end that is no recovery, as when a failed server has been removed.
+	Unmended bool `json:"unmended,omitempty"`
 
 	// Action is that of a step or a hold, and Rule that of a hold or of a refused request.
 	Action autopilot.Action   `json:"action,omitempty"`
@@ -48,8 +55,10 @@ type Event struct {
 	Index uint64 `json:"index,omitempty"`
 
 	// Request is the route by which a change was asked for, and Caller what NameCaller was told.
+	// If that was nothing, it is the name that the client gave, which nobody has checked, and Claimed is set.
 	Request string         `json:"request,omitempty"`
 	Caller  string         `json:"caller,omitempty"`
+	Claimed bool           `json:"claimed,omitempty"`
 	Changes []ConfigChange `json:"changes,omitempty"`
 }
 
@@ -67,6 +76,8 @@ type EventKind string
 // The kinds of events. A server keeps the last 1,000 of each.
 const (
 	EventLeader   EventKind = "leader"
+	EventOutage   EventKind = "outage" // a time without a leader, which the next leader records
+	EventStart    EventKind = "start"  // of a server
 	EventStep     EventKind = "step"
 	EventConfig   EventKind = "config"
 	EventRequest  EventKind = "request"  // a change by hand that left the Config as it was
@@ -111,27 +122,48 @@ func (c Client) History(ctx context.Context, f HistoryFilter) (History, error) {
 // history is a Handler's part that records events, copies them between servers and stores them. The
 // parts meet only in the log, so that none waits for another.
 type history struct {
-	pilot    *autopilot.Autopilot
-	log      *eventLog
-	recorder *recorder
-	configs  *configRecorder
-	copier   *copier
-	saver    *saver
+	pilot     *autopilot.Autopilot
+	log       *eventLog
+	recorder  *recorder
+	configs   *configRecorder
+	copier    *copier
+	saver     *saver
+	sightings *sightings
+	start     *sync.Once
 }
 
 func newHistory(pilot *autopilot.Autopilot, o Options, peers *http.Client) history {
 	log := newEventLog(o.ID)
-	return history{pilot, log, newRecorder(pilot, o.ID, log), newConfigRecorder(pilot, o.Store, log), newCopier(pilot, o, peers, log), newSaver(o.History, log)}
+	return history{
+		pilot, log, newRecorder(pilot, o.ID, log), newConfigRecorder(pilot, o.Store, log), newCopier(pilot, o, peers, log), newSaver(o.History, log),
+		&sightings{started: time.Now()}, new(sync.Once),
+	}
 }
 
-func (h history) run(ctx context.Context) {
+func (h history) run(ctx context.Context, o Options) {
 	defer h.saver.start()() // it stops last, to store the last events
 	var work sync.WaitGroup
 	defer work.Wait()
+	var lastLeader time.Time
+	if store, keepsTime := o.History.(TimeStore); keepsTime {
+		lastLeader = h.sightings.load(ctx, store)
+		go h.sightings.keep(ctx, store) // nothing waits for a store that hangs
+	}
+	work.Go(func() { h.start.Do(func() { h.recordStart(o, lastLeader) }) })
 	work.Go(func() { h.recorder.run(ctx) })
 	work.Go(func() { h.configs.run(ctx) })
 	defer h.copier.stop()
+	var led uint64
 	for s, err := range h.pilot.Subscribe(ctx) {
+		if leaderIn(err) != "" || errors.Is(err, autopilot.ErrNotReady) {
+			if own := h.pilot.Standing(); own.Reason == "" {
+				h.sightings.hear(own.Term)
+			}
+		}
+		if err == nil && s.Term != led {
+			led = s.Term
+			work.Go(func() { h.recordOutage(ctx, s) })
+		}
 		h.recorder.observe(s, err)
 		h.configs.observe(s, err)
 		h.copier.observe(ctx, s, err)
@@ -152,6 +184,7 @@ func (h *Handler) Record(e Event) {
 func (h *Handler) routeHistory() {
 	h.handle("GET /v1/autopilot/history", refuseAPI, h.getHistory)
 	h.handle("GET /v1/autopilot/history/copy", refuseAPI, h.getHistoryCopy)
+	h.handle("GET /v1/autopilot/history/sighting", refuseAPI, h.getSighting)
 }
 
 func (h *Handler) getHistory(x exchange) error {
@@ -161,7 +194,7 @@ func (h *Handler) getHistory(x exchange) error {
 	}
 	answer, id := History{Events: []Event{}}, truncate(f.ID)
 	records := h.history.log.all()
-	for _, r := range records {
+	for _, r := range inOrderOfHappening(records) {
 		if !r.Time.Before(f.Since) && (id == "" || slices.Contains(r.Servers, id)) {
 			answer.Events = append(answer.Events, r.Event)
 		}
@@ -170,8 +203,26 @@ func (h *Handler) getHistory(x exchange) error {
 		answer.Events = answer.Events[len(answer.Events)-f.Last:]
 		f.Since = answer.Events[0].Time
 	}
+	answer.Incidents = incidentsIn(answer.Events)
 	answer.Notices = slices.Concat(dropNotices(records, f.Since), h.history.copier.notices(), h.history.saver.notices())
 	return reply(x, http.StatusOK, answer)
+}
+
+// inOrderOfHappening places by their times the events of servers that had no leader, and so may not have known the term.
+func inOrderOfHappening(records []*record) (ordered []*record) {
+	leaderless := func(r *record) bool { return r.Kind == EventStart || r.Kind == EventNoLeader }
+	own := slices.DeleteFunc(slices.Clone(records), func(r *record) bool { return !leaderless(r) })
+	slices.SortStableFunc(own, func(a, b *record) int { return a.Time.Compare(b.Time) })
+	for _, r := range records {
+		if leaderless(r) {
+			continue
+		}
+		for len(own) > 0 && !own[0].Time.After(r.Time) {
+			ordered, own = append(ordered, own[0]), own[1:]
+		}
+		ordered = append(ordered, r)
+	}
+	return append(ordered, own...)
 }
 
 func historyFilterOf(x exchange) (f HistoryFilter, err error) {

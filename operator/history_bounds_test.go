@@ -74,6 +74,16 @@ func idlePilot(t *testing.T) *autopilot.Autopilot {
 	return cluster.Start(t, cluster.Options{Servers: cluster.Servers("a"), Unmanaged: []raft.ServerID{"a"}}).Node("a").Autopilot
 }
 
+// show gives a recorder a State, and again once a majority has followed that for a moment.
+func show(r *recorder, s autopilot.State) {
+	r.current = func() (autopilot.State, error) {
+		return autopilot.State{Term: s.Term, Servers: []autopilot.ServerState{{Suffrage: autopilot.Voter, Term: s.Term, LastContact: time.Now()}}}, nil
+	}
+	r.observe(s, nil)
+	time.Sleep(moment)
+	r.observe(s, nil)
+}
+
 func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
@@ -83,7 +93,7 @@ func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 		for i := range 5000 {
 			s.Servers = append(s.Servers, autopilot.ServerState{Server: autopilot.Server{ID: raft.ServerID(fmt.Sprintf("n%04d", i))}, Suffrage: autopilot.NonVoter, MemberBeforeElection: true})
 		}
-		r.observe(s, nil)
+		show(r, s)
 		assert.Equal(t, map[EventKind]int{EventLeader: 1, EventGap: 1, EventStep: 1, EventUnhealthy: maxPerKind}, countKinds(log.all()))
 		assert.Equal(t, "2 steps are missing", log.all()[1].Summary)
 		assert.Regexp(t, `^only the last 1000 events of the kind unhealthy are kept, from \S+ on$`, strings.Join(dropNotices(log.all(), time.Time{}), "\n"))
@@ -91,7 +101,7 @@ func TestThousandsOfFailuresPushOutOnlyTheirOwnKind(t *testing.T) {
 
 		before := linesOf(log.all())
 		r.merges++ // it looks at the history again
-		r.observe(s, nil)
+		show(r, s)
 		assert.True(t, slices.Equal(before, linesOf(log.all())), "what was pushed out is not recorded again")
 	})
 }
@@ -103,12 +113,12 @@ func TestALeaderRecordsNoRisksBeforeItHasTheConfig(t *testing.T) {
 		log := newEventLog("a")
 		r := newRecorder(idlePilot(t), "a", log)
 		risks := func(kind autopilot.RiskKind) []autopilot.Risk { return []autopilot.Risk{{Kind: kind}} }
-		r.observe(autopilot.State{Term: 2, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		show(r, autopilot.State{Term: 2, Leader: "a", Risks: risks(autopilot.RiskZoneDown)})
 		for range 2 {
-			r.observe(autopilot.State{Term: 3, Leader: "a", Problem: "waiting", Risks: risks(autopilot.RiskBelowMinQuorum)}, nil)
+			show(r, autopilot.State{Term: 3, Leader: "a", Problem: "waiting", Risks: risks(autopilot.RiskBelowMinQuorum)})
 			time.Sleep(minDuration)
 		}
-		r.observe(autopilot.State{Term: 3, Leader: "a", Risks: risks(autopilot.RiskZoneDown)}, nil)
+		show(r, autopilot.State{Term: 3, Leader: "a", Risks: risks(autopilot.RiskZoneDown)})
 		var got []string
 		for _, e := range log.all() {
 			got = append(got, e.Summary)
@@ -137,7 +147,7 @@ func TestAFlappingConditionCausesFewEvents(t *testing.T) {
 		var events []Event
 		look := func(observations ...observation) {
 			cs.observe(now, observations)
-			events = append(events, cs.due(now, func(Event) string { return "over" })...)
+			events = append(events, cs.due(now, func(time.Time) bool { return true }, func(Event) (string, bool) { return "over", true })...)
 			now = now.Add(time.Second)
 		}
 		for i := range 3600 {
@@ -218,6 +228,6 @@ func TestEditsThatReturnInTheWrongOrderAreRecordedInTheRightOne(t *testing.T) {
 		for _, e := range log.all()[1:] {
 			got = append(got, e.Caller+" "+e.Summary)
 		}
-		assert.Equal(t, []string{"ann min_quorum: 3 → 4", "bob min_quorum: 4 → 5"}, got)
+		assert.Equal(t, []string{"ann min_quorum goes from 3 to 4", "bob min_quorum goes from 4 to 5"}, got)
 	})
 }

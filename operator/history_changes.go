@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"net/url"
 	"path"
 	"slices"
 	"strings"
@@ -34,6 +35,7 @@ type changeRequest struct {
 	route, verb string
 	id          raft.ServerID
 	caller      string
+	claimed     string      // the name that the client gave
 	reason      string      // if nobody asked
 	token       string      // only to keep it out of the history
 	edited      atomic.Bool // it has changed the Config, and that event speaks for it
@@ -57,6 +59,7 @@ func (h history) track(r *http.Request, route string) (context.Context, func(out
 		route: route, verb: path.Base(route), id: raft.ServerID(r.URL.Query().Get("id")), token: tokenOf(r),
 		arrived: time.Now(), term: h.pilot.Standing().Term, order: h.log.nextOrder(),
 	}
+	c.claimed, _ = url.PathUnescape(r.Header.Get(callerHeader)) // a name that cannot be read is none
 	return context.WithValue(r.Context(), requestKey{}, c), func(outcome error) { h.recordRequest(c, outcome) }
 }
 
@@ -84,12 +87,14 @@ func (h *Handler) removeByHand(x exchange, id raft.ServerID) error {
 
 // event returns an Event that says who asked, and how.
 func (c *changeRequest) event(kind EventKind) Event {
-	e := Event{Kind: kind, Request: c.route, Caller: c.caller}
+	e := Event{Kind: kind, Request: c.route, Caller: cmp.Or(c.caller, c.claimed), Claimed: c.caller == "" && c.claimed != ""}
 	if c.token != "" {
 		e.Caller = strings.ReplaceAll(e.Caller, c.token, "(token)")
 	}
 	e.Reason = cmp.Or(c.reason, "asked with "+c.route)
-	if e.Caller != "" {
+	if e.Claimed {
+		e.Reason = fmt.Sprintf("asked by %s (claimed) with %s", e.Caller, c.route)
+	} else if e.Caller != "" {
 		e.Reason = fmt.Sprintf("asked by %s with %s", e.Caller, c.route)
 	}
 	if c.id != "" {
@@ -297,10 +302,48 @@ func (r *configRecorder) record(e edit) {
 	}
 	var words []string
 	for _, c := range written.Changes {
-		words = append(words, fmt.Sprintf("%s: %s → %s", c.Key, cmp.Or(c.Old, "none"), cmp.Or(c.New, "none")))
+		words = append(words, inWords(c.Key, e.old[c.Key], e.now[c.Key])...)
 	}
 	written.Summary = cmp.Or(written.Summary, strings.Join(words, "; "))
 	r.log.writeRecords(written)
+}
+
+// inWords describes the change of one setting, whose values are JSON.
+func inWords(key, old, now string) (words []string) {
+	verbs, isList := map[string][2]string{
+		"drained": {"is set to drain", "is no longer drained"}, "retired": {"is retired", "is no longer retired"}, "reserved": {"is reserved", "is no longer reserved"},
+	}[key]
+	if isList {
+		var reservations []autopilot.Reservation
+		_ = json.Unmarshal([]byte(now), &reservations) // the other lists have none
+		items, _ := itemsOf(now)
+		for _, id := range slices.Compact(slices.Sorted(slices.Values(serversThatDiffer(old, now)))) {
+			item, _ := json.Marshal(id)
+			switch i := slices.IndexFunc(reservations, func(r autopilot.Reservation) bool { return r.ID == id }); {
+			case i >= 0:
+				words = append(words, fmt.Sprintf("%s %s by %s until %s", id, verbs[0], cmp.Or(reservations[i].Holder, "a caller that gave no name"),
+					reservations[i].Until.UTC().Format("2006-01-02 15:04:05 MST")))
+			case slices.Contains(items, string(item)):
+				words = append(words, fmt.Sprintf("%s %s", id, verbs[0]))
+			default:
+				words = append(words, fmt.Sprintf("%s %s", id, verbs[1]))
+			}
+		}
+	}
+	plain := func(value string) string {
+		_ = json.Unmarshal([]byte(value), &value) // only a string loses its quotes
+		return cmp.Or(value, "none")
+	}
+	switch {
+	case len(words) > 0:
+		return words
+	case key == "paused" && now == "true":
+		return []string{"the autopilot is paused"}
+	case key == "paused":
+		return []string{"the autopilot is resumed"}
+	default:
+		return []string{fmt.Sprintf("%s goes from %s to %s", key, plain(old), plain(now))}
+	}
 }
 
 // observe takes what Subscribe yields.

@@ -146,15 +146,22 @@ func (c *copier) copyFrom(ctx context.Context, id raft.ServerID, from *source) {
 	}
 }
 
+func (c *copier) clientOf(id raft.ServerID) (Client, error) {
+	if c.options.URL == nil {
+		return Client{}, errors.New("this server has no URL for the others")
+	}
+	base, err := c.options.URL(id)
+	return Client{URL: base, Token: c.options.Token, HTTP: c.peers, forwarded: true}, err
+}
+
 // fetch merges what a server has had since its cursor, or since it had the same as this one.
 func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (next string, err error) {
-	base, err := c.options.URL(id)
+	client, err := c.clientOf(id)
 	if err != nil {
 		return "", err
 	}
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
-	client := Client{URL: base, Token: c.options.Token, HTTP: c.peers, forwarded: true}
 	answer, err := get[historyCopy](ctx, client, "history/copy", url.Values{"after": {strings.Join(append(c.log.lastCursors(), cursor), ",")}})
 	if err != nil {
 		return "", err
@@ -162,7 +169,7 @@ func (c *copier) fetch(ctx context.Context, id raft.ServerID, cursor string) (ne
 	if own := c.pilot.Standing().Identity; own != "" && answer.Identity != "" && own != answer.Identity {
 		return "", errors.New("a server of another cluster answers at its URL")
 	} else if answer.Cursor == "" {
-		return "", fmt.Errorf("%s is no autopilot", base)
+		return "", fmt.Errorf("%s is no autopilot", client.URL)
 	}
 	records := make([]*record, len(answer.Records))
 	for i, line := range answer.Records {

@@ -45,6 +45,7 @@ type disk struct {
 	mu    sync.Mutex
 	data  []byte
 	saves int
+	time  time.Time
 	fault func() error
 }
 
@@ -80,11 +81,22 @@ func (d *disk) text() (text string) {
 	return text
 }
 
+func (d *disk) SaveTime(at time.Time) error { d.locked(func() { d.time = at }); return nil }
+
+func (d *disk) LoadTime() (at time.Time, _ error) {
+	d.locked(func() { at = d.time })
+	return at, nil
+}
+
+func newNight(t *testing.T, c *cluster.Cluster) *night {
+	return &night{Cluster: c, t: t, hosts: map[raft.ServerID]*host{}, disks: map[raft.ServerID]*disk{}, instead: map[raft.ServerID]http.Handler{}}
+}
+
 func overNight(t *testing.T, ids []raft.ServerID, test func(*night)) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		c := cluster.Start(t, cluster.Options{Servers: cluster.Servers(ids...), Raft: func(c *raft.Config) { c.CommitTimeout = time.Second }})
-		n := &night{Cluster: c, t: t, hosts: map[raft.ServerID]*host{}, disks: map[raft.ServerID]*disk{}, instead: map[raft.ServerID]http.Handler{}}
+		n := newNight(t, c)
 		c.WaitForVoters(time.Minute, ids...)
 		for _, id := range ids {
 			n.serve(id)
@@ -121,9 +133,11 @@ func (n *night) disk(id raft.ServerID) *disk {
 }
 
 // serve runs a Handler on a node.
-func (n *night) serve(id raft.ServerID) {
+func (n *night) serve(id raft.ServerID) { n.serveThrough(id, n) }
+
+func (n *night) serveThrough(id raft.ServerID, network http.RoundTripper) {
 	h, err := operator.NewHandler(n.Node(id).Autopilot, operator.Options{
-		ID: id, Store: n.List, History: n.disk(id), Authorize: nameByCookie, Token: token, Transport: n,
+		ID: id, Store: n.List, History: n.disk(id), Authorize: nameByCookie, Token: token, Transport: network,
 		URL: func(id raft.ServerID) (string, error) { return "http://" + string(id), nil },
 	})
 	require.NoError(n.t, err)

@@ -14,20 +14,23 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // A recorder writes down what changes from one State to the next while this server leads, and
 // otherwise whether it knows of a leader.
 type recorder struct {
-	pilot *autopilot.Autopilot
-	self  raft.ServerID
-	log   *eventLog
+	pilot   *autopilot.Autopilot
+	self    raft.ServerID
+	log     *eventLog
+	current func() (autopilot.State, error) // with the latest figures
 
-	mu       sync.Mutex
+	turn     chan struct{}   // held for the rest; it waits for raft, and a mutex would stop virtual time
 	state    autopilot.State // the last that this server had as the leader
 	lastStep uint64
 	asLeader conditions  // nil unless it leads
+	unsure   bool        // its last State is no ground for a verdict
 	kinds    []EventKind // those that it can judge
 	merges   uint64      // of the log, when asLeader last inherited from it
 
@@ -40,26 +43,26 @@ type recorder struct {
 const unmerged = math.MaxUint64
 
 func newRecorder(pilot *autopilot.Autopilot, self raft.ServerID, log *eventLog) *recorder {
-	return &recorder{pilot: pilot, self: self, log: log, own: conditions{}}
+	return &recorder{pilot: pilot, self: self, log: log, current: pilot.State, own: conditions{}, turn: make(chan struct{}, 1)}
 }
 
 // run records what comes with no new State: that a condition has lasted, and a step that ended the term.
 func (r *recorder) run(ctx context.Context) {
 	for running := true; running; {
 		running = signal.Sleep(ctx, 100*time.Millisecond)
-		r.mu.Lock()
+		r.turn <- struct{}{}
 		if r.asLeader == nil || !running {
 			r.recordSteps(r.pilot.Steps())
 		}
 		r.recordConditions()
-		r.mu.Unlock()
+		<-r.turn
 	}
 }
 
 // catchUp records the steps that no State has brought yet.
 func (r *recorder) catchUp() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.turn <- struct{}{}
+	defer func() { <-r.turn }()
 	if r.state.Term != 0 {
 		r.recordSteps(r.pilot.Steps())
 	}
@@ -67,8 +70,8 @@ func (r *recorder) catchUp() {
 
 // observe takes what Subscribe yields.
 func (r *recorder) observe(s autopilot.State, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	r.turn <- struct{}{}
+	defer func() { <-r.turn }()
 	r.leaderless = errors.Is(err, autopilot.NotLeaderError{})
 	if !r.leaderless || r.term == 0 {
 		r.term = r.pilot.Standing().Term
@@ -87,7 +90,13 @@ func (r *recorder) observe(s autopilot.State, err error) {
 	if s.Problem == "" && len(r.kinds) < len(leaderConditions) {
 		r.kinds, r.merges = leaderConditions, unmerged
 	}
-	r.asLeader.observe(time.Now(), slices.DeleteFunc(conditionsOf(s, r.state), func(s observation) bool { return !slices.Contains(r.kinds, s.Kind) }))
+	// After an election, or a time in which this process stood still, nobody has had the chance to answer.
+	unheard := func(srv autopilot.ServerState) bool {
+		return srv.Suffrage != autopilot.NonMember && !srv.Answering && s.Time.Sub(srv.WatchedSince) < s.Config.LastContactThreshold
+	}
+	if r.unsure = slices.ContainsFunc(s.Servers, unheard); !r.unsure {
+		r.asLeader.observe(time.Now(), slices.DeleteFunc(conditionsOf(s, r.state), func(s observation) bool { return !slices.Contains(r.kinds, s.Kind) }))
+	}
 	r.state = s
 	r.recordSteps(s.Steps)
 	r.recordConditions()
@@ -138,15 +147,24 @@ func (r *recorder) recordSteps(steps []autopilot.Step) {
 func (r *recorder) recordConditions() {
 	now := time.Now()
 	r.own.observe(now, r.withoutLeader())
-	r.log.write(r.term, r.own.due(now, r.endSummary)...)
-	if r.asLeader == nil {
+	r.log.write(r.term, r.own.due(now, func(time.Time) bool { return true }, r.describeEnd)...)
+	if r.asLeader == nil || r.unsure {
 		return
 	}
 	if merges := r.log.mergeCount(); merges != r.merges { // another server may have had more of the earlier terms
 		r.merges = merges
 		r.asLeader.inherit(r.log.all(), r.state.Term, r.kinds)
 	}
-	r.log.write(r.state.Term, r.asLeader.due(now, r.endSummary)...)
+	// A leader that is cut off or has been deposed finds everybody else at fault. So a verdict counts only if a
+	// majority has answered since, and nothing has changed.
+	followed := sync.OnceValue(func() (at time.Time) {
+		if s, err := r.current(); err == nil && s.Revision == r.state.Revision {
+			at = followedAt(s)
+		}
+		return at
+	})
+	confirmed := func(since time.Time) bool { return !followed().IsZero() && !followed().Before(since) }
+	r.log.write(r.state.Term, r.asLeader.due(now, confirmed, r.describeEnd)...)
 }
 
 // withoutLeader is for voters only, as thousands of others would all say the same.
@@ -177,12 +195,16 @@ func conditionsOf(s, last autopilot.State) (found []observation) {
 		// A server that has just been added, or has a new leader, needs a moment to catch up.
 		wait := minDuration
 		if was, _ := last.Server(srv.ID); was.Healthy || srv.MemberBeforeElection && !srv.Answering {
-			wait = 0
+			wait = moment
 		}
 		found = append(found, observation{Event{Kind: EventUnhealthy, Servers: []raft.ServerID{srv.ID}, Summary: fmt.Sprintf("%s is unhealthy", srv.ID), Reason: srv.Reason}, wait})
 	}
 	for _, risk := range s.Risks {
-		found = append(found, observation{Event: Event{Kind: EventRisk, Risk: risk.Kind, Summary: fmt.Sprintf("the risk %s begins", risk.Kind), Reason: risk.Reason}})
+		e := Event{Kind: EventRisk, Risk: risk.Kind, Summary: fmt.Sprintf("the risk %s begins", risk.Kind), Reason: risk.Reason}
+		if risk.Kind == autopilot.RiskZoneDown {
+			e.Servers = inDownZones(s)
+		}
+		found = append(found, observation{e, moment})
 	}
 	for _, h := range s.Holds {
 		found = append(found, observation{Event{
@@ -193,32 +215,70 @@ func conditionsOf(s, last autopilot.State) (found []observation) {
 	return found
 }
 
-// endSummary returns the Summary for the end of the condition that began with e.
-func (r *recorder) endSummary(e Event) string {
-	var id raft.ServerID
-	if len(e.Servers) > 0 {
-		id = e.Servers[0]
+// inDownZones returns the servers that may vote in the zones where none of them works.
+func inDownZones(s autopilot.State) (ids []raft.ServerID) {
+	up := map[string]bool{"": true}
+	for _, srv := range s.Servers {
+		up[srv.Zone] = up[srv.Zone] || srv.Eligible && srv.Answering && !srv.Stalled
 	}
+	for _, srv := range s.Servers {
+		if srv.Eligible && !up[srv.Zone] {
+			ids = append(ids, srv.ID)
+		}
+	}
+	return ids
+}
+
+// describeEnd returns the Summary for the end of the condition that e last showed, and whether it has been mended.
+func (r *recorder) describeEnd(e Event) (summary string, mended bool) {
+	id := keyOf(e).id
 	switch e.Kind {
 	case EventUnhealthy:
 		if srv, _ := r.state.Server(id); srv.Healthy {
-			return fmt.Sprintf("%s is healthy", id)
+			return fmt.Sprintf("%s is healthy", id), true
 		}
-		return fmt.Sprintf("%s is no longer a member", id)
+		return fmt.Sprintf("%s is no longer a member", id), false
 	case EventRisk:
-		return fmt.Sprintf("the risk %s ends", e.Risk)
+		return r.describeEndOfRisk(e)
 	case EventHold:
-		return fmt.Sprintf("%s %s is no longer held by %s", e.Action, id, e.Rule)
+		return fmt.Sprintf("%s %s is no longer held by %s", e.Action, id, e.Rule), true
 	case EventProblem:
-		return "the autopilot can make changes again"
+		return "the autopilot can make changes again", true
 	default:
-		return fmt.Sprintf("%s knows of a leader", cmp.Or(id, "a server"))
+		if r.leaderless {
+			return fmt.Sprintf("%s no longer votes", cmp.Or(id, "a server")), false
+		}
+		return fmt.Sprintf("%s knows of a leader", cmp.Or(id, "a server")), true
+	}
+}
+
+func (r *recorder) describeEndOfRisk(e Event) (summary string, mended bool) {
+	s := r.state
+	works := func(id raft.ServerID) bool { srv, _ := s.Server(id); return srv.Answering && !srv.Stalled }
+	voters := s.With(autopilot.Voter)
+	responsive := slices.DeleteFunc(slices.Clone(voters), func(id raft.ServerID) bool { srv, _ := s.Server(id); return !srv.Responsive })
+	switch {
+	case e.Risk == autopilot.RiskZoneHoldsQuorum && len(responsive) < quorum.Majority(len(voters)):
+		return "the quorum is lost", false
+	case e.Risk == autopilot.RiskZoneDown && len(e.Servers) > 0 && !slices.ContainsFunc(e.Servers, works):
+		gone := slices.DeleteFunc(slices.Clone(e.Servers), func(id raft.ServerID) bool {
+			srv, known := s.Server(id)
+			return known && srv.Suffrage != autopilot.NonMember
+		})
+		if len(gone) == len(e.Servers) {
+			return fmt.Sprintf("the zone that was down is pruned, with %s", quorum.Some(gone)), false
+		}
+		return fmt.Sprintf("the zone that was down no longer counts as down, though none of %s is back", quorum.Some(e.Servers)), false
+	default:
+		return fmt.Sprintf("the risk %s ends", e.Risk), true
 	}
 }
 
 const (
 	// minDuration is how long a condition must last to be recorded, if it often passes in a moment.
 	minDuration = 5 * time.Second
+	// moment is that for the others. A handover or a new voter makes some that last a round trip.
+	moment = time.Second
 	// A condition that begins so often within flapWindow flaps. Its end is then recorded only after
 	// flapQuietTime, which bounds the events that it can cause.
 	flapCount, flapWindow, flapQuietTime = 5, 10 * time.Minute, 5 * time.Minute
@@ -235,7 +295,7 @@ type conditionKey struct {
 
 func keyOf(e Event) conditionKey {
 	key := conditionKey{kind: e.Kind, action: e.Action, rule: e.Rule, risk: e.Risk}
-	if len(e.Servers) > 0 {
+	if len(e.Servers) > 0 && e.Kind != EventRisk {
 		key.id = truncate(e.Servers[0])
 	}
 	return key
@@ -280,6 +340,9 @@ func (cs conditions) observe(now time.Time, observations []observation) {
 		}
 		c := cs[key]
 		s.Since = c.Since
+		if c.present {
+			s.wait = min(s.wait, c.wait)
+		}
 		if !c.present && c.open {
 			c.recurrences++
 		}
@@ -313,17 +376,17 @@ func (cs conditions) inherit(records []*record, term uint64, kinds []EventKind) 
 	}
 }
 
-// due returns the events to record now. An end has the Summary that endSummary gives for its beginning.
-func (cs conditions) due(now time.Time, endSummary func(Event) string) (events []Event) {
+// due returns the events to record now. A change counts once it is confirmed.
+func (cs conditions) due(now time.Time, confirmed func(since time.Time) bool, describeEnd func(Event) (string, bool)) (events []Event) {
 	for key, c := range cs {
 		if !c.open {
 			c.begins = slices.DeleteFunc(c.begins, func(t time.Time) bool { return now.Sub(t) > flapWindow })
 		}
 		switch age := now.Sub(c.changed); {
-		case c.present && !c.open && age >= c.wait:
+		case c.present && !c.open && age >= c.wait && confirmed(c.changed.Add(c.wait/2)):
 			events = append(events, c.begin(now))
-		case !c.present && c.open && (!c.flaps() || age >= flapQuietTime):
-			events = append(events, c.end(now, endSummary(c.Event)))
+		case !c.present && c.open && (!c.flaps() || age >= flapQuietTime) && confirmed(c.changed):
+			events = append(events, c.end(now, describeEnd))
 		case !c.present && !c.open && len(c.begins) == 0:
 			delete(cs, key)
 		}
@@ -342,9 +405,10 @@ func (c *condition) begin(now time.Time) Event {
 	return e
 }
 
-func (c *condition) end(now time.Time, summary string) Event {
+func (c *condition) end(now time.Time, describe func(Event) (string, bool)) Event {
 	e := c.Event
-	c.open, e.Time, e.Ended, e.Summary = false, now, true, summary
+	summary, mended := describe(e)
+	c.open, e.Time, e.Ended, e.Summary, e.Unmended = false, now, true, summary, !mended
 	switch lasted := c.changed.Sub(c.Since); {
 	case c.inherited:
 		e.Reason = "it was over when this leader first looked"

@@ -2,11 +2,14 @@ package operator
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -23,7 +26,7 @@ type HistoryStore interface {
 }
 
 // HistoryFile returns a HistoryStore that is a file, in a folder that exists. It writes to the same
-// path with ".new" added, and renames that.
+// path with ".new" added, and renames that. It is a TimeStore too, by the time of an empty file with ".time" added.
 func HistoryFile(path string) HistoryStore { return historyFile(path) }
 
 type historyFile string
@@ -47,6 +50,24 @@ func (path historyFile) Save(data []byte) error {
 		return err
 	}
 	return os.Rename(f.Name(), string(path))
+}
+
+func (path historyFile) SaveTime(at time.Time) error {
+	err := os.Chtimes(string(path)+".time", at, at)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = errors.Join(os.WriteFile(string(path)+".time", nil, 0o600), os.Chtimes(string(path)+".time", at, at))
+	}
+	return err
+}
+
+func (path historyFile) LoadTime() (time.Time, error) {
+	info, err := os.Stat(string(path) + ".time")
+	if errors.Is(err, fs.ErrNotExist) {
+		return time.Time{}, nil
+	} else if err != nil {
+		return time.Time{}, err
+	}
+	return info.ModTime(), nil
 }
 
 const (
@@ -158,13 +179,33 @@ func (k *saver) load() error {
 			damaged++
 		}
 	}
-	if damaged > 0 && len(records) == 0 { // as when the path is that of another file
-		return errors.New("what is stored is no history, and is left as it is")
+	if damaged > 0 && len(records) == 0 {
+		if err := k.setAside(data); err != nil {
+			return err
+		}
 	}
 	k.log.merge(records)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.loaded, k.damaged = true, damaged
+	return nil
+}
+
+// setAside makes way for a new history if what is stored is the beginning of one, or the zeros that a crash may leave.
+func (k *saver) setAside(data []byte) error {
+	const start = `{"time":"`
+	text := strings.Trim(string(data), "\ufeff\x00 \t\r\n")
+	if !strings.HasPrefix(text, start) && !strings.HasPrefix(start, text) || strings.Contains(text, "\n") { // as when the path is that of another file
+		return errors.New("what is stored is no history, and is left as it is")
+	}
+	reason := "it was cut short in its first line, which read: " + text
+	if path, isFile := k.store.(historyFile); isFile {
+		reason = "it was cut short in its first line, and is set aside as " + filepath.Base(string(path)) + ".damaged"
+		if err := os.Rename(string(path), string(path)+".damaged"); err != nil {
+			return err
+		}
+	}
+	k.log.write(0, Event{Kind: EventGap, Summary: fmt.Sprintf("the history that %s had stored is lost", cmp.Or(k.log.self, "a server")), Reason: reason})
 	return nil
 }
 

@@ -1,17 +1,20 @@
 package operator_test
 
 import (
+	"context"
 	"errors"
 	"net/http"
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot/operator"
+	"github.com/autopilot/autopilot/testing/cluster"
 )
 
 func TestAFullOrHungStoreHoldsUpNothing(t *testing.T) {
@@ -107,4 +110,25 @@ func TestHistoryFileIsReplacedWholeOrNotAtAll(t *testing.T) {
 	require.NoError(t, os.Mkdir(path+".new", 0o700))
 	require.Error(t, file.Save([]byte("two")))
 	loads("one")
+}
+
+func TestAHistoryThatIsCutInItsFirstLineIsSetAside(t *testing.T) {
+	for _, cut := range []string{storedHistory[:3], storedHistory[:60], "\x00\x00\x00"} {
+		path := filepath.Join(t.TempDir(), "history.jsonl")
+		require.NoError(t, os.WriteFile(path, []byte(cut), 0o600))
+		synctest.Test(t, func(t *testing.T) {
+			c := cluster.Start(t, cluster.Options{Servers: cluster.Servers("a")})
+			h, err := operator.NewHandler(c.Node("a").Autopilot, operator.Options{ID: "a", Store: c.List, History: operator.HistoryFile(path)})
+			require.NoError(t, err)
+			ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+			defer cancel()
+			h.Run(ctx)
+		})
+		aside, err := os.ReadFile(path + ".damaged")
+		require.NoError(t, err)
+		assert.Equal(t, cut, string(aside))
+		stored, err := os.ReadFile(path)
+		require.NoError(t, err)
+		assert.Regexp(t, `(?s)is set aside as history.jsonl.damaged.*a leads`, string(stored))
+	}
 }

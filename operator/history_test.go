@@ -2,6 +2,7 @@ package operator_test
 
 import (
 	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
 	"testing"
@@ -87,12 +88,12 @@ func TestHistoryHasEveryChangeOfConfig(t *testing.T) {
 		n.ask("a", "has-"+token, "PUT /v1/operator/autopilot/configuration?token="+token, `{"CleanupDeadServers": true, "MinQuorum": 4, "MaxTrailingLogs": 7}`)
 
 		events := n.events("d", began, operator.EventConfig, operator.EventRequest)
-		assert.Equal(t, `stale_grace: "30s" → "1m0s"; stall_threshold: none → "8s" | asked by ann with PATCH /v1/autopilot/config
-drained: none → ["e"] | asked by bob with POST /v1/autopilot/drain
-min_quorum: 3 → 4 | asked by cy with PUT /v1/sys/storage/raft/autopilot/configuration
-paused: false → true | no request was seen to make this change
-max_trailing_logs: 250 → 9 | no request was seen to make this change
-max_trailing_logs: 9 → 7 | asked by has-(token) with PUT /v1/operator/autopilot/configuration
+		assert.Equal(t, `stale_grace goes from 30s to 1m0s; stall_threshold goes from none to 8s | asked by ann with PATCH /v1/autopilot/config
+e is set to drain | asked by bob with POST /v1/autopilot/drain
+min_quorum goes from 3 to 4 | asked by cy with PUT /v1/sys/storage/raft/autopilot/configuration
+the autopilot is paused | no request was seen to make this change
+max_trailing_logs goes from 250 to 9 | no request was seen to make this change
+max_trailing_logs goes from 9 to 7 | asked by has-(token) with PUT /v1/operator/autopilot/configuration
 `, story(events))
 		assert.Equal(t, []operator.ConfigChange{{Key: "min_quorum", Old: "3", New: "4"}}, events[2].Changes)
 		assert.Contains(t, n.history("d", operator.HistoryFilter{ID: "e"}).Events, events[1])
@@ -106,7 +107,7 @@ max_trailing_logs: 9 → 7 | asked by has-(token) with PUT /v1/operator/autopilo
 		n.kill("b")
 		n.List.Configure(func(c *autopilot.Config) { c.Drained = nil })
 		time.Sleep(10 * time.Second)
-		assert.Equal(t, []string{`drained: ["e"] → none`}, summaries(n.events("d", began, operator.EventConfig)))
+		assert.Equal(t, []string{`e is no longer drained`}, summaries(n.events("d", began, operator.EventConfig)))
 	})
 }
 
@@ -140,9 +141,9 @@ func TestHistoryHasReservationsAndTheirEnds(t *testing.T) {
 		require.Equal(n.t, http.StatusConflict, n.ask("b", "bob", "POST /v1/autopilot/reserve?id=b", ""))
 		time.Sleep(10 * time.Second)
 		require.Equal(n.t, http.StatusNoContent, n.ask("b", "cy", "POST /v1/autopilot/retire?id=c", ""))
-		assert.Regexp(n.t, `^reserved: none → \[.*"c".*\] \| asked by ann with POST /v1/autopilot/reserve
-reserved: \[.*"c".*\] → none \| the reservation has expired.*
-retired: none → \["c"\] \| asked by cy `, story(slices.DeleteFunc(n.history("b", operator.HistoryFilter{ID: "c"}).Events, func(e operator.Event) bool { return e.Kind != operator.EventConfig })))
+		assert.Regexp(n.t, `^c is reserved by a caller that gave no name until 2000-01-01 00:00:\d\d UTC \| asked by ann with POST /v1/autopilot/reserve
+c is no longer reserved \| the reservation has expired.*
+c is retired \| asked by cy `, story(slices.DeleteFunc(n.history("b", operator.HistoryFilter{ID: "c"}).Events, func(e operator.Event) bool { return e.Kind != operator.EventConfig })))
 		assert.Contains(n.t, story(n.events("c", ever)), "request: reserve b (refused) | asked by bob")
 	})
 }
@@ -176,7 +177,7 @@ func TestALeaderFetchesWhatOnlyAFollowerHas(t *testing.T) {
 		assert.NotContains(n.t, story(n.events("b", ever)), "ann")
 
 		n.answer(nil, "e")
-		assert.Contains(n.t, story(n.events("c", ever)), "paused: false → true | asked by ann")
+		assert.Contains(n.t, story(n.events("c", ever)), "the autopilot is paused | asked by ann")
 	})
 }
 
@@ -263,5 +264,112 @@ func TestHistoryRefusesBadParameters(t *testing.T) {
 		for _, route := range []string{"history", "history/copy"} {
 			assert.Equal(n.t, http.StatusMethodNotAllowed, n.ask("a", "", "POST /v1/autopilot/"+route, ""))
 		}
+	})
+}
+
+func TestACallersNameIsClaimedUnlessTheAuthorizerKnowsBetter(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		began := time.Now()
+		require.NoError(n.t, operator.Client{URL: "http://b", Token: token, Caller: "ann@é\n", HTTP: &http.Client{Transport: n}}.Pause(n.t.Context()))
+		r := httptest.NewRequest(http.MethodPost, "/v1/autopilot/resume", nil)
+		r.Header = http.Header{"Autopilot-Caller": {"ann"}, "Cookie": {"name=bob"}, "X-Vault-Token": {token}}
+		n.hosts["c"].ServeHTTP(httptest.NewRecorder(), r)
+		require.NoError(n.t, n.Leader().Autopilot.HandOver(n.t.Context()))
+		events := n.events("b", began, operator.EventConfig, operator.EventStep)
+		assert.Regexp(n.t, `^the autopilot is paused \| asked by ann@é\n \(claimed\) with .*\nthe autopilot is resumed \| asked by bob with .*
+transfer . \| the leader is about to stop or to leave`, story(events))
+		assert.Equal(n.t, []bool{true, false}, []bool{events[0].Claimed, events[1].Claimed})
+	})
+}
+
+func (n *night) inZones(zones ...string) {
+	for i, zone := range zones {
+		n.List.Edit(n.Nodes()[i].ID, func(s *autopilot.Server) { s.Tags = map[string]string{"zone": zone} })
+	}
+	n.List.Configure(func(c *autopilot.Config) {
+		c.ZoneTag, c.TargetVoters, c.DeadServerThreshold = "zone", len(zones), 20*time.Second
+	})
+	time.Sleep(20 * time.Second)
+}
+
+func (n *night) ends(since time.Time) map[string]bool {
+	unmended := map[string]bool{}
+	for _, e := range n.events("a", since, operator.EventRisk, operator.EventUnhealthy) {
+		if e.Ended {
+			unmended[e.Summary] = e.Unmended
+		}
+	}
+	return unmended
+}
+
+func TestAPrunedZoneIsNoRecovery(t *testing.T) {
+	overNight(t, five, func(n *night) {
+		n.inZones("v", "w", "x", "y", "z")
+		began := time.Now()
+		n.kill("e")
+		time.Sleep(10 * time.Second)
+		n.restart("e")
+		time.Sleep(20 * time.Second)
+		assert.Equal(n.t, map[string]bool{"e is healthy": false, "the risk zone-down ends": false}, n.ends(began))
+
+		began = time.Now()
+		n.kill("e")
+		n.List.SetStatus(autopilot.StatusFailed, "e")
+		time.Sleep(time.Minute)
+		assert.Equal(n.t, map[string]bool{"e is no longer a member": true, "the zone that was down is pruned, with e": true}, n.ends(began))
+	})
+}
+
+func TestALostQuorumIsNotTheEndOfARisk(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		n.inZones("x", "y", "y")
+		began := time.Now()
+		n.FillDisk("b", "c") // they still answer, so the leader stays
+		n.Node("a").Raft.Apply(nil, 0)
+		time.Sleep(20 * time.Second)
+		assert.Equal(n.t, map[string]bool{"the quorum is lost": true}, n.ends(began))
+		n.MendDisk()
+	})
+}
+
+func TestAKilledLeaderIsOneIncident(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		time.Sleep(time.Minute)
+		began := time.Now()
+		n.kill("a")
+		n.List.SetStatus(autopilot.StatusFailed, "a")
+		time.Sleep(2 * time.Minute)
+		h := n.history("b", operator.HistoryFilter{Since: began})
+		require.Len(n.t, h.Incidents, 1)
+		assert.True(n.t, h.Incidents[0].Open)
+		assert.Regexp(n.t, `^the cluster had no leader for \ds; a is unhealthy$`, h.Incidents[0].Summary)
+
+		n.restart("a")
+		n.List.SetStatus(autopilot.StatusAlive, "a")
+		time.Sleep(time.Minute)
+		n.ask("b", "ann", "POST /v1/autopilot/pause", "")
+		h = n.history("b", operator.HistoryFilter{Since: began})
+		require.Len(n.t, h.Incidents, 1)
+		assert.False(n.t, h.Incidents[0].Open)
+		assert.Regexp(n.t, `; a was unhealthy, and is back \| a starts; . leads$`, h.Incidents[0].Summary+" | "+h.Incidents[0].Outcome)
+		assert.Len(n.t, h.Incidents[0].Events, len(h.Events)-1, "all but the pause: %s", story(h.Events))
+	})
+}
+
+func TestARoutineUpgradeRecordsNoTrouble(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		for _, id := range three {
+			n.List.Edit(id, func(s *autopilot.Server) { s.Version = "1.0.0" })
+		}
+		n.List.Configure(func(c *autopilot.Config) { c.UpgradeMigration, c.TargetVoters = true, 3 })
+		began := time.Now()
+		for _, id := range []raft.ServerID{"x", "y", "z"} {
+			n.Add(autopilot.Server{ID: id, Version: "2.0.0"})
+			n.serve(id)
+			n.Slow(id, 5*time.Millisecond)
+		}
+		n.WaitForVoters(2*time.Minute, "x", "y", "z")
+		time.Sleep(10 * time.Second)
+		assert.Empty(n.t, story(n.events("x", began, operator.EventRisk, operator.EventUnhealthy, operator.EventOutage)))
 	})
 }

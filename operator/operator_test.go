@@ -217,7 +217,7 @@ func TestWithoutAnAuthorizerEveryChangeIsRefused(t *testing.T) {
 
 func TestAuthorizerSeesReadsAndTheMirror(t *testing.T) {
 	l := start(t, operator.Options{Token: token, Authorize: func(_ *http.Request, given string, _ bool) bool { return given == token }})
-	for _, path := range []string{"/ui", "/v1/autopilot/state", "/v1/operator/autopilot/health"} {
+	for _, path := range []string{"/v1/autopilot/state", "/v1/operator/autopilot/health"} {
 		assert.Regexp(t, "^403 ", ask(t, l.Of("b").URL, "GET "+path, "", "X-Consul-Token: wrong"))
 		assert.Regexp(t, "^200 ", ask(t, l.Of("b").URL, "GET "+path, ""))
 	}
@@ -260,4 +260,20 @@ func TestAnEditThatTheDelegateDoesNotShowIsAnError(t *testing.T) {
 	defer miswired.Close()
 	err = operator.Client{URL: miswired.URL, Token: token}.Pause(t.Context())
 	require.ErrorContains(t, err, "the Config is stored but not in effect")
+}
+
+func TestChangesForAnotherDatacenterOrAnUnreadableHolderAreRefused(t *testing.T) {
+	l := start(t, guarded, cluster.Servers("a", "b", "c", "d")...)
+	for request, want := range map[string]string{
+		"DELETE /v1/operator/raft/peer?id=d&dc=west":      `^400 .*meant for "west"`,
+		"DELETE /v1/operator/raft/peer?id=d&DC=west":      `^400 unknown parameter "DC"`,
+		"POST /v1/operator/raft/transfer-leader?dc=west":  "^400",
+		"PUT /v1/operator/autopilot/configuration?dc=two": "^400 .*no datacenters",
+		"GET /v1/operator/raft/configuration?dc=west":     "^200",
+		"POST /v1/autopilot/reserve?id=d&holder=%ff":      "^400 .*holder must be UTF-8",
+	} {
+		assert.Regexp(t, want, ask(t, l.Of("b").URL, request, ""))
+	}
+	assert.Empty(t, l.State().Config.Reserved)
+	assert.Len(t, l.State().Servers, 4)
 }

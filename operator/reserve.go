@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"time"
+	"unicode/utf8"
 
 	"github.com/hashicorp/raft"
 
@@ -25,6 +26,8 @@ func (h *Handler) reserve(x exchange) error {
 	switch {
 	case err != nil || d <= 0 || query.Has("for") && query.Get("for") == "":
 		return badRequest("for must be a positive duration such as 10m, not %q", query.Get("for"))
+	case !utf8.ValidString(query.Get("holder")):
+		return badRequest("holder must be UTF-8")
 	case len(query.Get("holder")) > document.MaxName:
 		return badRequest("holder is longer than %d KiB", document.MaxName>>10)
 	}

@@ -75,11 +75,14 @@ func (h *Handler) Run(ctx context.Context) {
 	defer h.peers.CloseIdleConnections()
 	var work sync.WaitGroup
 	defer work.Wait()
-	work.Go(func() { h.history.run(ctx) })
+	work.Go(func() { h.history.run(ctx, h.options) })
 	work.Go(func() { h.dropEndedReservations(ctx) })
 	for status := (Status{}); ctx.Err() == nil; {
 		var err error
 		status, err = h.fetch(ctx, status.Cursor)
+		if err == nil {
+			h.history.sightings.see(*status.State)
+		}
 		h.mirror.mu.Lock()
 		h.mirror.err = err
 		if err == nil {
@@ -177,7 +180,9 @@ func (h *Handler) withNotice(status Status, cause error) Status {
 	if errors.Is(cause, autopilot.NotLeaderError{}) {
 		status.Notice = "there is no leader, or this server cannot reach it"
 		if removalNotice := h.removalNotice(); removalNotice != "" {
-			status.Notice, standing.Reason = removalNotice+"; ask another server", removalNotice
+			status.Notice, standing.Reason, standing.QuorumLost = removalNotice+"; ask another server", removalNotice, false
+		} else if standing.QuorumLost {
+			status.Notice = "there is no leader: the quorum is lost and writes have stopped, unless this server is only cut off or was removed"
 		}
 	}
 	status.Members, status.ID, status.Standing = h.members(), h.options.ID, &standing

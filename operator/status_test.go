@@ -126,7 +126,7 @@ func TestRemovedServerClaimsOnlyWhatRaftTellsIt(t *testing.T) {
 
 		status := restarted(away)
 		assert.Len(t, status.Members, 5, "raft has told it nothing")
-		assert.Equal(t, "there is no leader, or this server cannot reach it", status.Notice)
+		assert.Equal(t, "there is no leader: the quorum is lost and writes have stopped, unless this server is only cut off or was removed", status.Notice)
 		assert.Contains(t, status.Standing.Reason, "or was removed while it was away")
 	})
 }

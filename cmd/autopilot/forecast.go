@@ -302,7 +302,7 @@ func writeTimeline(w *bytes.Buffer, o autopilot.Outlook) {
 
 func summary(s autopilot.State) [][]string {
 	tolerance := fmt.Sprint(s.FailureTolerance)
-	if s.OptimisticFailureTolerance > s.FailureTolerance {
+	if s.OptimisticFailureTolerance > s.FailureTolerance && s.FailureTolerance > 0 { // at 0, no standby could step in after a loss
 		tolerance += fmt.Sprintf(" (%d one at a time, as standbys step in)", s.OptimisticFailureTolerance)
 	}
 	rows := [][]string{

@@ -18,6 +18,7 @@ type historyCommand struct {
 	jsonFlag
 	Since *string `placeholder:"WHEN" help:"Only from then on: 12h or 2d ago, the last 22:00, 2026-01-31 22:00, or RFC 3339."`
 	ID    *string `help:"Only what concerns this server."`
+	All   bool    `help:"Show each event of an incident, and not only a line for it."`
 }
 
 func (c historyCommand) Run(e *env, client operator.Client) (err error) {
@@ -44,7 +45,7 @@ func (c historyCommand) Run(e *env, client operator.Client) (err error) {
 		return writeJSON(e.out, history)
 	}
 	var w bytes.Buffer
-	writeHistory(&w, history, time.Local)
+	writeHistory(&w, history, time.Local, c.All)
 	return e.show(&w)
 }
 
@@ -72,10 +73,14 @@ func parseSince(text string, now time.Time) (time.Time, error) {
 }
 
 // writeHistory has a section for each day, and the notices last, where a terminal still shows them.
-func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location) {
+func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location, all bool) {
 	var day string
 	var rows [][]string
-	for _, event := range history.Events {
+	events := history.Events
+	if !all {
+		events = byIncident(history)
+	}
+	for _, event := range events {
 		t := event.Time.In(zone)
 		if next := t.Format("Monday 2006-01-02, MST"); next != day {
 			writeSection(w, day, rows)
@@ -87,9 +92,30 @@ func writeHistory(w *bytes.Buffer, history operator.History, zone *time.Location
 	if len(history.Events) == 0 {
 		w.WriteString("No events.\n\n")
 	}
+	if len(events) < len(history.Events) {
+		fmt.Fprintf(w, "That is %d events in %d lines; --all shows each.\n", len(history.Events), len(events))
+	}
 	for _, notice := range history.Notices {
 		fmt.Fprintf(w, "Note: %s.\n", escape(notice))
 	}
+}
+
+// byIncident has one event for each incident, in the place of its first.
+func byIncident(history operator.History) (events []operator.Event) {
+	within := map[int]operator.Incident{}
+	for _, incident := range history.Incidents {
+		for _, i := range incident.Events {
+			within[i] = incident
+		}
+	}
+	for i, event := range history.Events {
+		if incident, grouped := within[i]; !grouped {
+			events = append(events, event)
+		} else if incident.Events[0] == i {
+			events = append(events, operator.Event{Time: event.Time, Summary: incident.Summary, Reason: incident.Outcome})
+		}
+	}
+	return events
 }
 
 // eventRow keeps a long Summary, such as a change of many settings, from widening the other rows.

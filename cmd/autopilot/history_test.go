@@ -39,7 +39,7 @@ func TestHistoryIsPrintedByDayAndAsText(t *testing.T) {
 		{Time: night, Summary: "n1 is healthy"},
 		{Time: night.Add(time.Second), Summary: "n2\nleads", Reason: "asked by \x1b[31m"},
 		{Time: night.Add(time.Minute), Summary: "min_quorum: 3 → 5; paused: false → true; target_voters: 0 → 5", Reason: "asked"},
-	}}, cet)
+	}}, cet, false)
 	assert.Equal(t, `Saturday 2026-01-31, CET
   23:59:59  n1 is healthy
 

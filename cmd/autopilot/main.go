@@ -22,7 +22,7 @@ import (
 type cli struct {
 	Remote remote `embed:""`
 
-	Status   statusCommand   `cmd:"" group:"Look" help:"Show the servers, what is held, and the last steps."`
+	Status   statusCommand   `cmd:"" group:"Look" help:"Show the servers, what is held, and the last steps. Exit with 2 if the quorum is lost."`
 	Why      whyCommand      `cmd:"" group:"Look" help:"Explain one server: its health, its vote, and what will become of it."`
 	History  historyCommand  `cmd:"" group:"Look" help:"Tell what has happened, and why. It needs no leader."`
 	Check    checkCommand    `cmd:"" group:"Look" help:"Exit with 0 if it is safe to stop some servers now, and with 2 if not."`

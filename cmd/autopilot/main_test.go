@@ -93,6 +93,6 @@ func TestBadPlacementFile(t *testing.T) {
 func TestJSONHasListsEvenWhenEmpty(t *testing.T) {
 	assert.JSONEq(t, `{"steps": [], "held": [], "leader": "a", "voters": ["a"], "non_voters": [], "failure_tolerance": 0,
 		"optimistic_failure_tolerance": 0, "node_types": {"a": "voter"}, "upgrade": {"status": "disabled"},
-		"risks": [{"kind": "no-tolerance", "reason": "the responsive voters, 1 of 1, are a bare majority, so the loss of any one stops the cluster"}]}`,
+		"risks": [{"kind": "no-tolerance", "reason": "the responsive voters, 1 of 1, are a bare majority, so the loss of any one stops the cluster; the voters: a"}]}`,
 		invoke("{config: {min_quorum: 1}, leader: a, servers: [{id: a}]}", "plan", "-", "--json").stdout)
 }

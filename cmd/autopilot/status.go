@@ -38,7 +38,9 @@ func (c statusCommand) Run(e *env, client *source) error {
 			}
 		}
 		shown = status.Cursor
-		if !c.Watch {
+		if own := status.Standing; !c.Watch && own != nil && (own.QuorumLost || own.StoreProblem != "") {
+			return errNo
+		} else if !c.Watch {
 			return nil
 		}
 		// A watch outlasts the restart of the server that it asks.
@@ -249,6 +251,9 @@ func writeStanding(w *bytes.Buffer, status operator.Status) {
 	}
 	if own.Unprotected != "" {
 		facts = append(facts, []string{"unprotected", own.Unprotected})
+	}
+	if own.StoreProblem != "" && !strings.Contains(own.Reason, own.StoreProblem) {
+		facts = append(facts, []string{"store", own.StoreProblem})
 	}
 	if own.Reason != "" && !d.Removed { // the notice tells of a removal
 		facts = append(facts, []string{"no leader", own.Reason})

@@ -97,13 +97,14 @@ type moment struct {
 	file, line string
 	victim     int  // 0 is the leader, and 3 the command line
 	cutOff     bool // the others stand still from then until it is killed
+	alone      bool // the next leader then loses its follower at once, and needs the one that was killed
 }
 
 func TestAKillAtAnyPointOfARestoreLeavesTheOldDataOrTheNew(t *testing.T) {
 	t.Parallel()
 	require.NoError(t, buildCLI())
 	moments := []moment{
-		{file: "restore/undo"}, {line: "replacing all data", cutOff: true}, {line: "restored user snapshot"}, {file: "restore/*", victim: 1}, {line: "replacing all data", victim: 3},
+		{file: "restore/undo"}, {line: "replacing all data", cutOff: true}, {line: "replacing all data", cutOff: true, alone: true}, {line: "restored user snapshot"}, {file: "restore/*", victim: 1}, {line: "replacing all data", victim: 3},
 	}
 	random := rand.New(rand.NewPCG(1, 0))
 	if *procedures {
@@ -163,15 +164,29 @@ func TestAKillAtAnyPointOfARestoreLeavesTheOldDataOrTheNew(t *testing.T) {
 					p.stop(syscall.SIGKILL)
 					others[j] = p.again()
 				}
-				others[0].put("elected", "")
+				if m.alone {
+					eventually(t, "a new leader", func() bool {
+						return len(others[0].lines("entering leader"))+len(others[1].lines("entering leader")) > 0
+					})
+					if len(others[0].lines("entering leader")) == 0 {
+						slices.Reverse(others)
+					}
+					others[1].stop(syscall.SIGKILL)
+				} else {
+					others[0].put("elected", "")
+				}
 			}
 			nodes = append(others, watched.again())
+			if m.alone {
+				nodes[0].put("elected", "")
+				nodes[1] = nodes[1].again()
+			}
 		}
 		err := <-ended
 
 		waitFor(t, func(c *assert.CollectT) {
 			s := stateAt(c, nodes[0], "state")
-			require.True(c, s.Healthy && s.Problem == "" && !s.Config.Paused)
+			require.True(c, s.Healthy && s.Problem == "" && !s.Config.Paused, "%+v", s.Servers)
 			require.EqualValues(c, 999, s.Config.MaxTrailingLogs)
 			require.Len(c, s.With(autopilot.Voter), 3)
 		})
@@ -218,8 +233,9 @@ func TestAKillAtAnyPointOfARecoveryLosesNothing(t *testing.T) {
 	t.Parallel()
 	home := t.TempDir()
 	nodes := leaderFirst(named(t, home, 4, "--config", write(t, home, "c.yaml", "{min_quorum: 4, server_stabilization_time: 200ms}")))
-	nodes[2].stop(syscall.SIGKILL)
-	nodes[0].put("k", "v") // so the first two have it
+	nodes[3].stop(syscall.SIGKILL)
+	nodes[0].put("k", "v")
+	nodes[0], nodes[2] = nodes[2], nodes[0] // the first two have the write, and the leader is to be wiped
 	old := nodes[0].identity()
 	for _, p := range nodes {
 		p.stop(syscall.SIGKILL)

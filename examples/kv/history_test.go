@@ -40,6 +40,9 @@ func TestOneHistory(t *testing.T) {
 		"a copy of the cluster":         copyLeavesTheOriginalAlone,
 		"a damaged folder":              damagedFolderIsRefused,
 		"an ignored config":             ignoredConfigIsNamed,
+		"a frozen leader":               frozenLeaderInventsNothing,
+		"every process killed":          outageOfEveryProcessIsRecorded,
+		"every disk full":               statusTellsWhyThereIsNoLeader,
 		"the history of events":         eventsOutlastLeadersRestartsAndTheQuorum,
 	} {
 		all.Go(func() { t.Run(name, test) })

@@ -99,13 +99,13 @@ func runbookRecoversALostQuorum(t *testing.T) {
 	})
 	n4 = n4.again()
 	waitFor(t, func(c *assert.CollectT) {
-		out, err = shell(home, ask)
+		out, err = shell(home, "set +e\n"+ask) // status ends with 2
 		require.NoError(c, err, out)
 	})
 	for _, want := range []string{"it cannot reach n2, n3", "Keep n1", "Any write that was acknowledged", "taken for lost: n2, n3", "run this again with --apply"} {
 		assert.Contains(t, out, want)
 	}
-	assert.Contains(t, cli(t, "autopilot status --addr "+n4.http), "it has no vote, so it calls nobody")
+	assert.Contains(t, cli(t, "autopilot status --addr "+n4.http+" || test $? = 2"), "it has no vote, so it calls nobody")
 
 	out, err = shell(home, apply)
 	require.Error(t, err)
@@ -117,17 +117,17 @@ func runbookRecoversALostQuorum(t *testing.T) {
 	n1 = n1.again()
 	n4 = n4.again()
 	n4.reads("k", "v")
-	require.NotEqual(t, old, n1.healthy(1).Identity)
+	require.NotEqual(t, old, n1.healthy(2).Identity)
 
 	n4.tells("", `the cluster is recovered from n1 alone +writes from index \d+ on may be missing`)
 
 	// The lost servers return with their data, and are a second cluster.
-	term := n1.healthy(1).Term
+	term := n1.healthy(2).Term
 	n2, n3 := nodes[1].again(), nodes[2].again()
 	n2.put("k", "split")
 	n1.seesStranger(old)
-	n2.seesStranger(n1.healthy(1).Identity)
-	s := n1.healthy(1)
+	n2.seesStranger(n1.healthy(2).Identity)
+	s := n1.healthy(2)
 	assert.Len(t, s.Servers, 2)
 	assert.Equal(t, term, s.Term)
 	for _, p := range []*process{n1, n2} {

@@ -113,10 +113,19 @@ func WaitingFor(missing []raft.ServerID, deed string) string {
 }
 
 // List names servers in a message, as "a, b, c".
-func List(ids []raft.ServerID) string {
+func List[T ~string](ids []T) string {
 	names := make([]string, len(ids))
 	for i, id := range ids {
 		names[i] = string(id)
 	}
 	return strings.Join(names, ", ")
+}
+
+// Some is List for a text that must stay short however many they are.
+func Some[T ~string](ids []T) string {
+	const most = 8
+	if len(ids) > most {
+		return fmt.Sprintf("%s and %d more", List(ids[:most-1]), len(ids)-most+1)
+	}
+	return List(ids)
 }

@@ -3,6 +3,7 @@ package scenario_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sync/atomic"
 	"testing"
@@ -112,6 +113,9 @@ func TestIDListedTwice(t *testing.T) {
 		assert.Equal(t, autopilot.StatusAlive, server(s, f[1]).Status)
 		assert.True(t, held(f[2], autopilot.RuleListConflict)(s))
 		assert.True(t, held("x", autopilot.RuleListConflict)(s))
+		x := server(s, "x")
+		assert.NotEqual(t, x.Address, x.ConflictAddress)
+		assert.Contains(t, fmt.Sprint(s.Holds), fmt.Sprintf("at %s and at %s", x.Address, x.ConflictAddress))
 		assert.Empty(t, s.Problem)
 	})
 }

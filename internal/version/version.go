@@ -3,6 +3,7 @@ package version
 
 import (
 	"cmp"
+	"fmt"
 	"regexp"
 	"strconv"
 
@@ -45,4 +46,27 @@ func Parse(text string) (v Version, ok bool) {
 // Compare returns -1 if v is older than o, and 1 if it is newer.
 func (v Version) Compare(o Version) int {
 	return cmp.Or(v.release.Compare(o.release), cmp.Compare(v.commits, o.commits))
+}
+
+// Explain says which of two versions is the newer, and why. Both must parse.
+func Explain(a, b string) string {
+	x, _ := Parse(a)
+	y, _ := Parse(b)
+	if x.Compare(y) < 0 {
+		a, b, x, y = b, a, y, x
+	}
+	var why string
+	switch {
+	case x.Compare(y) == 0:
+		return fmt.Sprintf("%s and %s count as the same version, as they differ in nothing that has an order", a, b)
+	case x.release.Equal(y.release):
+		why = "it is more commits past the same tag"
+	case !x.release.Core().Equal(y.release.Core()) || x.release.Prerelease() == y.release.Prerelease():
+		why = "its number is higher"
+	case x.release.Prerelease() == "":
+		why = "a suffix after a hyphen marks a pre-release, which comes before the release"
+	default:
+		why = "its pre-release suffix sorts later"
+	}
+	return fmt.Sprintf("%s counts as newer than %s, as %s", a, b, why)
 }

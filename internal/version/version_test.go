@@ -48,3 +48,14 @@ func TestNoVersion(t *testing.T) {
 		assert.False(t, ok, text)
 	}
 }
+
+func TestExplain(t *testing.T) {
+	for _, c := range [][3]string{
+		{"1.9.0", "1.10.0-rc1", "1.10.0-rc1 counts as newer than 1.9.0, as its number is higher"},
+		{"1.0.0-rc2", "1.0.0-rc1", "1.0.0-rc2 counts as newer than 1.0.0-rc1, as its pre-release suffix sorts later"},
+		{"v1.4.0", "v1.4.0-9-gfffffff", "v1.4.0-9-gfffffff counts as newer than v1.4.0, as it is more commits past the same tag"},
+		{"1.4.0+a", "1.4.0+b", "1.4.0+a and 1.4.0+b count as the same version, as they differ in nothing that has an order"},
+	} {
+		assert.Equal(t, c[2], version.Explain(c[0], c[1]))
+	}
+}

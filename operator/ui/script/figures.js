@@ -19,7 +19,7 @@ function figures(view) {
   return keyed("figures", el("div", "grid figures",
     figure(mood, `${sign} ${text}`, `of ${count(members, "member")}`, outside > 0 && `; ${outside} more listed`),
     figure(spare ? "" : "bad", `${spare ? "" : "! "}${view.live ? "Can" : "Could"} lose ${spare || "none"}`,
-      s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : spare ? "of its voters" : "the next voter lost stops it",
+      !spare ? "the next voter lost stops it" : s.optimistic_failure_tolerance > spare ? `at once, or ${s.optimistic_failure_tolerance} one by one` : "of its voters",
       reserved > 0 && `; ${reserved} reserved to stop`),
     figure("", `${voters.filter(x => x.responsive).length} of ${count(voters.length, "voter")}`, `${view.live ? "respond" : "responded"}; a majority is ${Math.floor(voters.length / 2) + 1}`),
     figure("", s.leader, `${view.live ? "leads" : "led"}, in term ${s.term}, `, since(view, s.elected))));

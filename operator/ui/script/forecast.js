@@ -26,12 +26,12 @@ async function followForecast(changed) {
 }
 
 function forecast(view) {
-  if (!view.live) return null;
   const choices = suppositions(view.state);
   if (!choices.has(ahead.choice)) ahead.choice = "";
   const answer = ahead.answer?.choice === ahead.choice && ahead.answer;
   return section("forecast", "Forecast", keyed("choice", el("p", "", chooser([...choices.keys()]))),
-    !answer ? el("p", "soft", "Asking the leader…")
+    !view.live ? el("p", "soft", "There is no forecast while the state is old.")
+      : !answer ? el("p", "soft", "Asking the leader…")
       : answer.lost ? el("p", "warn", `This server gives no forecast: ${answer.lost}.`) : outlookParts(view, answer.outlook));
 }
 

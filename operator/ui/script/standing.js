@@ -19,6 +19,6 @@ function ownFacts(own, { removed, needed, voters, calls_nobody }) {
     ["reach", calls_nobody && "not known: it has no vote, so it calls nobody"],
     ["raft", !own.reason && "it knows of a leader, so the cluster may be working"],
     ["term", `${own.term}`], ["last entry", `${own.last_index}, of term ${own.last_term}`], ["cluster", own.identity],
-    ["unprotected", own.unprotected],
+    ["store", own.store_problem], ["unprotected", own.unprotected],
   ].filter(([, value]) => value);
 }

@@ -1,6 +1,7 @@
 //go:build unix
 
-package operator_test
+// Package browser shows the status page in a headless Chromium.
+package browser
 
 import (
 	"bufio"
@@ -31,13 +32,14 @@ var chromium struct {
 	stop    func()
 }
 
-// A browser is one test's window of it.
-type browser struct {
+// A Window is one test's view of it.
+type Window struct {
 	t       *testing.T
 	session string
 }
 
-func findBrowser(t *testing.T) string {
+// Find returns the path of Chromium. Without one the test is skipped, or fails if $CI is set.
+func Find(t *testing.T) string {
 	for _, name := range []string{os.Getenv("CHROMIUM"), "chromium", "chromium-browser", "google-chrome"} {
 		if path, err := exec.LookPath(name); err == nil {
 			return path
@@ -53,11 +55,12 @@ func findBrowser(t *testing.T) string {
 	return ""
 }
 
-func openBrowser(t *testing.T, program, url string) *browser {
+// Open opens a page until the test ends.
+func Open(t *testing.T, program, url string) *Window {
 	useChromium(t, program)
-	b := &browser{t: t}
+	b := &Window{t: t}
 	target := b.call("Target.createTarget", `{"url": %q, "newWindow": true}`, url).TargetID
-	t.Cleanup(func() { (&browser{t: t}).call("Target.closeTarget", `{"targetId": %q}`, target) })
+	t.Cleanup(func() { (&Window{t: t}).call("Target.closeTarget", `{"targetId": %q}`, target) })
 	b.session = b.call("Target.attachToTarget", `{"targetId": %q, "flatten": true}`, target).SessionID
 	return b
 }
@@ -112,7 +115,7 @@ type browserResult struct {
 	Result              struct{ Value string }
 }
 
-func (b *browser) call(method, params string, args ...any) browserResult {
+func (b *Window) call(method, params string, args ...any) browserResult {
 	b.t.Helper()
 	chromium.Lock()
 	defer chromium.Unlock()
@@ -138,19 +141,19 @@ func (b *browser) call(method, params string, args ...any) browserResult {
 	}
 }
 
-func (b *browser) eval(expression string) string {
+func (b *Window) eval(expression string) string {
 	return b.call("Runtime.evaluate", `{"expression": %q}`, "String("+expression+")").Result.Value
 }
 
-// A sight is the page's text at one instant, as it may be redrawn between two looks.
-type sight struct {
+// A Sight is the page's text at one instant, as it may be redrawn between two looks.
+type Sight struct {
 	All     string
 	Header  string // if it is in sight
 	Present string // all but the history
 }
 
-func (b *browser) look() (seen sight) {
-	_ = json.Unmarshal([]byte(b.eval(`JSON.stringify({
+func (b *Window) look() (seen Sight) {
+	_ = json.Unmarshal([]byte(b.Eval(`JSON.stringify({
 		All: document.body.textContent,
 		Header: (h => h.getBoundingClientRect().top === 0 ? h.textContent : "out of sight")(document.querySelector("header")),
 		Present: [...document.querySelectorAll("body > :not(main), main > :not(#past)")].map(e => e.textContent).join(""),
@@ -159,10 +162,10 @@ func (b *browser) look() (seen sight) {
 }
 
 // shows waits until the page has all of the texts, and returns it as it then was.
-func (b *browser) shows(texts ...string) sight {
+func (b *Window) shows(texts ...string) Sight {
 	b.t.Helper()
 	for end := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
-		seen := b.look()
+		seen := b.Look()
 		missing := slices.IndexFunc(texts, func(text string) bool { return !strings.Contains(seen.All, text) })
 		if missing < 0 {
 			return seen
@@ -171,11 +174,11 @@ func (b *browser) shows(texts ...string) sight {
 	}
 }
 
-func (b *browser) resize(width int) {
+func (b *Window) resize(width int) {
 	b.call("Emulation.setDeviceMetricsOverride", `{"width": %d, "height": 300, "deviceScaleFactor": 1, "mobile": false}`, width)
 }
 
-func (b *browser) photograph(dir, name string) {
+func (b *Window) photograph(dir, name string) {
 	if dir != "" {
 		picture := b.call("Page.captureScreenshot", `{"captureBeyondViewport": true}`).Data
 		require.NoError(b.t, os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o600))
@@ -183,13 +186,13 @@ func (b *browser) photograph(dir, name string) {
 }
 
 // prefer sets the colour scheme, light or dark.
-func (b *browser) prefer(scheme string) {
+func (b *Window) prefer(scheme string) {
 	b.call("Emulation.setEmulatedMedia", `{"features": [{"name": "prefers-color-scheme", "value": %q}]}`, scheme)
 }
 
 // faintTexts lists the texts with less than the contrast of 4.5 that WCAG asks for.
-func (b *browser) faintTexts() string {
-	return b.eval(`(() => {
+func (b *Window) faintTexts() string {
+	return b.Eval(`(() => {
 		const channels = colour => colour.match(/[\d.]+/g).map(Number);
 		const linear = c => c <= 10 ? c / 255 / 12.92 : ((c / 255 + .055) / 1.055) ** 2.4;
 		const luminance = ([r, g, b]) => .2126 * linear(r) + .7152 * linear(g) + .0722 * linear(b) + .05;
