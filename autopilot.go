@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"iter"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -337,7 +336,7 @@ func (a *Autopilot) Standing() Standing {
 	_, timeout := raftops.Timeouts(a.raft)
 	since := a.leaderless.Load()
 	s.QuorumLost = s.Reason != "" && since != nil && time.Since(*since) >= 4*timeout && s.LastIndex > 1 && len(raftops.Members(a.raft)) > 0
-	if s.QuorumLost && s.StoreProblem == "" && !strings.Contains(s.Reason, "autopilot recover") {
+	if s.QuorumLost && s.StoreProblem == "" && !s.Empty && len(s.EmptyVoters) == 0 { // those have their own remedies
 		s.Reason += "; if the others have no leader either, the quorum is lost and writes have stopped: bring back a majority of the voters or, if that is gone for good, run autopilot recover"
 	}
 	return s

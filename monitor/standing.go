@@ -53,8 +53,8 @@ func (m *Monitor) whyNoLeader(s *autopilot.Standing, voters int) string {
 	if m.meta.AwaitingIdentity() {
 		causes = append(causes, "it takes no call from raft until it has learnt which cluster it is to join")
 	}
-	if voters == 0 && m.local.Load() != nil && m.meta.HasNoState() { // a new server has forgotten nothing
-		return strings.Join(append([]string{"it is no member of a cluster yet"}, causes...), "; ")
+	if voters == 0 && m.local.Load() != nil && m.meta.HasNoState() { // it is more likely to be new than wiped
+		return strings.Join(append(causes, "this server started with an empty disk, and waits to be added to a cluster or to form one"), "; ")
 	}
 	if len(s.Unreachable) > 0 {
 		causes = append(causes, "it cannot reach "+quorum.List(s.Unreachable))

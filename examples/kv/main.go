@@ -26,6 +26,9 @@ type flags struct {
 	Raft      string   `default:"127.0.0.1:8300" placeholder:"ADDR" help:"Where to listen for raft (${default})."`
 	Gossip    string   `default:"127.0.0.1:8301" placeholder:"ADDR" help:"Where to listen for gossip (${default})."`
 	HTTP      string   `default:"127.0.0.1:8500" placeholder:"ADDR" help:"Where to listen for clients (${default})."`
+	HTTPS     string   `and:"https" placeholder:"ADDR" help:"Where to listen for clients over TLS too."`
+	Cert      string   `and:"https" placeholder:"FILE" help:"The certificate for --https, followed by any others of its chain."`
+	Key       string   `and:"https" placeholder:"FILE" help:"The certificate's key."`
 	Advertise string   `placeholder:"HOST" help:"The IP address or host name at which the others reach this server."`
 	Join      []string `placeholder:"ADDR" help:"The gossip address of another server. Repeatable; resolved again and retried."`
 	GossipKey string   `env:"KV_GOSSIP_KEY" placeholder:"BASE64" help:"16, 24 or 32 bytes that encrypt the gossip. Further keys, after commas, are accepted too."`

@@ -51,17 +51,22 @@ func run(ctx context.Context, f *flags, log hclog.Logger) error {
 	life, end := context.WithCancel(context.WithoutCancel(ctx)) // clients are served while leadership is handed over
 	defer end()
 	go func() { store.storeFirst(life, log); store.warnOfFile(life, n, log) }()
-	failed := make(chan error, 2)
+	failed := make(chan error, 3)
 	feed, err := startRouting(life, f, n, log, failed)
 	if err != nil {
 		return errors.Join(err, n.Close(life))
 	}
 	web := &http.Server{
-		Handler: routes(n, store.fsm, feed), ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+		Addr: f.HTTPS, Handler: routes(n, store.fsm, feed), ErrorLog: log.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 		ReadHeaderTimeout: 5 * time.Second, ReadTimeout: 30 * time.Second, WriteTimeout: 60 * time.Second,
 		IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}
+	web.Protocols = new(http.Protocols)
+	web.Protocols.SetHTTP1(true) // alone, as two listeners would race to set up HTTP/2
 	go func() { failed <- web.Serve(clients) }()
+	if f.HTTPS != "" {
+		go func() { failed <- web.ListenAndServeTLS(f.Cert, f.Key) }()
+	}
 	log.Info("started", "id", n.ID(), "raft", n.Address(), "gossip", n.GossipAddress(), "http", o.Tags[tagHTTP])
 
 	select {
@@ -103,6 +108,8 @@ func (f *flags) nodeOptions(clients *net.TCPAddr) (o node.Options, err error) {
 			return o, fmt.Errorf("%s %s is every interface, so --advertise is needed", a[0], a[1])
 		case !bind.IP.IsLoopback() && f.Secret == "" && !f.Insecure:
 			return o, fmt.Errorf("whoever reaches %s %s could read and change all data; set $KV_SECRET, or else --insecure", a[0], a[1])
+		case f.Secret == "" && f.HTTPS != "" && !f.Insecure:
+			return o, errors.New("--https hides nothing while keys need no token; set $KV_SECRET, or else --insecure")
 		case a[0] == "--raft" && f.Advertise != "":
 			o.Bind, o.Address = f.Raft, net.JoinHostPort(f.Advertise, fmt.Sprint(bind.Port))
 		case a[0] == "--raft":

@@ -142,7 +142,7 @@ func TestAnUpgradeDoesNotCallDrainedServersUnhealthy(t *testing.T) {
 		{id: a, version: 1.0.0}, {id: b, version: 1.0.0}, {id: c, version: 1.0.0},
 		{id: d, version: 2.0.0, suffrage: non-voter}, {id: e, version: 2.0.0, suffrage: non-voter}]}`).Forecast(nil)
 	require.NoError(t, err)
-	assert.Equal(t, "the new version has 2 healthy servers, 2 of them draining, and needs 3 that are not", outlook.End.Upgrade.Reason)
+	assert.Equal(t, "the new version has 2 healthy servers, 2 of them draining, and needs 3 that are not; 2.0.0 counts as newer than 1.0.0, as its number is higher", outlook.End.Upgrade.Reason)
 }
 
 func TestAServerThatPassesTheLeadOnHasNotFlapped(t *testing.T) {

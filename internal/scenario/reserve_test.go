@@ -174,7 +174,7 @@ func TestReserveWithAStoreThatIsNotTheDelegates(t *testing.T) {
 		lead(t, c, "a")
 		pilot, other := c.Leader().Autopilot, autopilot.MemoryStore(autopilot.DefaultConfig())
 		_, err := pilot.Reserve(t.Context(), other, "b", time.Hour, "")
-		require.NoError(t, err)
+		require.ErrorContains(t, err, "the Config is stored but not in effect")
 		_, err = pilot.Reserve(t.Context(), other, "c", time.Hour, "")
 		assert.ErrorContains(t, err, "not those in the Delegate's Config")
 	})

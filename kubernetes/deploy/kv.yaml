@@ -18,7 +18,7 @@ kind: Service
 metadata: {name: kv, namespace: raft-kv}
 spec:
   selector: {app: kv}
-  ports: [{name: http, port: 8500}]
+  ports: [{name: https, port: 8501}]
 ---
 # It has no PodDisruptionBudget, which would count Ready pods where the webhook counts votes.
 apiVersion: apps/v1
@@ -50,20 +50,26 @@ spec:
             - --data=/data/kv
             - --raft=:8300
             - --gossip=:8301
-            - --http=:8500
+            - --http=:8500 # for the probes, and for kubectl exec
             - --advertise=$(POD_IP)
             - --join=kv-peers:8301
             - --bootstrap-expect=3
-            - --insecure
+            - --https=:8501
+            - --cert=/tls/tls.crt
+            - --key=/tls/tls.key
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: AUTOPILOT_TOKEN, valueFrom: {secretKeyRef: {name: kv, key: token}}}
             - {name: KV_GOSSIP_KEY, valueFrom: {secretKeyRef: {name: kv, key: gossip-key}}}
+            - {name: KV_SECRET, valueFrom: {secretKeyRef: {name: kv, key: secret}}}
+          # kv answers only once it has restored its snapshot. This gives it an hour for that.
+          startupProbe: {httpGet: {path: /livez, port: 8500}, periodSeconds: 2, failureThreshold: 1800}
           livenessProbe: {httpGet: {path: /livez, port: 8500}}
           readinessProbe: {httpGet: {path: /readyz, port: 8500}, periodSeconds: 2}
           resources: {requests: {cpu: 100m, memory: 128Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: data, mountPath: /data}]
+          volumeMounts: [{name: data, mountPath: /data}, {name: tls, mountPath: /tls, readOnly: true}]
+      volumes: [{name: tls, secret: {secretName: kv-tls}}]
   volumeClaimTemplates:
     - metadata: {name: data}
       spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}}

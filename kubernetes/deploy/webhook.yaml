@@ -69,17 +69,25 @@ spec:
           args:
             - --namespace=raft-kv
             - --statefulset=kv
-            - --url=http://{ip}:8500
+            - --url=https://{ip}:8501
             - --listen=:8443
             - --cert=/tls/tls.crt
             - --key=/tls/tls.key
           env:
             - {name: AUTOPILOT_TOKEN, valueFrom: {secretKeyRef: {name: kv, key: token}}}
+            # The command line reads these too, so `kubectl exec` here can reach every server.
+            - {name: AUTOPILOT_CACERT, value: /kv/ca.crt}
+            - {name: AUTOPILOT_SERVER_NAME, value: kv.raft-kv.svc}
+            - {name: WEBHOOK_SECRET, valueFrom: {secretKeyRef: {name: kv, key: webhook-secret}}}
+          # The API server goes on calling a terminating pod for a moment, and kubectl drain gives up if a call fails.
+          lifecycle: {preStop: {sleep: {seconds: 10}}}
           readinessProbe: {httpGet: {path: /livez, port: 8443, scheme: HTTPS}, periodSeconds: 2}
           resources: {requests: {cpu: 10m, memory: 32Mi}}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
-          volumeMounts: [{name: tls, mountPath: /tls, readOnly: true}]
-      volumes: [{name: tls, secret: {secretName: webhook-tls}}]
+          volumeMounts: [{name: tls, mountPath: /tls, readOnly: true}, {name: kv, mountPath: /kv, readOnly: true}]
+      volumes:
+        - {name: tls, secret: {secretName: webhook-tls}}
+        - {name: kv, secret: {secretName: kv, items: [{key: ca.crt, path: ca.crt}]}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -89,8 +97,8 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector: {matchLabels: {app: webhook}}
 ---
-# secrets.sh adds each caBundle. The matchConditions keep from the webhook what it would allow in any
-# case, so that this goes on while it is down.
+# secrets.sh adds each caBundle, and the path, which has the webhook's secret in it. The matchConditions keep from the
+# webhook what it would allow in any case, so that this goes on while it is down.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata: {name: raft-kv-webhook}
@@ -101,7 +109,7 @@ webhooks:
     namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: raft-kv}}
     matchConditions:
       - {name: ours, expression: "request.name.matches('^kv-[0-9]+$')"}
-    clientConfig: {service: {name: webhook, namespace: raft-kv-webhook, port: 8443, path: /validate}}
+    clientConfig: {service: {name: webhook, namespace: raft-kv-webhook, port: 8443}}
     admissionReviewVersions: [v1]
     sideEffects: NoneOnDryRun
     failurePolicy: Fail
@@ -114,8 +122,11 @@ webhooks:
       - {name: not-terminating, expression: "!has(oldObject.metadata.deletionTimestamp)"}
       - {name: not-ended, expression: "!(oldObject.?status.?phase.orValue('') in ['Succeeded', 'Failed'])"}
       - {name: not-overridden, expression: "oldObject.metadata.?annotations[?'autopilot.raft/unguarded'].orValue('') != 'true'"}
+      # The controller that clears a failed Node gives up at once, and would leave the pod there for good.
+      - name: not-tainted-away
+        expression: "!oldObject.?status.?conditions.orValue([]).exists(c, c.?reason.orValue('') == 'DeletionByTaintManager' && c.status == 'True')"
       - {name: namespace-stays, expression: "request.userInfo.username != 'system:serviceaccount:kube-system:namespace-controller'"}
-    clientConfig: {service: {name: webhook, namespace: raft-kv-webhook, port: 8443, path: /validate}}
+    clientConfig: {service: {name: webhook, namespace: raft-kv-webhook, port: 8443}}
     admissionReviewVersions: [v1]
     sideEffects: NoneOnDryRun
     failurePolicy: Fail

@@ -8,7 +8,10 @@ import (
 	"strings"
 
 	"github.com/hashicorp/raft"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/autopilot/autopilot/kubernetes/internal/set"
 )
@@ -54,15 +57,52 @@ func (d *Delegate) askID(ctx context.Context, pod string) (raft.ServerID, error)
 	if err != nil {
 		return "", err
 	}
-	ids, err := d.ids(ctx, s, []string{pod})
-	if err == nil && ids[pod] == "" {
+	c, err := d.readClaims(ctx, s)
+	if err == nil && c.ids[pod] == "" {
 		err = fmt.Errorf("the StatefulSet %s has no volume claim for the pod %q", s.Name, pod)
 	}
-	return ids[pod], err
+	return c.ids[pod], err
 }
 
-// ids returns the IDs of those pods that have a claim.
-func (d *Delegate) ids(ctx context.Context, s set.Set, pods []string) (map[string]raft.ServerID, error) {
+// claims are the StatefulSet's volume claims at one moment.
+type claims struct {
+	ids     map[string]raft.ServerID // by the pod's name
+	prefix  string                   // of their names, before the pod's
+	version string
+	pods    []types.UID // that were there before they were read
+}
+
+// watchedIDs reads the claims again for each new pod, as the watch may have yet to report that pod's.
+func (d *Delegate) watchedIDs(ctx context.Context, s set.Set) (map[string]raft.ServerID, error) {
+	if d.claims.isGood() && !slices.ContainsFunc(s.Pods, func(p *corev1.Pod) bool { return !slices.Contains(d.claims.value.pods, p.UID) }) {
+		return d.claims.value.ids, nil
+	}
+	c, err := d.readClaims(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	if d.claims != nil {
+		d.claims.stop()
+	}
+	d.claims = watching(d, c, func(ctx context.Context) (watch.Interface, error) {
+		return d.api.Core.PersistentVolumeClaims(d.api.Namespace).Watch(ctx, metav1.ListOptions{ResourceVersion: c.version})
+	}, func(e watch.Event) bool {
+		claim, ok := e.Object.(*corev1.PersistentVolumeClaim)
+		return ok && d.podOf(claim, c.prefix) != ""
+	})
+	return c.ids, nil
+}
+
+// podOf goes by the name, and not by a label, which a claim lacks that was made ahead of its pod, as from a snapshot.
+func (d *Delegate) podOf(claim *corev1.PersistentVolumeClaim, prefix string) string {
+	pod, found := strings.CutPrefix(claim.Name, prefix)
+	if _, ours := d.api.Ordinal(pod); found && ours {
+		return pod
+	}
+	return ""
+}
+
+func (d *Delegate) readClaims(ctx context.Context, s set.Set) (claims, error) {
 	var volumes []string
 	for _, template := range s.Spec.VolumeClaimTemplates {
 		volumes = append(volumes, template.Name)
@@ -72,19 +112,24 @@ func (d *Delegate) ids(ctx context.Context, s set.Set, pods []string) (map[strin
 		volume = volumes[0]
 	}
 	if !slices.Contains(volumes, volume) {
-		return nil, fmt.Errorf("the option Volume is %q, and must name one of the StatefulSet's volumeClaimTemplates: %q", volume, volumes)
+		return claims{}, fmt.Errorf("the option Volume is %q, and must name one of the StatefulSet's volumeClaimTemplates: %q", volume, volumes)
 	}
-	// Not by label, which a claim lacks that was made ahead of its pod, as from a snapshot.
-	claims, err := d.api.Core.PersistentVolumeClaims(d.api.Namespace).List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return nil, fmt.Errorf("listing the volume claims: %w", err)
+	c := claims{ids: map[string]raft.ServerID{}, prefix: volume + "-"}
+	for _, pod := range s.Pods {
+		c.pods = append(c.pods, pod.UID)
 	}
-	ids := map[string]raft.ServerID{}
-	for i := range claims.Items {
-		claim := &claims.Items[i]
-		if pod, found := strings.CutPrefix(claim.Name, volume+"-"); found && slices.Contains(pods, pod) {
-			ids[pod] = raft.ServerID(cmp.Or(claim.Annotations[IDAnnotation], fmt.Sprintf("%s-%.8s", pod, claim.UID)))
+	for page := (metav1.ListOptions{Limit: 500}); c.version == "" || page.Continue != ""; {
+		list, err := d.api.Core.PersistentVolumeClaims(d.api.Namespace).List(ctx, page)
+		if err != nil {
+			return claims{}, fmt.Errorf("listing the volume claims: %w", err)
 		}
+		for i := range list.Items {
+			claim := &list.Items[i]
+			if pod := d.podOf(claim, c.prefix); pod != "" {
+				c.ids[pod] = raft.ServerID(cmp.Or(claim.Annotations[IDAnnotation], fmt.Sprintf("%s-%.8s", pod, claim.UID)))
+			}
+		}
+		c.version, page.Continue = cmp.Or(list.ResourceVersion, "0"), list.Continue
 	}
-	return ids, nil
+	return c, nil
 }

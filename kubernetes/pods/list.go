@@ -14,6 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/kubernetes/internal/set"
@@ -28,7 +29,7 @@ func (d *Delegate) list(ctx context.Context, s set.Set) ([]autopilot.Server, err
 			names = append(names, pod.Name)
 		}
 	}
-	ids, err := d.ids(ctx, s, names)
+	ids, err := d.watchedIDs(ctx, s)
 	if err != nil {
 		return nil, err
 	}
@@ -58,7 +59,7 @@ func (d *Delegate) record(id raft.ServerID, pod *corev1.Pod) autopilot.Server {
 	srv.Tags = map[string]string{}
 	maps.Copy(srv.Tags, pod.Labels)
 	delete(srv.Tags, ZoneTag)
-	if zone := cmp.Or(d.zones[zoneKeyOf(pod)], last.Tags[ZoneTag]); zone != "" {
+	if zone := cmp.Or(d.zones[zoneKeyOf(pod)].value, last.Tags[ZoneTag]); zone != "" {
 		srv.Tags[ZoneTag] = zone
 	}
 	if set.HasIP(pod) {
@@ -81,22 +82,44 @@ type zoneKey struct {
 
 func zoneKeyOf(pod *corev1.Pod) zoneKey { return zoneKey{pod.UID, pod.Spec.NodeName} }
 
-// readZones reads a Node once for each pod, or until it has a zone, which it may get after it has joined.
+// readZones reads a Node once for each pod. One that has no zone is watched, as it may get one after it has joined.
 func (d *Delegate) readZones(ctx context.Context, s set.Set) error {
-	zones := map[zoneKey]string{}
+	wanted := map[zoneKey]bool{}
 	for _, pod := range s.Pods {
 		p := zoneKeyOf(pod)
-		zones[p] = d.zones[p]
-		if zones[p] != "" || p.node == "" {
+		wanted[p] = true
+		if known := d.zones[p]; known.isGood() || known != nil && (known.value != "" || p.node == "") {
 			continue
 		}
-		switch node, err := d.api.Core.Nodes().Get(ctx, p.node, metav1.GetOptions{}); {
-		case err == nil:
-			zones[p] = node.Labels[corev1.LabelTopologyZone]
-		case !apierrors.IsNotFound(err):
+		zone, err := d.readZone(ctx, p.node)
+		if err != nil {
 			return fmt.Errorf("reading the zone of %s: %w", pod.Name, err)
 		}
+		d.zones[p] = zone
 	}
-	d.zones = zones
+	for p, zone := range d.zones {
+		if !wanted[p] {
+			zone.stop()
+			delete(d.zones, p)
+		}
+	}
 	return nil
+}
+
+func (d *Delegate) readZone(ctx context.Context, name string) (*watched[string], error) {
+	if name == "" {
+		return &watched[string]{stop: func() {}}, nil
+	}
+	node, err := d.api.Core.Nodes().Get(ctx, name, metav1.GetOptions{})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return nil, err
+	} else if err == nil && node.Labels[corev1.LabelTopologyZone] != "" {
+		return &watched[string]{value: node.Labels[corev1.LabelTopologyZone], stop: func() {}}, nil
+	}
+	return watching(d, "", func(ctx context.Context) (watch.Interface, error) { // which begins with the Node as it is
+		return d.api.Core.Nodes().Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name})
+	}, func(e watch.Event) bool {
+		node, ok := e.Object.(*corev1.Node)
+		return ok && node.Labels[corev1.LabelTopologyZone] != ""
+	}), nil
 }

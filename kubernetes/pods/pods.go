@@ -13,6 +13,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -46,7 +47,11 @@ type Delegate struct {
 	options Options
 	api     *set.Client
 	reading chan struct{} // full during a read, so that an older list never replaces a newer one
-	zones   map[zoneKey]string
+	claims  *watched[claims]
+	zones   map[zoneKey]*watched[string]
+
+	run  atomic.Pointer[context.Context] // of Run, for the watches
+	wake chan struct{}
 
 	mu      sync.Mutex
 	servers []autopilot.Server // of the last read, sorted by ID
@@ -64,16 +69,18 @@ func New(o Options) (*Delegate, error) {
 	}
 	o.Store = cmp.Or(o.Store, autopilot.MemoryStore(autopilot.DefaultConfig()))
 	o.Logger = cmp.Or(o.Logger, hclog.NewNullLogger())
-	return &Delegate{options: o, api: api, reading: make(chan struct{}, 1), changed: make(chan struct{})}, nil
+	return &Delegate{options: o, api: api, reading: make(chan struct{}, 1), zones: map[zoneKey]*watched[string]{}, wake: make(chan struct{}, 1), changed: make(chan struct{})}, nil
 }
 
-// Run follows the pods until ctx ends, for ServerAddr and Changed.
+// Run follows the pods, their volume claims and the Nodes that have no zone yet, until ctx ends.
 func (d *Delegate) Run(ctx context.Context) {
+	d.run.Store(&ctx)
+	defer d.run.Store(nil)
 	for warned := (time.Time{}); ctx.Err() == nil; {
 		wait := 50 * time.Millisecond // the changes that come in a burst share a read
 		s, _, err := d.read(ctx)
 		if err == nil {
-			err = d.api.AwaitChange(ctx, s, nil)
+			err = d.api.AwaitChange(ctx, s, d.wake)
 		}
 		if err == nil {
 			warned = time.Time{}
@@ -136,7 +143,7 @@ func (d *Delegate) Config(ctx context.Context) (autopilot.Config, error) {
 	return c, err
 }
 
-// KnownServers implements autopilot.Delegate. It asks the API server each time, and fails if that does,
+// KnownServers implements autopilot.Delegate. It asks the API server for the pods each time, and fails if that does,
 // so nobody is removed on the word of an old list. The list is sorted by ID.
 func (d *Delegate) KnownServers(ctx context.Context) ([]autopilot.Server, error) {
 	_, servers, err := d.read(ctx)

@@ -8,13 +8,14 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/kubernetes/internal/set"
 )
 
 // decide returns why a pod may go, having made that safe, or else an error with why not.
-func (h *Handler) decide(ctx context.Context, name string, dryRun bool) (reason string, err error) {
+func (h *Handler) decide(ctx context.Context, name string, only *metav1.Preconditions, dryRun bool) (reason string, err error) {
 	s, err := h.api.Read(ctx)
 	if apierrors.IsNotFound(err) {
 		return "the StatefulSet has been deleted", nil
@@ -24,6 +25,9 @@ func (h *Handler) decide(ctx context.Context, name string, dryRun bool) (reason 
 	pod := s.Pod(name)
 	if reason := unguarded(s, pod); reason != "" {
 		return reason, nil
+	}
+	if only != nil && only.UID != nil && *only.UID != pod.UID {
+		return "the request is for an earlier pod of that name, so the API server will refuse it", nil
 	}
 
 	// The pod's own server comes first: should there be two clusters, its word is for the one that it is in.
@@ -68,6 +72,10 @@ func unguarded(s set.Set, pod *corev1.Pod) string {
 		return "it is terminating already"
 	case pod.Annotations[overrideAnnotation] == "true", s.Annotations[overrideAnnotation] == "true":
 		return "the annotation " + overrideAnnotation + " is set"
+	case slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Reason == "DeletionByTaintManager" && c.Status == corev1.ConditionTrue
+	}):
+		return "its Node has a NoExecute taint" // that controller would not ask again
 	case s.DeletionTimestamp != nil:
 		return "the StatefulSet is being deleted"
 	}

@@ -51,7 +51,8 @@ type Handler struct {
 	woken  chan struct{}
 }
 
-// NewHandler returns a Handler, which must be served over TLS. Call its Run too.
+// NewHandler returns a Handler, which must be served over TLS. Call its Run too. Let only the API server call it,
+// by a client certificate or a secret path: any caller can keep a server reserved.
 func NewHandler(o Options) (*Handler, error) {
 	if o.Client == nil {
 		return nil, errors.New("webhook: Client is required")
@@ -60,7 +61,12 @@ func NewHandler(o Options) (*Handler, error) {
 	if err != nil {
 		return nil, fmt.Errorf("webhook: %w", err)
 	}
-	return &Handler{api: api, client: o.Client, log: cmp.Or(o.Logger, hclog.NewNullLogger()), woken: make(chan struct{}, 1)}, nil
+	client := func(pod *corev1.Pod) operator.Client {
+		c := o.Client(pod)
+		c.Caller = cmp.Or(c.Caller, "the Kubernetes webhook")
+		return c
+	}
+	return &Handler{api: api, client: client, log: cmp.Or(o.Logger, hclog.NewNullLogger()), woken: make(chan struct{}, 1)}, nil
 }
 
 const (
@@ -106,12 +112,14 @@ func (h *Handler) review(ctx context.Context, r *admissionv1.AdmissionRequest) e
 	if r.Namespace != h.api.Namespace || r.Resource.Group != "" || r.Resource.Resource != "pods" {
 		return nil
 	}
-	name, dryRun, err := podToStop(r)
+	name, options, err := podToStop(r)
 	if _, ours := h.api.Ordinal(name); err != nil || !ours {
 		return err
 	}
+	// That of kubectl drain --dry-run=server shows only in the options.
+	dryRun := r.DryRun != nil && *r.DryRun || len(options.DryRun) > 0
 	log := h.log.With("pod", name, "user", r.UserInfo.Username, "dry_run", dryRun)
-	reason, err := h.decide(ctx, name, dryRun)
+	reason, err := h.decide(ctx, name, options.Preconditions, dryRun)
 	switch {
 	case err == nil:
 	case h.namespaceIsDeleted(ctx):
@@ -125,24 +133,25 @@ func (h *Handler) review(ctx context.Context, r *admissionv1.AdmissionRequest) e
 }
 
 // podToStop returns the pod that a request would stop, if it stops one.
-func podToStop(r *admissionv1.AdmissionRequest) (pod string, dryRun bool, err error) {
-	dryRun = r.DryRun != nil && *r.DryRun
+func podToStop(r *admissionv1.AdmissionRequest) (pod string, options metav1.DeleteOptions, err error) {
 	switch {
 	case r.Operation == admissionv1.Create && r.SubResource == "eviction":
-		var eviction policyv1.Eviction
+		eviction := policyv1.Eviction{DeleteOptions: &options}
 		if err := json.Unmarshal(r.Object.Raw, &eviction); err != nil {
-			return "", false, fmt.Errorf("reading the Eviction: %w", err)
+			return "", options, fmt.Errorf("reading the Eviction: %w", err)
 		}
-		// That of kubectl drain --dry-run=server shows only here.
-		return r.Name, dryRun || eviction.DeleteOptions != nil && len(eviction.DeleteOptions.DryRun) > 0, nil
+		return r.Name, options, nil
 	case r.Operation == admissionv1.Delete && r.SubResource == "":
 		var old metav1.PartialObjectMetadata // the request has no name when a collection is deleted
-		if err := json.Unmarshal(r.OldObject.Raw, &old); err != nil {
-			return "", false, fmt.Errorf("reading the pod: %w", err)
+		if err = json.Unmarshal(r.OldObject.Raw, &old); err == nil && len(r.Options.Raw) > 0 {
+			err = json.Unmarshal(r.Options.Raw, &options)
 		}
-		return old.Name, dryRun, nil
+		if err != nil {
+			return "", options, fmt.Errorf("reading the pod: %w", err)
+		}
+		return old.Name, options, nil
 	}
-	return "", false, nil
+	return "", options, nil
 }
 
 // namespaceIsDeleted is asked at any refusal, as such a namespace may have lost the Role that lets us read it.

@@ -141,7 +141,8 @@ func (b *Window) call(method, params string, args ...any) browserResult {
 	}
 }
 
-func (b *Window) eval(expression string) string {
+// Eval returns the value of a JavaScript expression, as a string.
+func (b *Window) Eval(expression string) string {
 	return b.call("Runtime.evaluate", `{"expression": %q}`, "String("+expression+")").Result.Value
 }
 
@@ -152,7 +153,8 @@ type Sight struct {
 	Present string // all but the history
 }
 
-func (b *Window) look() (seen Sight) {
+// Look returns what the page has now.
+func (b *Window) Look() (seen Sight) {
 	_ = json.Unmarshal([]byte(b.Eval(`JSON.stringify({
 		All: document.body.textContent,
 		Header: (h => h.getBoundingClientRect().top === 0 ? h.textContent : "out of sight")(document.querySelector("header")),
@@ -162,7 +164,7 @@ func (b *Window) look() (seen Sight) {
 }
 
 // shows waits until the page has all of the texts, and returns it as it then was.
-func (b *Window) shows(texts ...string) Sight {
+func (b *Window) Shows(texts ...string) Sight {
 	b.t.Helper()
 	for end := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
 		seen := b.Look()
@@ -174,11 +176,13 @@ func (b *Window) shows(texts ...string) Sight {
 	}
 }
 
-func (b *Window) resize(width int) {
+// Resize sets the width in pixels.
+func (b *Window) Resize(width int) {
 	b.call("Emulation.setDeviceMetricsOverride", `{"width": %d, "height": 300, "deviceScaleFactor": 1, "mobile": false}`, width)
 }
 
-func (b *Window) photograph(dir, name string) {
+// Photograph saves a picture of the whole page, unless dir is empty.
+func (b *Window) Photograph(dir, name string) {
 	if dir != "" {
 		picture := b.call("Page.captureScreenshot", `{"captureBeyondViewport": true}`).Data
 		require.NoError(b.t, os.WriteFile(filepath.Join(dir, name+".png"), picture, 0o600))
@@ -186,12 +190,12 @@ func (b *Window) photograph(dir, name string) {
 }
 
 // prefer sets the colour scheme, light or dark.
-func (b *Window) prefer(scheme string) {
+func (b *Window) Prefer(scheme string) {
 	b.call("Emulation.setEmulatedMedia", `{"features": [{"name": "prefers-color-scheme", "value": %q}]}`, scheme)
 }
 
 // faintTexts lists the texts with less than the contrast of 4.5 that WCAG asks for.
-func (b *Window) faintTexts() string {
+func (b *Window) FaintTexts() string {
 	return b.Eval(`(() => {
 		const channels = colour => colour.match(/[\d.]+/g).map(Number);
 		const linear = c => c <= 10 ? c / 255 / 12.92 : ((c / 255 + .055) / 1.055) ** 2.4;

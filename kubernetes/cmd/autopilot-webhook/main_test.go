@@ -6,6 +6,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/alecthomas/kong"
@@ -27,11 +28,16 @@ func TestBadFlags(t *testing.T) {
 		"contexts": [{"name": "a", "context": {"cluster": "a"}}], "current-context": "a"}`)
 	t.Setenv("KUBERNETES_SERVICE_HOST", "")
 	t.Setenv("KUBECONFIG", kubeconfig) // which it must not take by itself
+	t.Setenv("WEBHOOK_SECRET", strings.Repeat("a1", 16)+"\n")
 	junk := write(t, "junk")
 
 	for message, args := range map[string][]string{
 		"--url must have {ip} or {name}":        {"--url=http://127.0.0.1:8500"},
 		"--url must be like":                    {"--url={ip}:8500"},
+		"would send the token over plain HTTP":  {"--url=http://{ip}:8500"},
+		"could keep servers reserved":           {"--secret="},
+		"the secret must have 32":               {"--secret=short"},
+		"--client-name needs --client-ca":       {"--client-name=x"},
 		"outside a pod, give --kubeconfig":      nil,
 		"--kubeconfig: ":                        {"--kubeconfig=" + junk},
 		"has no certificate in PEM":             {"--kubeconfig=" + kubeconfig, "--ca-cert=" + junk},

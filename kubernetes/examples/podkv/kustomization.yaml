@@ -15,7 +15,7 @@ patches:
             containers:
               - name: kv
                 command: [/podkv]
-                args: [--namespace=raft-kv, --statefulset=kv, --pod=$(POD_NAME), --ip=$(POD_IP), --data=/data, --insecure]
+                args: [--namespace=raft-kv, --statefulset=kv, --pod=$(POD_NAME), --ip=$(POD_IP), --data=/data, --cert=/tls/tls.crt, --key=/tls/tls.key]
                 env:
                   - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
                   - {name: KV_GOSSIP_KEY, $patch: delete}

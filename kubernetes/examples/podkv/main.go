@@ -29,8 +29,9 @@ import (
 )
 
 const (
-	raftPort = 8300
-	httpPort = "8500"
+	raftPort  = 8300
+	httpPort  = "8500"
+	httpsPort = "8501"
 )
 
 type flags struct {
@@ -41,6 +42,8 @@ type flags struct {
 	Data        string `required:"" placeholder:"DIR" help:"Where the volume is mounted."`
 	Kubeconfig  string `placeholder:"FILE" help:"How to reach the API server. The default is the pod's service account."`
 
+	Cert      string `and:"https" placeholder:"FILE" help:"The certificate with which to serve clients on port 8501 too."`
+	Key       string `and:"https" placeholder:"FILE" help:"Its key."`
 	Secret    string `env:"KV_SECRET" help:"At least 32 random characters that encrypt all traffic between servers. Keys then need the token."`
 	Insecure  bool   `help:"Accept traffic that is not encrypted. It is needed if there is no secret."`
 	SendPlain bool   `help:"Accept encrypted traffic and send none: the first round of turning encryption on."`
@@ -106,9 +109,14 @@ func run(ctx context.Context, f *flags) error {
 	if err != nil {
 		return err
 	}
-	web := &http.Server{Addr: net.JoinHostPort(f.IP.String(), httpPort), Handler: routes(n), ReadTimeout: 30 * time.Second}
-	failed := make(chan error, 1)
-	go func() { failed <- web.ListenAndServe() }()
+	handler, failed := routes(n), make(chan error, 2)
+	at := func(port string) *http.Server {
+		return &http.Server{Addr: net.JoinHostPort(f.IP.String(), port), Handler: handler, ReadTimeout: 30 * time.Second}
+	}
+	go func() { failed <- at(httpPort).ListenAndServe() }()
+	if f.Cert != "" {
+		go func() { failed <- at(httpsPort).ListenAndServeTLS(f.Cert, f.Key) }()
+	}
 	slog.Info("started", "id", n.ID())
 
 	select {

@@ -13,7 +13,7 @@ kind: Role
 metadata: {name: kv, namespace: raft-kv}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [statefulsets], resourceNames: [kv], verbs: [get]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [kv-config], verbs: [get, update]}
 ---
@@ -27,7 +27,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: raft-kv-zones}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

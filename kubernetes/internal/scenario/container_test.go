@@ -13,9 +13,13 @@ import (
 	"strings"
 
 	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/require"
 	authenticationv1 "k8s.io/api/authentication/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/autopilot/autopilot/internal/durable"
 )
 
 // startContainer runs a pod's command with the pod's arguments. With no container around it, paths
@@ -23,32 +27,15 @@ import (
 // and the service account comes as a kubeconfig.
 func (k *kubelet) startContainer(ctx context.Context, s *sandbox) (*process, error) {
 	container := s.pod.Spec.Containers[0]
-	var env, rewrite, extra []string
-	for _, variable := range container.Env {
-		value, err := valueOf(ctx, s, variable)
-		if err != nil {
-			return nil, err
-		}
-		env, rewrite = append(env, variable.Name+"="+value), append(rewrite, "$("+variable.Name+")", value)
+	env, replacer, extra, err := k.prepare(ctx, s)
+	if err != nil {
+		return nil, err
 	}
-	for _, mount := range container.VolumeMounts {
-		volume := s.pod.Spec.Volumes[slices.IndexFunc(s.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name })]
-		path, err := k.mount(ctx, s, volume)
-		if err != nil {
-			return nil, err
-		}
-		rewrite = append(rewrite, "="+mount.MountPath, "="+path)
-		if volume.Projected != nil {
-			extra = append(extra, "--kubeconfig="+path)
-		}
-	}
-	replacer := strings.NewReplacer(append(rewrite, "=:", "="+s.ip+":")...)
-
 	var args []string
 	for _, arg := range container.Args {
 		target, joins := strings.CutPrefix(arg, "--join=")
 		if !joins {
-			args = append(args, replacer.Replace(arg))
+			args = append(args, replacer.Replace("=" + arg)[1:])
 			continue
 		}
 		name, port, _ := strings.Cut(target, ":")
@@ -62,7 +49,51 @@ func (k *kubelet) startContainer(ctx context.Context, s *sandbox) (*process, err
 			}
 		}
 	}
-	return k.start(s.pod.Name, env, plane.path("image"+container.Command[0]), append(args, extra...)...)
+	return k.start(s.pod.Name, env, imageOf(s)+container.Command[0], append(args, extra...)...)
+}
+
+func imageOf(s *sandbox) string {
+	if strings.HasSuffix(s.pod.Spec.Containers[0].Image, ":released") {
+		return plane.path("released-image")
+	}
+	return plane.path("image")
+}
+
+// exec does what `kubectl exec` would.
+func (w *world) exec(s sandbox, command ...string) *process {
+	env, _, _, err := w.kubelet.prepare(w.t.Context(), &s)
+	require.NoError(w.t, err)
+	p, err := w.start("exec", env, imageOf(&s)+command[0], command[1:]...)
+	require.NoError(w.t, err)
+	return p
+}
+
+// prepare mounts a pod's volumes, and returns its environment, what to replace in its arguments, and what to add to them.
+func (k *kubelet) prepare(ctx context.Context, s *sandbox) (env []string, _ *strings.Replacer, extra []string, _ error) {
+	container, rewrite := s.pod.Spec.Containers[0], []string{"=:", "=" + s.ip + ":"}
+	for _, mount := range container.VolumeMounts {
+		volume := s.pod.Spec.Volumes[slices.IndexFunc(s.pod.Spec.Volumes, func(v corev1.Volume) bool { return v.Name == mount.Name })]
+		path, err := k.mount(ctx, s, volume)
+		if err != nil {
+			return nil, nil, nil, err
+		}
+		rewrite = append(rewrite, "="+mount.MountPath, "="+path)
+		if volume.Projected != nil {
+			extra = append(extra, "--kubeconfig="+path)
+		}
+	}
+	paths := strings.NewReplacer(rewrite...)
+	for _, variable := range container.Env {
+		value, err := valueOf(ctx, s, variable)
+		if err != nil {
+			return nil, nil, nil, err
+		}
+		if variable.ValueFrom == nil {
+			value = paths.Replace("=" + value)[1:]
+		}
+		env, rewrite = append(env, variable.Name+"="+value), append(rewrite, "$("+variable.Name+")", value)
+	}
+	return env, strings.NewReplacer(rewrite...), extra, nil
 }
 
 func valueOf(ctx context.Context, s *sandbox, variable corev1.EnvVar) (string, error) {
@@ -76,7 +107,10 @@ func valueOf(ctx context.Context, s *sandbox, variable corev1.EnvVar) (string, e
 		if err != nil {
 			return "", err
 		}
-		return string(secret.Data[from.SecretKeyRef.Key]), nil
+		if value, found := secret.Data[from.SecretKeyRef.Key]; found {
+			return string(value), nil
+		}
+		return "", apierrors.NewNotFound(corev1.Resource("secrets"), from.SecretKeyRef.Key)
 	}
 }
 
@@ -97,9 +131,14 @@ func (k *kubelet) mount(ctx context.Context, s *sandbox, volume corev1.Volume) (
 		if err != nil {
 			return "", err
 		}
+		for _, item := range volume.Secret.Items {
+			if secret.Data[item.Key] == nil {
+				return "", apierrors.NewNotFound(corev1.Resource("secrets"), item.Key)
+			}
+		}
 		err = os.MkdirAll(path, 0o700)
 		for name, data := range secret.Data {
-			err = errors.Join(err, os.WriteFile(filepath.Join(path, name), data, 0o600))
+			err = errors.Join(err, durable.WriteFile(filepath.Join(path, name), data))
 		}
 		return path, err
 	case volume.Projected != nil:

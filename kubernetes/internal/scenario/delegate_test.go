@@ -51,6 +51,24 @@ func TestDelegateFollowsThePods(t *testing.T) {
 	w.settle(3)
 	assert.Empty(t, w.state().With(autopilot.NonVoter))
 	w.requireNoHarm()
+}
+
+func TestDelegateWatchesClaimsAndNodesThatHaveNoZone(t *testing.T) {
+	w := deployPodKV(t, "a", "b", "")
+	before := w.requestsOf(w.namespace, "kv")
+	w.await("the leader has read the list ten more times", func(c *assert.CollectT) {
+		assert.Greater(c, w.requestsOf(w.namespace, "kv")["list pods"], before["list pods"]+10)
+	})
+	for _, request := range []string{"list persistentvolumeclaims", "get nodes"} {
+		assert.Equal(t, before[request], w.requestsOf(w.namespace, "kv")[request], request)
+	}
+	w.kubectl("label", "--overwrite", "node", w.node("2"), corev1.LabelTopologyZone+"=c")
+	w.awaitState("the new zone is seen", func(c *assert.CollectT, state autopilot.State) { assert.Len(c, state.Zones, 3) })
+	w.inKV("annotate", "pvc/data-kv-2", pods.IDAnnotation+"=renamed")
+	w.awaitState("the claim's change is seen", func(c *assert.CollectT, state autopilot.State) {
+		_, listed := state.Server("renamed")
+		assert.True(c, listed)
+	})
 	w.requireLeastRBAC(w.namespace, "kv", w.namespace+"-zones")
 }
 

@@ -125,9 +125,14 @@ func (w *world) requireLeastRBAC(namespace, account, clusterRole string) {
 			}
 		}
 	}
+	require.ElementsMatch(w.t, granted, slices.Collect(maps.Keys(w.requestsOf(namespace, account))))
+}
+
+// requestsOf counts a service account's requests in the audit log, by verb and resource.
+func (w *world) requestsOf(namespace, account string) map[string]int {
 	audit, err := os.ReadFile(plane.path("audit"))
 	require.NoError(w.t, err)
-	used := map[string]bool{}
+	used := map[string]int{}
 	for line := range strings.Lines(string(audit)) {
 		var event struct {
 			Verb      string
@@ -135,10 +140,10 @@ func (w *world) requireLeastRBAC(namespace, account, clusterRole string) {
 			ObjectRef struct{ Resource string }
 		}
 		if json.Unmarshal([]byte(line), &event) == nil && event.User.Username == "system:serviceaccount:"+namespace+":"+account { // the last may be half written
-			used[event.Verb+" "+event.ObjectRef.Resource] = true
+			used[event.Verb+" "+event.ObjectRef.Resource]++
 		}
 	}
-	require.ElementsMatch(w.t, granted, slices.Collect(maps.Keys(used)))
+	return used
 }
 
 // nudge has the StatefulSet's controller look again, as the docs advise.

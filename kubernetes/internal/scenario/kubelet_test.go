@@ -16,6 +16,8 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/autopilot/autopilot/internal/signal"
 )
 
 // Images that are not the Dockerfile's.
@@ -43,6 +45,7 @@ type sandbox struct {
 	// Under the kubelet's lock.
 	terminating, gone bool
 	ready             bool
+	unreadySince      time.Time     // as it terminates
 	id                raft.ServerID // of its server, while that runs and has not been told to stop
 	process           *process
 }
@@ -103,7 +106,11 @@ func (k *kubelet) schedule(ctx context.Context, pod *corev1.Pod, pods []corev1.P
 	}
 	for _, node := range nodes.Items {
 		taken := slices.ContainsFunc(pods, func(p corev1.Pod) bool { return p.Spec.NodeName == node.Name })
-		if other, kv := node.Name == k.node("other"), pod.Labels["app"] == "kv"; !node.Spec.Unschedulable && (kv && !other && !taken || !kv && other) {
+		other, kv := node.Name == k.node("other"), pod.Labels["app"] == "kv"
+		if k.sharedNode && !kv { // one webhook pod goes to the first Node, if it may
+			other = other || node.Name == k.node("0") && !slices.ContainsFunc(pods, func(p corev1.Pod) bool { return p.Spec.NodeName == node.Name })
+		}
+		if !node.Spec.Unschedulable && !slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Effect == corev1.TaintEffectNoExecute }) && (kv && !other && !taken || !kv && other) {
 			binding := &corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name, UID: pod.UID}, Target: corev1.ObjectReference{Kind: "Node", Name: node.Name}}
 			_ = plane.core.Pods(pod.Namespace).Bind(ctx, binding, metav1.CreateOptions{})
 			return
@@ -162,7 +169,10 @@ func (k *kubelet) runPod(ctx context.Context, s *sandbox) {
 // terminate ends the process, and then the pod.
 func (k *kubelet) terminate(ctx context.Context, s *sandbox, p *process) {
 	var id raft.ServerID
-	k.locked(func() { id, s.id, s.ready = s.id, "", false })
+	k.locked(func() { id, s.id, s.ready, s.unreadySince = s.id, "", false, time.Now() })
+	if hooks := s.pod.Spec.Containers[0].Lifecycle; hooks != nil && p != nil {
+		signal.Sleep(ctx, time.Duration(hooks.PreStop.Sleep.Seconds)*time.Second)
+	}
 	if p != nil {
 		k.witness.stopping(ctx, id)
 		_ = p.cmd.Process.Signal(syscall.SIGTERM) // it may have ended

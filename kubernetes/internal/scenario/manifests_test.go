@@ -42,6 +42,8 @@ func TestManifestsSpreadThePodsAndCanBeAppliedAgain(t *testing.T) {
 		zones = append(zones, node.Labels[corev1.LabelTopologyZone])
 	}
 	assert.ElementsMatch(t, []string{"a", "b", "c"}, zones)
+	startup := w.pod("kv-0").pod.Spec.Containers[0].StartupProbe
+	assert.GreaterOrEqual(t, startup.PeriodSeconds*startup.FailureThreshold, int32(3600), "a large snapshot takes long to restore")
 
 	// Neither the Secrets nor the trust in the certificate may be lost.
 	secrets := w.kubectl("get", "secrets", "--all-namespaces", "-o=jsonpath={..data}")

@@ -72,7 +72,7 @@ func (c *controlPlane) start() (err error) {
 	if err != nil {
 		return err
 	}
-	if err := c.buildImage(); err != nil {
+	if err := errors.Join(c.buildImage(checkout, "image"), c.writeClientCertificate()); err != nil {
 		return err
 	}
 	c.ip = nextIP()
@@ -97,6 +97,7 @@ func (c *controlPlane) start() (err error) {
 			"--service-account-signing-key-file="+c.path("signing-key"),
 			"--service-cluster-ip-range="+serviceRange(),        // so that it calls the webhook's Service on loopback
 			"--disable-admission-plugins=TaintNodesByCondition", // no controller would take the taint off again
+			"--admission-control-config-file="+c.path("admission"),
 			"--audit-policy-file="+c.path("audit-policy"), "--audit-log-path="+c.path("audit")))
 	if err != nil {
 		return err
@@ -115,7 +116,7 @@ func (c *controlPlane) start() (err error) {
 
 	err = c.run("kube-controller-manager", "--kubeconfig="+c.admin, "--secure-port=0", "--leader-elect=false", "--use-service-account-credentials",
 		"--flex-volume-plugin-dir="+c.path("plugins"), "--controllers=statefulset,deployment,replicaset,disruption,garbagecollector,"+
-			"namespace,serviceaccount,pvc-protection,persistentvolume-binder")
+			"namespace,serviceaccount,pvc-protection,persistentvolume-binder,taint-eviction-controller")
 	if err != nil {
 		return err
 	}
@@ -126,7 +127,7 @@ func (c *controlPlane) start() (err error) {
 }
 
 // buildImage runs the Dockerfile's builds.
-func (c *controlPlane) buildImage() error {
+func (c *controlPlane) buildImage(checkout, image string) error {
 	dockerfile, err := os.ReadFile(checkout + "/kubernetes/deploy/Dockerfile")
 	if err != nil {
 		return err
@@ -136,11 +137,12 @@ func (c *controlPlane) buildImage() error {
 		if !found {
 			continue
 		}
-		if racy.Detector && strings.Contains(args, "-C kubernetes") {
+		if racy.Detector && strings.Contains(args, "-C kubernetes") { // as the test itself, so the dependencies are built already
 			args = strings.Replace(args, " -o ", " -race -o ", 1)
 		}
 		build := exec.Command("go", strings.Fields(args)...)
-		build.Dir, build.Args[slices.Index(build.Args, "/out/")] = checkout, c.path("image")+"/"
+		build.Env = append(build.Environ(), "GOFLAGS=-buildvcs=false")
+		build.Dir, build.Args[slices.Index(build.Args, "/out/")] = checkout, c.path(image)+"/"
 		if output, err := build.CombinedOutput(); err != nil {
 			return fmt.Errorf("%s: %w\n%s", build, err, output)
 		}
@@ -185,6 +187,23 @@ func (c *controlPlane) writeSigningKey() error {
 		return err
 	}
 	return os.WriteFile(c.path("signing-key"), pem.EncodeToMemory(&pem.Block{Type: "EC PRIVATE KEY", Bytes: der}), 0o600)
+}
+
+// writeClientCertificate gives the API server one to show to webhooks.
+func (c *controlPlane) writeClientCertificate() error {
+	output, err := exec.Command("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-subj", "/CN=api-server",
+		"-keyout", c.path("client.key"), "-out", c.path("client.crt")).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("%w: %s", err, output)
+	}
+	return errors.Join(
+		os.WriteFile(c.path("webhook-users"), fmt.Appendf(nil, "apiVersion: v1\nkind: Config\nusers: [{name: '*', user: {client-certificate: %q, client-key: %q}}]\n",
+			c.path("client.crt"), c.path("client.key")), 0o600),
+		os.WriteFile(c.path("admission"), fmt.Appendf(nil, `
+apiVersion: apiserver.config.k8s.io/v1
+kind: AdmissionConfiguration
+plugins: [{name: ValidatingAdmissionWebhook, configuration: {apiVersion: apiserver.config.k8s.io/v1, kind: WebhookAdmissionConfiguration, kubeConfigFile: %q}}]
+`, c.path("webhook-users")), 0o600))
 }
 
 func (c *controlPlane) writeKubeconfig(path, address, token string) error {

@@ -31,6 +31,8 @@ type witness struct {
 	voters       []raft.ServerID // as a leader last told
 	minority     string          // the first time that no majority ran
 	stops        []stop
+	lastWrite    time.Time
+	longestGap   time.Duration
 }
 
 // A stop is a server as the leader saw it when the kubelet was about to signal it.
@@ -44,10 +46,13 @@ type stop struct {
 var web = &http.Client{Timeout: 10 * time.Second, Transport: &http.Transport{MaxIdleConnsPerHost: 16, IdleConnTimeout: 10 * time.Second, TLSClientConfig: &tls.Config{InsecureSkipVerify: true}}}
 
 // request returns the status 0 if there is no answer.
-func request(ctx context.Context, method, url, body string) (status int, answer string) {
+func request(ctx context.Context, method, url, body string, token ...string) (status int, answer string) {
 	r, err := http.NewRequestWithContext(ctx, method, url, strings.NewReader(body))
 	if err != nil {
 		return 0, err.Error()
+	}
+	for _, token := range token {
+		r.Header.Set("Authorization", "Bearer "+token)
 	}
 	response, err := web.Do(r)
 	if err != nil {
@@ -61,13 +66,21 @@ func request(ctx context.Context, method, url, body string) (status int, answer 
 	return response.StatusCode, string(text)
 }
 
+// url is where clients reach a server: over HTTPS, unless it is of the last release.
+func (s sandbox) url() string {
+	if imageOf(&s) != plane.path("image") {
+		return "http://" + s.ip + ":8500"
+	}
+	return "https://" + s.ip + ":8501"
+}
+
 // key tries each server, and returns the first answer that is about the key.
 func (w *world) key(ctx context.Context, method, key, value string) (status int, answer string) {
 	for _, s := range w.kubelet.live("kv") {
 		if s.id == "" {
 			continue
 		}
-		status, answer = request(ctx, method, "http://"+s.ip+":8500/kv/"+key, value)
+		status, answer = request(ctx, method, s.url()+"/kv/"+key, value, w.token)
 		if status/100 == 2 || status == http.StatusNotFound {
 			break
 		}
@@ -82,7 +95,7 @@ func (w *world) leader(ctx context.Context) (autopilot.State, operator.Client, e
 		if s.id == "" {
 			continue
 		}
-		client := operator.Client{URL: "http://" + s.ip + ":8500", Token: w.token, HTTP: web}
+		client := operator.Client{URL: s.url(), Token: w.token, HTTP: web}
 		var status operator.Status
 		status, err = client.Status(ctx)
 		if err == nil && status.Notice == "" {
@@ -110,6 +123,10 @@ func (w *witness) write(ctx context.Context) {
 		if status, _ := w.key(ctx, http.MethodPut, key, key); status/100 == 2 {
 			w.mu.Lock()
 			w.acknowledged = append(w.acknowledged, key)
+			if now := time.Now(); !w.lastWrite.IsZero() {
+				w.longestGap = max(w.longestGap, now.Sub(w.lastWrite))
+			}
+			w.lastWrite = time.Now()
 			w.mu.Unlock()
 		}
 		time.Sleep(100 * time.Millisecond)

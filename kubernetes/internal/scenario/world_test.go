@@ -5,6 +5,7 @@ package scenario
 import (
 	"context"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,6 +32,8 @@ type world struct {
 	dir, namespace string
 	token          string
 	realScheduler  bool
+	edits          []string // of the manifests, as pairs of old and new
+	sharedNode     bool     // a webhook pod runs beside a kv pod, and its Service is slow to drop one that terminates
 	kubelet        *kubelet
 	witness        *witness
 	apiRoute       *forwarder // from the pods to the API server
@@ -81,20 +84,26 @@ func (w *world) addNodes(zones ...string) {
 	}
 }
 
-// deploy does what the docs say. The manifests differ from the shipped ones in the namespaces' names alone.
-func (w *world) deploy(kustomization string) {
-	for _, folder := range []string{"deploy", "examples/podkv"} {
-		files, err := os.ReadDir(filepath.Join(checkout, "kubernetes", folder))
+// copyManifests copies those of a checkout into a folder of the test's.
+func (w *world) copyManifests(from, to, tag string) {
+	ours := strings.NewReplacer(append([]string{"raft-kv", w.namespace, "newTag: dev", "newTag: " + tag}, w.edits...)...)
+	for _, pattern := range []string{"deploy/*", "examples/podkv/*.yaml", "upgrade/*/*"} {
+		files, err := fs.Glob(os.DirFS(from+"/kubernetes"), pattern)
 		require.NoError(w.t, err)
-		require.NoError(w.t, os.MkdirAll(filepath.Join(w.dir, folder), 0o700))
 		for _, file := range files {
-			text, err := os.ReadFile(filepath.Join(checkout, "kubernetes", folder, file.Name()))
+			text, err := os.ReadFile(filepath.Join(from, "kubernetes", file))
 			require.NoError(w.t, err)
-			require.NoError(w.t, os.WriteFile(filepath.Join(w.dir, folder, file.Name()), []byte(strings.ReplaceAll(string(text), "raft-kv", w.namespace)), 0o600))
+			require.NoError(w.t, os.MkdirAll(filepath.Dir(filepath.Join(w.dir, to, file)), 0o700))
+			require.NoError(w.t, os.WriteFile(filepath.Join(w.dir, to, file), []byte(ours.Replace(string(text))), 0o600))
 		}
 	}
+}
+
+// deploy does what the docs say. The manifests differ from the shipped ones in the namespaces' names alone.
+func (w *world) deploy(kustomization string) {
+	w.copyManifests(checkout, "", "dev")
 	assert.NotContains(w.t, w.kubectl("apply", "-k", kustomization), "Warning")
-	w.makeSecrets()
+	w.makeSecretsOf(map[bool]string{true: "released/"}[strings.HasPrefix(kustomization, "released/")] + "deploy")
 	secret, err := plane.core.Secrets(w.namespace).Get(w.t.Context(), "kv", metav1.GetOptions{})
 	require.NoError(w.t, err)
 	w.token = strings.TrimSpace(string(secret.Data["token"]))
@@ -104,6 +113,9 @@ func (w *world) deploy(kustomization string) {
 	require.NoError(w.t, err)
 	port := service.Spec.Ports[0]
 	w.webhookRoute = forward(w.t, fmt.Sprint(service.Spec.ClusterIP, ":", port.Port), func() (targets []string) {
+		if ip := w.stillRoutedTo(); ip != "" {
+			return []string{fmt.Sprint(ip, ":", port.TargetPort.IntVal)}
+		}
 		for _, s := range w.kubelet.live(service.Spec.Selector["app"]) {
 			if s.ready {
 				targets = append(targets, fmt.Sprint(s.ip, ":", port.TargetPort.IntVal))
@@ -125,10 +137,24 @@ func (w *world) deploy(kustomization string) {
 	w.awaitWebhook()
 }
 
-func (w *world) makeSecrets() {
-	script, err := w.start("secrets.sh", nil, "bash", "deploy/secrets.sh", "--kubeconfig="+plane.admin)
+func (w *world) makeSecrets() { w.makeSecretsOf("deploy") }
+
+func (w *world) makeSecretsOf(folder string) {
+	script, err := w.start("secrets.sh", nil, "bash", folder+"/secrets.sh", "--kubeconfig="+plane.admin)
 	require.NoError(w.t, err)
 	w.succeeds(script)
+}
+
+// stillRoutedTo returns the webhook pod on the shared Node until seven seconds after it has begun to terminate.
+func (w *world) stillRoutedTo() (ip string) {
+	w.kubelet.locked(func() {
+		for _, s := range w.kubelet.sandboxes {
+			if w.sharedNode && s.pod.Labels["app"] == "webhook" && s.pod.Spec.NodeName == w.node("0") && (s.ready || time.Since(s.unreadySince) < 7*time.Second) {
+				ip = s.ip
+			}
+		}
+	})
+	return ip
 }
 
 // awaitWebhook waits until the API server asks the webhook, which lets a pod go.
