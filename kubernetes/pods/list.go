@@ -116,8 +116,9 @@ func (d *Delegate) readZone(ctx context.Context, name string) (*watched[string],
 	} else if err == nil && node.Labels[corev1.LabelTopologyZone] != "" {
 		return &watched[string]{value: node.Labels[corev1.LabelTopologyZone], stop: func() {}}, nil
 	}
-	return watching(d, "", func(ctx context.Context) (watch.Interface, error) { // which begins with the Node as it is
-		return d.api.Core.Nodes().Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name})
+	return watching(d, "", func(ctx context.Context) (watch.Interface, error) {
+		// From version 0 it begins with the cached Node. With no version, some API servers wait 3 s for their cache and give up.
+		return d.api.Core.Nodes().Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name, ResourceVersion: "0"})
 	}, func(e watch.Event) bool {
 		node, ok := e.Object.(*corev1.Node)
 		return ok && node.Labels[corev1.LabelTopologyZone] != ""

@@ -116,7 +116,8 @@ func (c *controlPlane) start() (err error) {
 
 	err = c.run("kube-controller-manager", "--kubeconfig="+c.admin, "--secure-port=0", "--leader-elect=false", "--use-service-account-credentials",
 		"--flex-volume-plugin-dir="+c.path("plugins"), "--controllers=statefulset,deployment,replicaset,disruption,garbagecollector,"+
-			"namespace,serviceaccount,pvc-protection,persistentvolume-binder,taint-eviction-controller")
+			"namespace,serviceaccount,pvc-protection,persistentvolume-binder,taint-eviction-controller,"+
+			"daemonset") // for its index of pods by Node, which the one before needs
 	if err != nil {
 		return err
 	}
