@@ -103,12 +103,14 @@ func TestGoldenAPI(t *testing.T) {
 		// A refusal names all the parameters, or keys, that the route takes.
 		for _, route := range []string{
 			"GET state", "GET config", "PATCH config", "GET forecast", "GET check", "GET history", "GET history/copy",
+			"GET history/sighting", "GET recover", "POST recover", "POST backup", "POST restore",
 			"POST drain", "POST undrain", "POST retire", "POST unretire", "POST reserve", "POST release",
 			"POST pause", "POST resume", "POST remove", "POST transfer",
 		} {
 			tr.WriteString(tr.send(strings.Replace(route, " ", " /v1/autopilot/", 1) + "?other"))
 		}
 		tr.WriteString(tr.send("PATCH /v1/autopilot/config other: 1"))
+		tr.WriteString("== GET /v1/autopilot/recover, on package node\n" + golden.FieldsOf[operator.Survivor](t))
 	})
 }
 

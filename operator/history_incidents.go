@@ -22,17 +22,33 @@ type Incident struct {
 	Open bool `json:"open,omitempty"`
 }
 
-// incidentGap is the quiet after which an event begins another incident.
-const incidentGap = 15 * time.Second
+// incidentGap is the quiet after which an event begins another incident. A first failure needs only failureGap, so that
+// it is not dated from the routine events before it.
+const (
+	incidentGap = 15 * time.Second
+	failureGap  = 2 * time.Second
+)
+
+func isFailure(e Event) bool {
+	return !e.Ended && slices.Contains([]EventKind{EventOutage, EventUnhealthy, EventNoLeader}, e.Kind)
+}
 
 // incidentsIn groups the events that follow each other closely. The end of a condition goes with its beginning, and
 // whatever concerns an unhealthy server with its failure. What people have done stays apart.
 func incidentsIn(events []Event) (incidents []Incident) {
 	var (
-		groups [][]int
-		begun  = map[conditionKey]int{}
-		latest time.Time // in the last group
+		groups   [][]int
+		begun    = map[conditionKey]int{}
+		failures []time.Time // when each began, which may be well before its event
+		latest   time.Time   // in the last group
+		failed   bool        // the last group has a failure
 	)
+	for _, e := range events {
+		if isFailure(e) {
+			failures = append(failures, e.Since)
+		}
+	}
+	slices.SortFunc(failures, time.Time.Compare)
 	for i, e := range events {
 		if slices.Contains([]EventKind{EventConfig, EventRequest, EventRestore, EventRecovery}, e.Kind) {
 			continue
@@ -42,11 +58,13 @@ func incidentsIn(events []Event) (incidents []Incident) {
 		if !found {
 			group, found = begun[conditionKey{kind: EventUnhealthy, id: key.id}]
 		}
-		if !found && e.Time.Sub(latest) > incidentGap || len(groups) == 0 {
-			groups = append(groups, nil)
+		next, _ := slices.BinarySearchFunc(failures, latest.Add(failureGap), time.Time.Compare)
+		afterFailure := next < len(failures) && !failures[next].After(e.Time)
+		if !found && (e.Time.Sub(latest) > incidentGap || afterFailure && !failed) || len(groups) == 0 {
+			groups, failed = append(groups, nil), afterFailure && len(groups) > 0
 		}
 		if !found {
-			group = len(groups) - 1
+			group, failed = len(groups)-1, failed || isFailure(e)
 		}
 		if groups[group] = append(groups[group], i); group == len(groups)-1 && e.Time.After(latest) {
 			latest = e.Time
@@ -130,7 +148,7 @@ func fate(id raft.ServerID, last Event) string {
 }
 
 func someOf(all []string) string {
-	const most = 5
+	const most = 6
 	if len(all) > most {
 		all = append(all[:most-1:most-1], fmt.Sprintf("and %d more", len(all)-most+1))
 	}

@@ -356,6 +356,19 @@ func TestAKilledLeaderIsOneIncident(t *testing.T) {
 	})
 }
 
+func TestAFailureIsNotDatedFromTheRoutineBeforeIt(t *testing.T) {
+	overNight(t, three, func(n *night) {
+		time.Sleep(8 * time.Second)
+		began := time.Now()
+		n.kill("a")
+		time.Sleep(time.Minute)
+		h := n.history("b", operator.HistoryFilter{})
+		require.Len(n.t, h.Incidents, 2, story(h.Events))
+		assert.Contains(n.t, h.Incidents[1].Summary, "a is unhealthy")
+		assert.WithinRange(n.t, h.Events[h.Incidents[1].Events[0]].Time, began, began.Add(10*time.Second))
+	})
+}
+
 func TestARoutineUpgradeRecordsNoTrouble(t *testing.T) {
 	overNight(t, three, func(n *night) {
 		for _, id := range three {

@@ -13,6 +13,7 @@ import (
 	"github.com/alecthomas/kong"
 	"github.com/stretchr/testify/require"
 
+	"github.com/autopilot/autopilot/backup"
 	"github.com/autopilot/autopilot/internal/testkit/golden"
 	"github.com/autopilot/autopilot/placement"
 )
@@ -54,6 +55,7 @@ func TestGoldenJSON(t *testing.T) {
 		"== why", golden.FieldsOf[explanation](t),
 		"== place", golden.FieldsOf[placement.Result](t),
 		"== recover", golden.FieldsOf[recovery](t),
+		"== backup inspect", golden.FieldsOf[backup.Info](t),
 		"== status and check, beside the server's reply", golden.FieldsOf[caveats](t),
 		"== version", golden.Fields(t, invoke("", "version", "--json").stdout),
 	}, "\n"))

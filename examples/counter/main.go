@@ -52,6 +52,7 @@ func (s snapshot) Persist(sink raft.SnapshotSink) error {
 func (snapshot) Release() {}
 
 func main() {
+	id := flag.String("id", "", "this server's name; the default is made up and kept in its folder")
 	dir := flag.String("dir", "data", "the folder for this server's state")
 	address := flag.String("address", "127.0.0.1:7001", "where the other servers reach this one")
 	clients := flag.String("http", "127.0.0.1:8001", "where to listen for clients and operators")
@@ -59,14 +60,14 @@ func main() {
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	context.AfterFunc(ctx, stop) // a second signal ends the process at once
-	if err := run(ctx, *dir, *address, *clients, strings.Split(*join, ",")); err != nil {
+	if err := run(ctx, raft.ServerID(*id), *dir, *address, *clients, strings.Split(*join, ",")); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func run(ctx context.Context, dir, address, clients string, seeds []string) error {
+func run(ctx context.Context, id raft.ServerID, dir, address, clients string, seeds []string) error {
 	count, secret := new(counter), []byte(os.Getenv("COUNTER_SECRET"))
-	n, err := node.Start(ctx, node.Options{Dir: dir, FSM: count, Address: address, Join: seeds, Expect: 3, Secret: secret})
+	n, err := node.Start(ctx, node.Options{ID: id, Dir: dir, FSM: count, Address: address, Join: seeds, Expect: 3, Secret: secret})
 	if err != nil {
 		return err
 	}
