@@ -1,21 +1,23 @@
-// Package autopilot manages the membership of a hashicorp/raft cluster. It adds the servers that
-// the application lists, gives them a vote once they are stable, and prunes stale and failed ones,
-// under a guard: no vote moves until a majority of those that will vote has just stored an entry. A
-// server that fails after that can still take the quorum with it; docs/safety.md has the limits.
+// Package autopilot manages the servers of a hashicorp/raft cluster. It adds the servers that the application lists,
+// gives them a vote once they are stable, and replaces and removes the ones that fail. A guard checks each step, and
+// holds back one that would endanger the quorum. docs/guarantees.md says what that promises.
+//
+// A new program should begin with package node, which starts a whole server in one call. A program that runs raft
+// itself wraps raft's transport and log store in a monitor, and runs an [Autopilot] on every server:
 //
 //	mon := monitor.Wrap(transport)
 //	watched, err := mon.WatchDisk(logs, stable)
 //	err = mon.SetIdentity("orders-prod")
 //	r, err := raft.NewRaft(conf, fsm, watched, stable, snaps, mon.Transport())
 //	pilot, err := autopilot.New(r, delegate, mon)
-//	go pilot.Run(ctx) // on every server; it acts only while this one leads
+//	go pilot.Run(ctx) // it acts only while this server leads
 //
-// The application supplies a [Delegate], which lists the servers and holds the [Config], and may
-// supply a [Promoter], which says who should vote. The leader then repeats one pass: it observes
-// the cluster as a [State], asks the Promoter for a [Proposal], plans the first [Step] toward it
-// that the guard allows, and executes that step by compare-and-set. What it may not do is a [Hold],
-// with the rule and the reason. The autopilot stores nothing: a new leader carries on by looking.
+// The application supplies a [Delegate], which lists the servers and gives the [Config]. It may also supply a
+// [Promoter], which says who should vote.
 //
-// [Autopilot.State] and [Autopilot.Subscribe] show all of this as it happens, and [Forecast] runs
-// the same planner ahead of time.
+// The leader repeats one pass. It observes the cluster as a [State], asks the Promoter for a [Proposal], and takes the
+// first [Step] toward it that the guard allows. A step that must wait is a [Hold], which has a rule and a reason. This
+// package stores nothing, so a new leader carries on from what it observes.
+//
+// [Autopilot.State] and [Autopilot.Subscribe] show all of this as it happens, and [Forecast] tells what will happen next.
 package autopilot

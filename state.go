@@ -389,7 +389,7 @@ type Standing struct {
 	Strangers []Stranger      `json:"strangers,omitempty"`
 	// Unprotected says which protection is off on this server and how to turn it on, if one is.
 	Unprotected string `json:"unprotected,omitempty"`
-	// StoreProblem has the error of its log store, or says that a write hangs. It is empty once a write has succeeded,
+	// StoreProblem has the error of its log or stable store, or says that a write hangs. It is empty once a write has succeeded,
 	// or 15 seconds after the last failure.
 	StoreProblem string `json:"store_problem,omitempty"`
 	// QuorumLost means that it is in a cluster, and has known of no leader for four election timeouts. Writes have

@@ -9,7 +9,7 @@
 //	    status: failed
 //	    for: 2m
 //
-// docs/cluster-file.md has every key. An error is one line that names the place.
+// The README beside this package has every key. An error is one line that names the place.
 package clusterfile
 
 import (
@@ -39,7 +39,7 @@ func (c Cluster) Forecast(p autopilot.Promoter) (autopilot.Outlook, error) {
 // now is the time of every file, so that equal files give equal forecasts.
 var now = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// Read reads a cluster file, within the limits that docs/limits.md states.
+// Read reads a cluster file, within the limits that docs/guarantees.md states.
 func Read(r io.Reader) (Cluster, error) {
 	root, err := doc.File.Parse(r)
 	if err != nil {

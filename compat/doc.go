@@ -20,5 +20,5 @@
 // own traffic. [Autopilot.Core] has the Holds and forecasts, and with [Autopilot.ConfigStore] it is
 // all that the operator handler needs.
 //
-// docs/switching.md has the differences in behaviour.
+// docs/switching.md has the steps, and the README beside this package every difference in behaviour.
 package autopilot

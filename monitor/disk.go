@@ -79,9 +79,13 @@ type disk struct {
 	asked      time.Time     // when a leader last asked for one
 	failed     time.Time     // when the last write to the log failed; zero if it did not
 	failure    error         // that write's
+
+	leaderless   time.Time // since when it is known to have had no leader
+	probed       time.Time // when the last check began that no leader had asked for
+	checkFailure error     // of the last check, until there is a leader
 }
 
-// problem says what is wrong with the log store just now, or nothing.
+// problem says what is wrong with the stores just now, or nothing.
 func (d *disk) problem() string {
 	const hung = 5 * time.Second
 	d.mu.Lock()
@@ -91,8 +95,28 @@ func (d *disk) problem() string {
 		return "a write to its log store hangs"
 	case time.Since(d.failed) < failureWindow && !errors.Is(d.failure, errElectedAlone):
 		return fmt.Sprintf("its log store fails with %.300q", d.failure.Error())
+	case d.checkFailure != nil && time.Since(d.probed) < failureWindow:
+		return fmt.Sprintf("its stable store fails with %.300q", d.checkFailure.Error())
 	default:
 		return ""
+	}
+}
+
+// probe checks the stable store now and then while this server stands for election in vain. Where no vote can be
+// stored nobody is elected, so no write to the log shows why.
+func (d *disk) probe(leaderless, candidate bool) {
+	const patience = 5 * time.Second
+	now := time.Now()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case !leaderless:
+		d.leaderless, d.checkFailure = time.Time{}, nil
+	case d.leaderless.IsZero():
+		d.leaderless = now
+	case candidate && !d.checking && now.Sub(d.leaderless) >= patience && now.Sub(d.probed) >= 2*patience:
+		d.checking, d.probed = true, now
+		go d.write(now)
 	}
 }
 
@@ -265,7 +289,7 @@ func (d *disk) write(began time.Time) {
 	err := d.stable.Set([]byte(checkKey), []byte(began.Format(time.RFC3339Nano)))
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.checking = false
+	d.checking, d.checkFailure = false, err
 	if err == nil {
 		d.passed, d.took = began, time.Since(began)
 	}

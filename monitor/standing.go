@@ -17,7 +17,12 @@ import (
 func (m *Monitor) Standing() autopilot.Standing {
 	record := m.meta.Record()
 	s := autopilot.Standing{Identity: record.Name, Empty: record.Empty, Unprotected: explain(m.ownFaults())}
+	local := m.local.Load()
 	if d := m.disk.Load(); d != nil {
+		if local != nil {
+			leader, _ := (*local).Leader()
+			d.probe(leader == "", (*local).RaftState() == raft.Candidate)
+		}
 		s.StoreProblem = d.problem()
 	}
 	for _, stranger := range m.meta.Strangers() {
@@ -26,7 +31,7 @@ func (m *Monitor) Standing() autopilot.Standing {
 	if d := m.discovery.Load(); d != nil {
 		s.Unmet = d.unmet()
 	}
-	if local := m.local.Load(); local == nil || (*local).RaftState() == raft.Leader {
+	if local == nil || (*local).RaftState() == raft.Leader {
 		return s
 	}
 	voters := sortedVoters(m.members())

@@ -1,7 +1,7 @@
 // Package operator lets operators see and steer an autopilot over HTTP: an API with its Go client,
 // the autopilot routes of Consul and Vault, and a status page. Any server answers.
 //
-// docs/operator.md lists the routes.
+// docs/http.md lists the routes.
 package operator
 
 import (

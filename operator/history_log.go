@@ -18,7 +18,7 @@ import (
 	"github.com/autopilot/autopilot/internal/signal"
 )
 
-// The bounds of the history, which docs/history.md states. Each kind has its own, so that thousands of
+// The bounds of the history, which docs/http.md states. Each kind has its own, so that thousands of
 // failing servers cannot push out who changed the Config.
 const (
 	maxPerKind = 1000

@@ -193,7 +193,9 @@ func TestHistoryIsReadWithoutAQuorumAndAfterEveryServerRestarts(t *testing.T) {
 
 		n.kill("c")
 		n.restart("b")
-		assert.Equal(t, before, n.events("b", ever))
+		alone := n.events("b", ever)
+		assert.Equal(t, before, alone[:len(before)])
+		assert.Equal(t, []string{"b starts"}, summaries(alone[len(before):]))
 		n.restart("a", "c")
 		time.Sleep(15 * time.Second)
 		after := n.events("a", ever)

@@ -13,7 +13,7 @@ import (
 )
 
 // Reads may need no token, so there is a bound on what they make a server do at once. Changes never
-// wait for them. docs/limits.md states these figures.
+// wait for them. docs/guarantees.md states these figures.
 type readers struct {
 	answers   *queue // copying and encoding a State
 	forecasts *queue // a forecast can take seconds, so it must not hold up the answers

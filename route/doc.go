@@ -16,5 +16,5 @@
 //
 // The model is Consul's. An instance has the worst status of its checks. It gets traffic by one
 // weight while it is passing and by another while it is warning, and none while it is critical or
-// in maintenance. docs/routing.md has the rules in full.
+// in maintenance. route/README.md has the rules in full.
 package route

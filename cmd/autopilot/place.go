@@ -96,7 +96,7 @@ func loadRows(file placementFile, placed []placement.Shard) [][]string {
 	return rows
 }
 
-// A placementFile is the input of place. docs/placement.md has its keys.
+// A placementFile is the input of place. placement/README.md has its keys.
 type placementFile struct {
 	hosts  []placement.Host
 	shards []placement.Shard
@@ -184,7 +184,7 @@ func (f *placementFile) readShard(v document.Value) (string, error) {
 	return s.ID, err
 }
 
-// The limits of a placement file, which docs/limits.md states. A small file can ask for much, as the
+// The limits of a placement file, which docs/guarantees.md states. A small file can ask for much, as the
 // planner looks at every host for each rule, and a shard may cover them all.
 const (
 	maxHosts, maxShards = 50_000, 250_000

@@ -57,7 +57,7 @@ func TestRunbookBacksUpAndRestores(t *testing.T) {
 		require.Error(t, err, out)
 		assert.Contains(t, out, cause)
 	}
-	saving, restore := scriptsIn(t, "runbook.md", "Back up"), scriptsIn(t, "runbook.md", "Restore")[0]
+	saving, restore := scriptsIn(t, runbook, "Back up"), scriptsIn(t, runbook, "Restore")[0]
 	nodes[0].put("k", "saved")
 	must(nodes[0], "autopilot config set retired=[m1]")
 	assert.Regexp(t, `saved kv.backup: .* of the cluster `+nodes[0].identity()+`.*\nkv.backup is sound`, must(nodes[1], saving[0]))

@@ -126,7 +126,13 @@ func statusTellsWhyThereIsNoLeader(t *testing.T) {
 		p.disk("full")
 	}
 	nodes[0].within(100*time.Millisecond, "PUT", "/kv/k", "v")
-	fails(`no leader +its log store fails with ".*no space left on device"`)
+	fails(`no leader +its (log|stable) store fails with ".*no space left on device"`)
+	// A follower is sent nothing, as nobody can store a vote.
+	waitFor(t, func(c *assert.CollectT) {
+		own := get[operator.Status](c, nodes[1], "state").Standing
+		require.NotNil(c, own)
+		require.Contains(c, own.Reason, `its stable store fails with "no space left on device"`)
+	})
 	for _, p := range nodes {
 		p.disk("")
 	}

@@ -4,6 +4,7 @@ package main
 
 import (
 	"encoding/base64"
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
@@ -264,12 +265,16 @@ func wipedMajorityIsRecovered(t *testing.T) {
 	a.logs("no leader: reason=.*waits for a recovery by hand|entering leader state")
 	require.Empty(t, a.lines("entering leader state"))
 
-	out := cli(t, fmt.Sprint("autopilot recover ", a.http, " ", b.http, " ", c.http))
-	require.Contains(t, out, "Keep "+a.id)
+	var plan struct {
+		Keep  string
+		Peers json.RawMessage
+	}
+	require.NoError(t, json.Unmarshal([]byte(cli(t, fmt.Sprint("autopilot recover --json ", a.http, " ", b.http, " ", c.http))), &plan))
+	require.Equal(t, a.id, plan.Keep)
 	a.stop(syscall.SIGTERM)
 	b.wipe()
 	c.wipe()
-	write(t, a.dir, "peers.json", regexp.MustCompile(`\[\{"id".*\]`).FindString(out))
+	write(t, a.dir, "peers.json", string(plan.Peers))
 	a = a.again()
 	b.again()
 	c.again().healthy(3)

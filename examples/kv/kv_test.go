@@ -229,7 +229,10 @@ func TestWithASecretKeysNeedTheToken(t *testing.T) {
 			require.NoError(t, err)
 			resp.Body.Close()
 			assert.Equal(t, http.StatusForbidden, resp.StatusCode, path)
-			p.expect(http.StatusOK, "", "GET", path, "")
+			waitFor(t, func(c *assert.CollectT) { // the instances come with the leader's first State
+				status, reply := p.do("GET", path, "")
+				require.Equal(c, http.StatusOK, status, reply)
+			})
 		}
 	}
 	start(t, t.TempDir(), "--join", nodes[0].gossip).logs("cannot join yet")

@@ -1,5 +1,5 @@
 // Kv is a small replicated key-value server on package node, written as one would for production. It keeps the
-// autopilot's Config in its own FSM, and sends clients to healthy servers by DNS. docs/kv.md says how to run it.
+// autopilot's Config in its own FSM, and sends clients to healthy servers by DNS. The README says how to run it.
 package main
 
 import (

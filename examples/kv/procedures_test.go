@@ -162,7 +162,7 @@ func (s *site) must(script string) string {
 
 func TestTwoRollingRestartsAtOnce(t *testing.T) {
 	s := newSite(t, 3, "min_quorum: 3")
-	forwards := scriptsIn(t, "runbook.md", "Restart every server")[0]
+	forwards := scriptsIn(t, runbook, "Restart every server")[0]
 	var scripts sync.WaitGroup
 	for _, script := range []string{forwards, forwards, strings.Replace(forwards, "n1 n2 n3", "n3 n2 n1", 1)} {
 		scripts.Go(func() { t.Run("script", func(*testing.T) { s.must(script) }) })
@@ -179,7 +179,7 @@ func TestRollingRestartStopsAtAServerThatDoesNotComeBack(t *testing.T) {
 	s := newSite(t, 5, "target_voters: 3")
 	s.must("autopilot wait")
 	s.broken = true
-	out, err := s.run(strings.Replace(scriptsIn(t, "runbook.md", "Restart every server")[0], "release $id --wait", "release $id --wait --timeout 6s", 1))
+	out, err := s.run(strings.Replace(scriptsIn(t, runbook, "Restart every server")[0], "release $id --wait", "release $id --wait --timeout 6s", 1))
 	require.EqualError(t, err, "exit status 2", out)
 	assert.Contains(t, out, "not released: n1 is unhealthy")
 	assert.Equal(t, []string{"restart n1"}, s.asked)
@@ -191,7 +191,7 @@ func TestRollingRestartStopsAtABuildThatDiesAfterSevenSeconds(t *testing.T) {
 	s := newSite(t, 3, "server_stabilization_time: 10s, last_contact_threshold: 2s")
 	s.must("autopilot wait; autopilot transfer n3; autopilot wait")
 	s.livesFor = 7 * time.Second
-	out, err := s.run(strings.Replace(scriptsIn(t, "runbook.md", "Restart every server")[0], "release $id --wait", "release $id --wait --timeout 13s", 1))
+	out, err := s.run(strings.Replace(scriptsIn(t, runbook, "Restart every server")[0], "release $id --wait", "release $id --wait --timeout 13s", 1))
 	require.EqualError(t, err, "exit status 2", out)
 	assert.Contains(t, out, "waiting: n1 is healthy, but not yet stable")
 	assert.Contains(t, out, "not released: n1 is unhealthy")
@@ -206,7 +206,7 @@ func TestReplacingTheLeaderLeavesNoGhost(t *testing.T) {
 	s := newSite(t, 3, "min_quorum: 3")
 	s.must("autopilot wait; autopilot transfer n3")
 	n4 := start(t, filepath.Join(s.dir, "n4"), slices.Concat(s.args, []string{"--id", "n4"}, joining(s.running()...))...)
-	s.must(scriptsIn(t, "runbook.md", "Replace a server")[0])
+	s.must(scriptsIn(t, runbook, "Replace a server")[0])
 	assert.Equal(t, []raft.ServerID{"n1", "n2", "n4"}, n4.healthy(3).With(autopilot.Voter))
 
 	n4.logs("EventMemberFailed: n3")
@@ -218,7 +218,7 @@ func TestReplacingTheLeaderLeavesNoGhost(t *testing.T) {
 func TestShrinkingFromFiveToThree(t *testing.T) {
 	s := newSite(t, 5, "min_quorum: 5")
 	s.must("autopilot wait; autopilot transfer n4")
-	s.must(scriptsIn(t, "runbook.md", "Shrink a cluster")[0])
+	s.must(scriptsIn(t, runbook, "Shrink a cluster")[0])
 	state := s.running()[0].healthy(3)
 	assert.Empty(t, state.With(autopilot.NonVoter))
 	assert.Empty(t, state.Risks)
@@ -234,7 +234,7 @@ func TestWalkthroughOfThreeZones(t *testing.T) {
 	require.NoError(t, err, string(built))
 
 	// No other test has these ports.
-	script := strings.NewReplacer(":83", ":293", ":85", ":295").Replace(strings.Join(scriptsIn(t, "kv.md", "Three zones"), "echo '== next'\n"))
+	script := strings.NewReplacer(":83", ":293", ":85", ":295").Replace(strings.Join(scriptsIn(t, "README.md", "Three zones"), "echo '== next'\n"))
 	var out output
 	cmd := shellCommand(t.TempDir(), script+"wait")
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr, cmd.WaitDelay = &out, &out, &syscall.SysProcAttr{Setpgid: true}, time.Second

@@ -53,7 +53,7 @@ func shellCommand(dir, script string) *exec.Cmd {
 
 // scriptsIn returns the shell scripts under a heading in the docs.
 func scriptsIn(t *testing.T, page, heading string) (scripts []string) {
-	text, err := os.ReadFile("../../docs/" + page)
+	text, err := os.ReadFile(page)
 	require.NoError(t, err)
 	_, section, _ := strings.Cut(string(text), "\n## "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n## ")
@@ -64,6 +64,8 @@ func scriptsIn(t *testing.T, page, heading string) (scripts []string) {
 	return scripts
 }
 
+const runbook = "../../docs/runbook.md"
+
 func cli(t *testing.T, command string) string {
 	t.Helper()
 	out, err := shell("", command)
@@ -72,7 +74,7 @@ func cli(t *testing.T, command string) string {
 }
 
 func runbookRecoversALostQuorum(t *testing.T) {
-	scripts := scriptsIn(t, "runbook.md", "After a lost quorum")
+	scripts := scriptsIn(t, runbook, "After a lost quorum")
 	require.Len(t, scripts, 2)
 
 	home := t.TempDir()

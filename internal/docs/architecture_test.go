@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const architecture = "docs/architecture.md"
+const architecture = "contributing/architecture.md"
 
 func glob(t *testing.T, pattern string) []string {
 	files, err := filepath.Glob(pattern)

@@ -1,6 +1,7 @@
 package docs_test
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -31,6 +32,41 @@ func matches(pattern, text string) (found []string) {
 	return found
 }
 
+func filesEndingIn(t *testing.T, suffix string) (files []string) {
+	require.NoError(t, filepath.WalkDir(".", func(path string, entry fs.DirEntry, err error) error {
+		if path == ".git" && entry.IsDir() {
+			return fs.SkipDir
+		}
+		if strings.HasSuffix(path, suffix) {
+			files = append(files, path)
+		}
+		return err
+	}))
+	return files
+}
+
+func TestPagesThatTheCodeNamesAreThere(t *testing.T) {
+	atTop(t)
+	for _, file := range filesEndingIn(t, ".go") {
+		for _, page := range matches(`(?m)^\s*//.* ([a-z]+/[\w/-]+\.md)`, contents(t, file)) {
+			assert.FileExists(t, page, file)
+		}
+	}
+}
+
+func TestGettingStartedShowsTheCounter(t *testing.T) {
+	atTop(t)
+	_, program, _ := strings.Cut(contents(t, "examples/counter/main.go"), "\npackage main\n")
+	assert.Contains(t, contents(t, "docs/getting-started.md"), "```go\npackage main\n"+program+"```\n")
+}
+
+func TestTheRunbookHasEveryRiskAndAlert(t *testing.T) {
+	atTop(t)
+	page := contents(t, "docs/runbook.md")
+	assert.ElementsMatch(t, matches(`alert: (\w+)`, contents(t, "metrics/alerts.yml")), matches("(?m)^\\| `([A-Z]\\w+)` \\|", page))
+	assert.ElementsMatch(t, matches(`RiskKind = "(.*?)"`, contents(t, "state.go")), matches("(?m)^\\| `[A-Z]\\w+` \\| `([\\w-]+)` \\|", page))
+}
+
 func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
 	atTop(t)
 	pages, err := filepath.Glob("docs/*.md")
@@ -38,8 +74,11 @@ func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
 	for _, page := range pages {
 		assert.Contains(t, contents(t, "README.md"), "("+filepath.ToSlash(page)+")")
 	}
+	for _, page := range glob(t, "contributing/*.md") {
+		assert.Contains(t, contents(t, "CONTRIBUTING.md"), "("+filepath.ToSlash(page)+")")
+	}
 	punctuation := regexp.MustCompile(`[^\w -]`)
-	for _, page := range append(pages, "README.md", "CONTRIBUTING.md", "CHANGELOG.md") {
+	for _, page := range filesEndingIn(t, ".md") {
 		for _, link := range matches(`\]\(([^):\s]+)\)`, contents(t, page)) {
 			file, anchor, _ := strings.Cut(link, "#")
 			target := page
@@ -61,7 +100,8 @@ func TestLinksInTheDocsLeadSomewhere(t *testing.T) {
 func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
 	atTop(t)
 	const firstColumn = "(?m)^\\| `([\\w-]+)` \\|"
-	assert.ElementsMatch(t, matches(`Rule = "(.*?)"`, contents(t, "types.go")), matches(firstColumn, contents(t, "docs/runbook.md")))
+	holds, _, _ := strings.Cut(contents(t, "docs/runbook.md"), "## Risks and alerts")
+	assert.ElementsMatch(t, matches(`Rule = "(.*?)"`, contents(t, "types.go")), matches(firstColumn, holds))
 
 	var settings []string
 	for _, f := range reflect.VisibleFields(reflect.TypeFor[autopilot.Config]()) {
@@ -72,7 +112,7 @@ func TestDocsHaveEveryRuleAndSetting(t *testing.T) {
 
 func TestDocsHaveEveryKeyOfAClusterFile(t *testing.T) {
 	atTop(t)
-	page := contents(t, "docs/cluster-file.md")
+	page := contents(t, "clusterfile/README.md")
 	const server = "{leader: a, servers: [{id: a"
 	for _, file := range []string{"{x: 1}", server + ", x: 1}]}", server + "}], blocked: [{x: 1}]}"} {
 		_, err := clusterfile.Read(strings.NewReader(file))

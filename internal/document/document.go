@@ -15,7 +15,7 @@ import (
 	"unicode/utf16"
 )
 
-// The limits of every document. docs/limits.md states them.
+// The limits of every document. docs/guarantees.md states them.
 const (
 	maxSize = 64 << 20
 	maxKeys = 1000

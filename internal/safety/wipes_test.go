@@ -214,7 +214,7 @@ func (s *simulation) recoverFromWipes() {
 	s.checkFSMs()
 }
 
-// whyNoLeader fails the test unless the disks show one of the two causes that docs/identity.md names.
+// whyNoLeader fails the test unless the disks show one of the two causes that docs/guarantees.md names.
 func (s *simulation) whyNoLeader() string {
 	require.NotEmpty(s.t, s.taken, "no disk was wiped, and there is no leader\n%s", s.c)
 	disks, voters := s.truth.diskRecords(), voterIDs(membersOf(s.mostRecent("")))

@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/require"
 
-	"github.com/autopilot/autopilot/compat"
+	autopilot "github.com/autopilot/autopilot/compat"
 )
 
 type statistics = map[raft.ServerID]*autopilot.ServerStats
@@ -180,7 +180,7 @@ func promotionTimes() (all []scenario) {
 	return all
 }
 
-// differences has what docs/switching.md lists as other in compat, with compat's outcome and the peer's.
+// differences has what compat/README.md lists as other in compat, with compat's outcome and the peer's.
 var differences = []struct {
 	scenario
 	peer string

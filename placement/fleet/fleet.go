@@ -5,7 +5,7 @@
 // autopilot, reading that through [NewDelegate], makes each change under its guard. The
 // application stores hosts, shards and rosters, and starts and stops replicas: that is the [Backend].
 //
-// docs/placement.md follows a move from beginning to end.
+// placement/README.md follows a move from beginning to end.
 package fleet
 
 import (

@@ -15,7 +15,7 @@
 // the records that are kept are drawn in the same way.
 //
 // The server is authoritative and looks up no name but those of its instances: have your resolver forward the domain to it. It
-// answers SERVFAIL while the Source fails, so that resolvers try another server. docs/routing.md
+// answers SERVFAIL while the Source fails, so that resolvers try another server. route/README.md
 // has the details.
 package dnsserver
 
