@@ -117,7 +117,7 @@ const (
 )
 
 func badOption(field, format string, args ...any) error {
-	return fmt.Errorf("Options.%s: %w", field, fmt.Errorf(format, args...))
+	return fmt.Errorf("%s: %w", "Options."+field, fmt.Errorf(format, args...))
 }
 
 func (o *Options) gossips() bool { return o.Delegate == nil && !o.WithoutGossip }

@@ -176,7 +176,7 @@ func TestAKillAtAnyPointOfARestoreLeavesTheOldDataOrTheNew(t *testing.T) {
 					others[0].put("elected", "")
 				}
 			}
-			nodes = append(others, watched.again())
+			nodes = append(slices.Clone(others), watched.again())
 			if m.alone {
 				nodes[0].put("elected", "")
 				nodes[1] = nodes[1].again()

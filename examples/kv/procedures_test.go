@@ -97,7 +97,7 @@ func (s *site) keepWriting() {
 	s.t.Cleanup(stop)
 }
 
-// run runs a script. Its restart_server and stop_server ask this test, over a pair of pipes.
+// run runs a script. Its start_server, restart_server and stop_server ask this test, over a pair of pipes.
 func (s *site) run(script string) (string, error) {
 	var addresses []string
 	for _, p := range s.running() {
@@ -106,6 +106,7 @@ func (s *site) run(script string) (string, error) {
 	cmd := shellCommand(s.dir, `ask() { echo "$@" >&3; read -r _ <&4; }
 		restart_server() { ask restart "$1"; }
 		stop_server() { ask stop "$1"; }
+		start_server() { ask start "$1"; }
 		`+script)
 	requests, ask, err := os.Pipe()
 	require.NoError(s.t, err)
@@ -129,6 +130,13 @@ func (s *site) run(script string) (string, error) {
 }
 
 func (s *site) act(verb, id string) {
+	if verb == "start" {
+		p := start(s.t, filepath.Join(s.dir, id), slices.Concat(s.args, []string{"--id", id}, joining(s.running()...))...)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.nodes[id] = p
+		return
+	}
 	s.mu.Lock()
 	p, broken := s.nodes[id], s.broken
 	delete(s.nodes, id)
@@ -212,6 +220,13 @@ func TestReplacingTheLeaderLeavesNoGhost(t *testing.T) {
 	n4.logs("EventMemberFailed: n3")
 	s.must("autopilot transfer n4; autopilot wait")
 	assert.Len(t, n4.healthy(3).Servers, 3)
+	s.readBack()
+}
+
+func TestGrowingFromThreeToFive(t *testing.T) {
+	s := newSite(t, 3, "min_quorum: 3")
+	assert.Regexp(t, `voters +n1, n2, n3, n4, n5\n`, s.must(scriptsIn(t, runbook, "Grow a cluster")[0]))
+	assert.Empty(t, s.running()[0].healthy(5).Risks)
 	s.readBack()
 }
 

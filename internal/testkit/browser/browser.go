@@ -163,7 +163,7 @@ func (b *Window) Look() (seen Sight) {
 	return seen
 }
 
-// shows waits until the page has all of the texts, and returns it as it then was.
+// Shows waits until the page has all of the texts, and returns it as it then was.
 func (b *Window) Shows(texts ...string) Sight {
 	b.t.Helper()
 	for end := time.Now().Add(time.Minute); ; time.Sleep(50 * time.Millisecond) {
@@ -189,12 +189,12 @@ func (b *Window) Photograph(dir, name string) {
 	}
 }
 
-// prefer sets the colour scheme, light or dark.
+// Prefer sets the colour scheme, light or dark.
 func (b *Window) Prefer(scheme string) {
 	b.call("Emulation.setEmulatedMedia", `{"features": [{"name": "prefers-color-scheme", "value": %q}]}`, scheme)
 }
 
-// faintTexts lists the texts with less than the contrast of 4.5 that WCAG asks for.
+// FaintTexts lists the texts with less than the contrast of 4.5 that WCAG asks for.
 func (b *Window) FaintTexts() string {
 	return b.Eval(`(() => {
 		const channels = colour => colour.match(/[\d.]+/g).map(Number);
