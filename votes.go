@@ -96,9 +96,9 @@ func (p *planner) whyPromoted(srv *ServerState) string {
 	case p.upgrade.moving() && slices.Contains(p.upgrade.New, srv.ID):
 		return "it is stable, and the votes are moving to its version"
 	case srv.Zone != "":
-		return fmt.Sprintf("it is stable and the Promoter wants it to vote in the zone %s", srv.Zone)
+		return fmt.Sprintf("it is stable and is chosen to vote in the zone %s", srv.Zone)
 	default:
-		return "it is stable and the Promoter wants it to vote"
+		return "it is stable and is chosen to vote"
 	}
 }
 
@@ -203,9 +203,9 @@ func (p *planner) whyDemoted(srv *ServerState) string {
 	case p.upgrade.outgoing(srv.ID):
 		return "the votes are moving to a newer version"
 	case srv.Zone != "":
-		return fmt.Sprintf("the Promoter wants it to stand by in the zone %s", srv.Zone)
+		return fmt.Sprintf("others are chosen to vote, so it stands by in the zone %s", srv.Zone)
 	default:
-		return "the Promoter wants it to stand by"
+		return "others are chosen to vote, so it stands by"
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -27,6 +28,8 @@ import (
 const (
 	// handlerHeader has the name of the handler that a forwarded request is for. It is never passed on again.
 	handlerHeader = "Autopilot-Handler"
+	// routeHeader has what the follower's server and mux have found out about the request, as a query string.
+	routeHeader = "Autopilot-Route"
 	// notAppliedHeader marks the 503 after which a follower may try again.
 	notAppliedHeader = "Autopilot-Not-Applied"
 
@@ -45,7 +48,8 @@ var errNotApplied = errors.New("not applied")
 type leaderFunc = func(http.ResponseWriter, *http.Request) error
 
 // OnLeader returns a handler that has serve answer each request on the leader. Mount it on every server, with the same
-// name. A follower forwards the request with its headers, but not with what other handlers have put in its context.
+// name. A follower forwards the request with its URL, headers, Host, RemoteAddr, Pattern and that pattern's path values.
+// It cannot forward r.TLS, or what a router or other handlers have put in the request's context.
 //
 // If serve returns an error it must have written nothing. After one of raft's errors that mean that it did not take
 // the write, such as raft.ErrNotLeader, serve is called again on the next leader. So it should write to raft at most
@@ -68,10 +72,35 @@ func (n *Node) OnLeader(name string, serve func(http.ResponseWriter, *http.Reque
 func (n *Node) serveForwarded(w http.ResponseWriter, r *http.Request) {
 	name, _ := url.PathUnescape(r.Header.Get(handlerHeader)) // what cannot be read is no handler's name
 	if serve, found := n.handlers.Load(name); found {
-		n.serveOnLeader(w, r, name, serve.(leaderFunc))
+		n.serveOnLeader(w, withRoute(r), name, serve.(leaderFunc))
 	} else { // the application may be about to add it
 		refuseUnapplied(w, fmt.Errorf("the leader has no handler %q", name))
 	}
+}
+
+var wildcard = regexp.MustCompile(`\{([\pL\pN_]+)`)
+
+// routeOf returns the value of routeHeader. A wildcard's key begins with a brace, which no other does.
+func routeOf(r *http.Request) string {
+	route := url.Values{"host": {r.Host}, "from": {r.RemoteAddr}, "pattern": {r.Pattern}}
+	for _, match := range wildcard.FindAllStringSubmatch(r.Pattern, -1) {
+		route.Set(match[0], r.PathValue(match[1]))
+	}
+	return route.Encode()
+}
+
+// withRoute returns the request as the follower had it.
+func withRoute(r *http.Request) *http.Request {
+	route, _ := url.ParseQuery(r.Header.Get(routeHeader)) // routeOf has written it
+	r = r.Clone(r.Context())
+	r.Header.Del(routeHeader)
+	r.Host, r.RemoteAddr, r.Pattern = route.Get("host"), route.Get("from"), route.Get("pattern")
+	for key := range route {
+		if name, isWildcard := strings.CutPrefix(key, "{"); isWildcard {
+			r.SetPathValue(name, route.Get(key))
+		}
+	}
+	return r
 }
 
 func refuseUnapplied(w http.ResponseWriter, err error) {
@@ -191,6 +220,7 @@ func (n *Node) forward(w http.ResponseWriter, r *http.Request, name string) (err
 			p.Out.URL.Scheme, p.Out.URL.Host, p.Out.URL.RawQuery, p.Out.Host = "http", strings.TrimPrefix(base, "http://"), r.URL.RawQuery, ""
 			p.SetXForwarded()
 			p.Out.Header.Set(handlerHeader, url.PathEscape(name))
+			p.Out.Header.Set(routeHeader, routeOf(r))
 			p.Out.Header.Del("Expect")
 			p.Out.Header.Del("Origin") // which has been checked against this server's host
 		},

@@ -2,9 +2,11 @@ package node
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 
 	"github.com/hashicorp/go-hclog"
 )
@@ -20,6 +22,11 @@ type slogSink struct{ *slog.Logger }
 
 func (s slogSink) Accept(name string, from hclog.Level, message string, args ...any) {
 	level := slog.Level(from-hclog.Info) * (slog.LevelWarn - slog.LevelInfo) // both have even steps
+	for _, arg := range args {
+		if err, isError := arg.(error); isError && errors.Is(err, net.ErrClosed) { // as this server stops
+			level = slog.LevelDebug
+		}
+	}
 	if !s.Enabled(context.Background(), level) {
 		return
 	}

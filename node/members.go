@@ -190,7 +190,7 @@ func (m *members) urlOf(id raft.ServerID) (string, error) {
 	if address := m.addressOf(s); address != "" {
 		return "http://" + address, nil
 	}
-	return "", fmt.Errorf("no address is known for requests to %q", id)
+	return "", fmt.Errorf("no address is known for requests to %q; it may not run package node yet", id)
 }
 
 func (m *members) addressOf(s autopilot.Server) string {

@@ -4,11 +4,13 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"os"
 	"path/filepath"
 	"strings"
@@ -224,6 +226,30 @@ func TestAProgramBringsItsOwnParts(t *testing.T) {
 		var l raft.Log
 		require.NoError(t, servers[0].options.Logs.GetLog(index, &l))
 		assert.Empty(t, l.Extensions, "with the application's ConfigStore node writes no entry")
+	}
+}
+
+func TestOnLeaderSeesTheSameRequestThroughAFollower(t *testing.T) {
+	t.Parallel()
+	const pattern = "GET /locks/{name}/{rest...}"
+	servers := trio(t)
+	for _, s := range servers {
+		s.web.Config.Handler.(*http.ServeMux).Handle(pattern, s.OnLeader("lock", func(w http.ResponseWriter, r *http.Request) error {
+			return json.NewEncoder(w).Encode([]string{r.PathValue("name"), r.PathValue("rest"), r.Pattern, r.Host, r.RemoteAddr})
+		}))
+	}
+	for _, s := range servers {
+		var client string
+		ctx := httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{GotConn: func(c httptrace.GotConnInfo) { client = c.Conn.LocalAddr().String() }})
+		r, err := http.NewRequestWithContext(ctx, http.MethodGet, s.web.URL+"/locks/a%2F%0A%C3%A9&b/c/d", nil)
+		require.NoError(t, err)
+		r.Host = "orders.example"
+		r.Header.Set("Autopilot-Route", "host=forged")
+		resp, err := http.DefaultClient.Do(r)
+		require.NoError(t, err)
+		var seen []string
+		require.NoError(t, errors.Join(json.NewDecoder(resp.Body).Decode(&seen), resp.Body.Close()))
+		assert.Equal(t, []string{"a/\né&b", "c/d", pattern, "orders.example", client}, seen)
 	}
 }
 

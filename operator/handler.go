@@ -202,8 +202,12 @@ func (h *Handler) admit(x exchange) error {
 	if err := sameOrigin.Check(x.Request); err != nil {
 		return failure(http.StatusForbidden, "%w", err)
 	}
-	if !h.options.Authorize(x.Request, tokenOf(x.Request), isChange(x.Request)) {
+	switch change := isChange(x.Request); {
+	case h.options.Authorize(x.Request, tokenOf(x.Request), change):
+	case change:
 		return failure(http.StatusForbidden, "permission denied: the token is missing or wrong, or this server allows no changes")
+	default:
+		return failure(http.StatusForbidden, "permission denied: the token is missing or wrong")
 	}
 	if len(x.URL.RawQuery) > maxBody {
 		return failure(http.StatusRequestURITooLong, "the query is larger than 1 MiB")

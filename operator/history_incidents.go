@@ -118,6 +118,8 @@ func summarize(events []Event, group []int) Incident {
 		switch {
 		case e.Kind == EventUnhealthy:
 			troubles = append(troubles, fate(key.id, e))
+		case e.Risk == autopilot.RiskZoneDown && e.Ended && !e.Unmended:
+			troubles = slices.Insert(troubles, 0, "a whole zone was down")
 		case e.Kind != EventHold && (!e.Ended || e.Unmended):
 			remaining = append(remaining, e.Summary)
 		}

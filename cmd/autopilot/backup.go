@@ -14,6 +14,7 @@ import (
 
 	"github.com/autopilot/autopilot/backup"
 	"github.com/autopilot/autopilot/internal/durable"
+	"github.com/autopilot/autopilot/internal/metadata"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -184,7 +185,11 @@ func (c restoreCommand) announce(e *env, client operator.Client, info backup.Inf
 		{"replaces", fmt.Sprintf("all data of the cluster %s, which is at index %d and is led by %s", cmp.Or(s.Identity, "with no identity"), leader.LastIndex, s.Leader)},
 		{"and keeps", "its members, its identity and its Config"},
 	}
-	if info.Cluster != s.Identity {
+	switch {
+	case info.Cluster == s.Identity:
+	case info.Cluster != "" && metadata.Unrecovered(info.Cluster) == metadata.Unrecovered(s.Identity):
+		rows = append(rows, []string{"! note", "a recovery has changed the cluster's identity, so the backup has another"})
+	default:
 		rows = append(rows, []string{"! note", "the backup is of another cluster"})
 	}
 	var w bytes.Buffer

@@ -16,7 +16,7 @@ import (
 )
 
 type configCommand struct {
-	Get configGet `cmd:"" help:"Print the Config, as YAML that kv --config and cluster files take."`
+	Get configGet `cmd:"" help:"Print the Config, as YAML that plan --config takes."`
 	Set configSet `cmd:"" help:"Change settings, all or none."`
 }
 

@@ -14,6 +14,7 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
+	"strings"
 
 	"github.com/alecthomas/kong"
 	"github.com/mattn/go-isatty"
@@ -95,7 +96,7 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	e.terminal, e.watched = isTerminal(stdout), isTerminal(stderr)
 	e.colour = e.terminal && os.Getenv("NO_COLOR") == ""
 	parser := kong.Must(&c, kong.Name("autopilot"), kong.Writers(stdout, stderr), kong.ConfigureHelp(kong.HelpOptions{Compact: true}),
-		kong.Description("Shows what a raft cluster's autopilot does and why, and steers it. Changes need $AUTOPILOT_TOKEN."),
+		kong.Description("Shows what a raft cluster's autopilot does and why, and steers it. It sends the token in $AUTOPILOT_TOKEN."),
 		kong.Exit(func(int) { helped = true }), kong.BindToProvider(c.Remote.client), kong.BindToProvider(c.Remote.source))
 	if len(args) == 0 {
 		args = []string{"--help"}
@@ -115,6 +116,9 @@ func run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	case errors.Is(err, errNo):
 		return 2
 	default:
+		if strings.Contains(err.Error(), "the token is missing") && os.Getenv("AUTOPILOT_TOKEN") == "" {
+			err = fmt.Errorf("%w; $AUTOPILOT_TOKEN is not set", err)
+		}
 		_, _ = fmt.Fprintln(stderr, "autopilot:", escape(err.Error()))
 		return 1
 	}

@@ -162,7 +162,7 @@ func (c recoverCommand) apply(e *env, order operator.Recovery, servers []survivo
 			return err
 		}
 	}
-	return e.say("Start them again, unless a supervisor does. That finishes the recovery.")
+	return e.say("Start each server that has stopped again, unless a supervisor does. That finishes the recovery.")
 }
 
 func askSurvivor(e *env, r remote, address string) (survivor, error) {
@@ -310,7 +310,7 @@ func (r recovery) write(w *bytes.Buffer) {
 	last := r.Survivors[0].Standing.LastIndex
 	risk := "No acknowledged write: the voters that are lost or empty are no majority."
 	if r.MayLoseWrites {
-		risk = fmt.Sprintf("Any write that was acknowledged and is not among the first %d entries of %s. The voters that are lost or empty are a majority.", last, r.Keep)
+		risk = fmt.Sprintf("Any write that was acknowledged and is not among the first %d entries of %s, as the lost or empty voters could commit without it.", last, r.Keep)
 	}
 	risks := [][]string{{risk}, {fmt.Sprintf("Entries up to %d that were never acknowledged take effect.", last)}}
 	if len(r.Lost) > 0 {
@@ -322,15 +322,19 @@ func (r recovery) write(w *bytes.Buffer) {
 // writeSteps is for servers that cannot recover by themselves.
 func (r recovery) writeSteps(w *bytes.Buffer) {
 	peers, _ := json.Marshal(r.Peers) // strings
-	steps := [][]string{
-		{"1.", fmt.Sprintf("Stop %s, and copy the data of each. Keep every other server down.", listIDs(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
-		{"2.", fmt.Sprintf("Put this peers.json into the data folder of %s, and of no other:", r.Keep)},
-		{"", string(peers)},
-		{"3.", fmt.Sprintf("Start %s. It leads a cluster of one, which has a new identity.", r.Keep)},
-		{"4.", fmt.Sprintf("Start new servers with empty data folders, and have them join %s.", r.Keep)},
-	}
+	others := "any new servers"
 	if len(r.Wipe) > 0 {
-		steps[4][1] = fmt.Sprintf("Empty the data folder of %s. Start each, and any new servers, and have them join %s.", listIDs(r.Wipe), r.Keep)
+		others = listIDs(r.Wipe) + " and " + others
+	}
+	steps := [][]string{
+		{"1.", fmt.Sprintf("Stop %s, and copy the data. Keep every other server down.", listIDs(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
+		{"2.", fmt.Sprintf("Make %s, and no other server, a cluster of one.", r.Keep)},
+		{"", "If the program runs package node or is kv, put this peers.json into its data folder:"},
+		{"", string(peers)},
+		{"", "Any other program must call raft.RecoverCluster with that one server, and then Monitor.Recovered."},
+		{"", `The runbook has the code, under "Recovering by hand".`},
+		{"3.", fmt.Sprintf("Take the lost servers off any fixed list, and start %s. It leads, and the cluster has a new identity.", r.Keep)},
+		{"4.", fmt.Sprintf("Start %s with empty data and without bootstrapping, and have them join %s.", others, r.Keep)},
 	}
 	writeSection(w, "Nothing has been changed. The steps", steps)
 }

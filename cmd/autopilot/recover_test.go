@@ -73,6 +73,13 @@ func TestRecoverKeepsTheMostRecentLog(t *testing.T) {
 	}
 }
 
+func TestRecoverHasStepsForAProgramThatReadsNoPeersFile(t *testing.T) {
+	out := recoverFrom(t, []operator.Status{stranded("a", "ABCDE", 2, 500), stranded("b", "ABCDE", 3, 20)}).stdout
+	for _, step := range []string{`[{"id":"b","address":"b:1"}]`, "raft.RecoverCluster", "Monitor.Recovered", "Start a and any new servers with empty data"} {
+		assert.Contains(t, out, step)
+	}
+}
+
 func TestRecoverRefuses(t *testing.T) {
 	a := func(edit func(*operator.Status)) operator.Status { return stranded("a", "ABC", 3, 20, edit) }
 	b := stranded("b", "ABC", 3, 19)

@@ -20,7 +20,7 @@ import (
 
 // waitFlags let a command wait, and bound that.
 type waitFlags struct {
-	Wait    bool          `help:"Wait until it is so."`
+	Wait    bool          `help:"Wait until it has taken effect or the answer is yes, and show what holds it up."`
 	Timeout time.Duration `default:"10m" help:"How long to wait."`
 }
 
@@ -102,7 +102,7 @@ func (w *stabilityCheck) stable(s autopilot.State, srv autopilot.ServerState) an
 	case !srv.Stable:
 		return no("%s is healthy, but not yet stable", srv.ID)
 	case srv.LastContact.Sub(w.began) < s.Config.LastContactThreshold:
-		return no("the leader is making sure that %s is up", srv.ID)
+		return no("making sure that %s stays up", srv.ID)
 	default:
 		return answer{true, fmt.Sprintf("%s is stable", srv.ID)}
 	}

@@ -405,6 +405,9 @@ type serfLog struct {
 	leveled io.Writer
 }
 
+// routine has what serf warns of at every join or restart.
+var routine = []string{notYetPrefix, "serf: Shutdown without a Leave", "memberlist: Refuting an alive message"}
+
 func (l serfLog) Write(line []byte) (int, error) {
 	var text strings.Builder
 	for _, r := range strings.TrimRight(string(line), " \t\n") {
@@ -414,7 +417,7 @@ func (l serfLog) Write(line []byte) (int, error) {
 			text.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
 		}
 	}
-	if strings.Contains(text.String(), notYetPrefix) {
+	if slices.ContainsFunc(routine, func(words string) bool { return strings.Contains(text.String(), words) }) {
 		l.logger.Debug(text.String())
 		return len(line), nil
 	}

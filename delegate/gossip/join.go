@@ -138,7 +138,7 @@ func (j *joiner) join(address string) {
 		j.offers[address] = identities
 	} else if err != nil && len(j.peers()) == 0 {
 		if _, logged := j.failed.LoadOrStore(address, true); !logged {
-			j.options.Logger.Warn("cannot join yet; the server there is down, or has another key", "address", address, "error", err)
+			j.options.Logger.Warn("cannot join yet; the server there is down, runs no gossip, or has another key", "address", address, "error", err)
 		}
 	}
 }

@@ -266,6 +266,7 @@ func TestWalkthroughOfThreeZones(t *testing.T) {
 	assert.Regexp(t, `! Risks\n +zone-holds-quorum .*\n +zone-down +in the zone c`, parts[1])
 	assert.Regexp(t, `voters +a\d, b\d, c\d\n`, parts[2])
 	assert.NotContains(t, parts[2], "! Risks")
+	assert.Contains(t, parts[2], "a whole zone was down")
 	assert.Contains(t, parts[2], "zone-down")
 	t.Log(out.String())
 }
