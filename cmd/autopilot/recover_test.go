@@ -36,6 +36,10 @@ func recoverFrom(t *testing.T, survivors []operator.Status, args ...string) resu
 	for _, s := range survivors {
 		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			assert.Equal(t, http.MethodGet, r.Method)
+			if r.URL.Path != "/v1/autopilot/state" { // as on a server without package node
+				w.WriteHeader(http.StatusNotImplemented)
+				return
+			}
 			assert.NoError(t, json.NewEncoder(w).Encode(s))
 		}))
 		defer server.Close()
