@@ -1,13 +1,16 @@
-// Package monitor tells an autopilot how the other servers are doing, and keeps raft from counting what
-// it must not.
+// Package monitor tells an autopilot how the other servers are doing, and keeps raft from counting votes and writes
+// that it should not.
 //
-// [Wrap] stands between raft and its transport, and has three jobs there. It observes the replies to raft's own
-// heartbeats and appends. It fences: a stranger at a member's address does not count as that member. And it ends
-// outages of raft's own making, such as the wait of up to ten seconds before a returning follower is sent entries.
-// With [Monitor.WatchDisk] a wiped disk helps no leader that lacks acknowledged writes, a leader whose disk hangs or
-// is slow can give way, and a follower needs only one snapshot. [Monitor.SetIdentity] keeps other clusters out.
+// [Wrap] stands between raft and its transport, and has three jobs there:
 //
-// [Poll] is for applications that would rather ask each server through an RPC of their own. It only observes.
+//   - It learns each server's health from the replies to raft's own heartbeats and appends.
+//   - It refuses a reply from another server than the one that raft has called, as when an address is reused.
+//   - It ends outages that raft itself causes, such as the wait of up to ten seconds before a returning follower is sent entries.
+//
+// [Monitor.WatchDisk] wraps raft's log store too. A voter with a wiped disk then cannot help to elect a leader that
+// lacks acknowledged writes, and a leader whose disk hangs can give way. [Monitor.SetIdentity] keeps other clusters out.
+//
+// [Poll] is for applications that would rather ask each server through an RPC of their own. It only reports health.
 package monitor
 
 import (
