@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/require"
 
-	autopilot "github.com/autopilot/autopilot/compat"
+	"github.com/autopilot/autopilot/compat"
 )
 
 type statistics = map[raft.ServerID]*autopilot.ServerStats
