@@ -103,12 +103,14 @@ type moment struct {
 func TestAKillAtAnyPointOfARestoreLeavesTheOldDataOrTheNew(t *testing.T) {
 	t.Parallel()
 	require.NoError(t, buildCLI())
-	moments := []moment{
-		{file: "restore/undo"}, {line: "replacing all data", cutOff: true}, {line: "replacing all data", cutOff: true, alone: true}, {line: "restored user snapshot"}, {file: "restore/*", victim: 1}, {line: "replacing all data", victim: 3},
-	}
+	moments := []moment{{line: "replacing all data", cutOff: true}}
 	random := rand.New(rand.NewPCG(1, 0))
 	if *procedures {
-		moments = append(moments, moment{file: "restore/*.partial"}, moment{line: "replacing all data"}, moment{line: "copied to local snapshot"})
+		moments = append(moments, []moment{
+			{file: "restore/*.partial"}, {file: "restore/undo"}, {file: "restore/*", victim: 1},
+			{line: "replacing all data"}, {line: "replacing all data", cutOff: true, alone: true}, {line: "replacing all data", victim: 3},
+			{line: "copied to local snapshot"}, {line: "restored user snapshot"},
+		}...)
 		for range *kills {
 			moments = append(moments, moment{victim: random.IntN(4), cutOff: random.IntN(4) == 0})
 		}

@@ -29,7 +29,7 @@ import (
 
 var kills = flag.Int("kills", 6, "with -procedures, how many restores to kill a process in at random")
 
-var procedures = flag.Bool("procedures", false, "run the scripts of the runbook and of kv's page on real processes, for about two minutes")
+var procedures = flag.Bool("procedures", false, "run the scripts of the runbook and of kv's page on real processes, and more kills, for about six minutes")
 
 // A site is a cluster under writes, whose servers the runbook's scripts may stop and restart.
 type site struct {
