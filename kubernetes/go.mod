@@ -7,7 +7,7 @@ require (
 	github.com/hashicorp/go-hclog v1.6.3
 	github.com/hashicorp/raft v1.7.3
 	github.com/hashicorp/raft-boltdb/v2 v2.3.1
-	github.com/autopilot/autopilot v0.0.0-20261231211558-ea2c2fe56b6c
+	github.com/autopilot/autopilot v0.0.0-20261231215619-1115a9b7dd11
 	github.com/stretchr/testify v1.12.1
 	k8s.io/api v0.35.4
 	k8s.io/apimachinery v0.35.4
