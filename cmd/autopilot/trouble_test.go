@@ -25,6 +25,9 @@ func TestCommandsTellOfStallsAndBacklogs(t *testing.T) {
 	address := served.Serve(t, c, operator.Options{}).Of("b").URL
 	printed := func(args ...string) string { return invoke("", append(args, "--addr", address)...).stdout }
 
+	// A disk that hangs while it stores a new term would make c silent, and not stalled.
+	require.NoError(t, c.Apply(nil))
+	require.Eventually(t, func() bool { return c.Node("c").Raft.AppliedIndex() >= c.Node("a").Raft.LastIndex() }, time.Minute, time.Millisecond)
 	c.StickFSM("b")
 	c.HangDisk("c")
 	for range 3 { // each in a batch of its own, as the one that an FSM is stuck on does not show
