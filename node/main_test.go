@@ -1,7 +1,6 @@
 package node_test
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"flag"
@@ -22,6 +21,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 	"github.com/autopilot/autopilot/internal/testkit/ports"
 	"github.com/autopilot/autopilot/node"
 	"github.com/autopilot/autopilot/operator"
@@ -81,23 +81,6 @@ type lines []string
 func (l lines) Persist(sink raft.SnapshotSink) error { return json.NewEncoder(sink).Encode(l) }
 func (lines) Release()                               {}
 
-type output struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (o *output) Write(b []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.Write(b)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.String()
-}
-
 func quickRaft() *raft.Config {
 	c := raft.DefaultConfig()
 	c.HeartbeatTimeout, c.ElectionTimeout, c.LeaderLeaseTimeout = 500*time.Millisecond, 500*time.Millisecond, 500*time.Millisecond
@@ -116,7 +99,7 @@ type server struct {
 	t       *testing.T
 	options node.Options
 	journal *journal
-	log     *output
+	log     *output.Buffer
 	web     *httptest.Server
 }
 
@@ -140,7 +123,7 @@ func optionsFor(t *testing.T, n int, edits ...func(*node.Options)) []node.Option
 
 func start(t *testing.T, o node.Options) *server {
 	t.Helper()
-	s := &server{t: t, options: o, journal: new(journal), log: new(output)}
+	s := &server{t: t, options: o, journal: new(journal), log: new(output.Buffer)}
 	if o.FSM == nil {
 		o.FSM = s.journal
 	}

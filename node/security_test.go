@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 	"github.com/autopilot/autopilot/node"
 )
 
@@ -112,7 +113,7 @@ func TestNothingBetweenServersIsInTheClear(t *testing.T) {
 	t.Parallel()
 	words := []string{"private words", "PrevLogEntry", "/v1/autopilot/history", token, "Incarnation"}
 	overhear := func(key []byte) (heard []string) {
-		seen := new(output)
+		seen := new(output.Buffer)
 		servers := byRole(trio(t, func(o *node.Options) {
 			o.Secret, o.Bind = key, free.Next()
 			tap(t, o.Address, o.Bind, seen)

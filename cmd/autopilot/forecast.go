@@ -14,6 +14,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 )
 
 type forecastCommand struct {
@@ -222,7 +223,7 @@ func timeline(o autopilot.Outlook, id raft.ServerID) (rows [][]string) {
 	}
 	list(o.Steps[:e.After])
 	rows = append(rows, []string{at(e.Time), "election", fmt.Sprintf("no forecast can know how long it takes, or which of %s wins; what follows is if %s does",
-		listIDs(e.Candidates), e.Candidates[0])})
+		quorum.List(e.Candidates), e.Candidates[0])})
 	from, zero, prefix = e.Time, "elected", "elected "
 	list(o.Steps[e.After:])
 	return rows

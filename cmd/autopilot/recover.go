@@ -249,10 +249,10 @@ func planRecovery(survivors []survivor) (recovery, error) {
 	case slices.ContainsFunc(survivors, func(s survivor) bool { return s.electable(byID) }),
 		len(present) == len(voters) && len(sound) == 0 && keep.Standing.LastTerm == 1: // a new cluster
 		return r, fmt.Errorf("a majority is there: %s, of %d voters. They will elect a leader and lose nothing once they reach each other; "+
-			"autopilot status on each shows whom it cannot reach", listIDs(present), len(voters))
+			"autopilot status on each shows whom it cannot reach", quorum.List(present), len(voters))
 	case len(unasked) > 0:
 		return r, fmt.Errorf("%s may be there: not every survivor finds it unreachable. Give its address too or, if it has only just gone, "+
-			"ask again in ten seconds", listIDs(unasked))
+			"ask again in ten seconds", quorum.List(unasked))
 	}
 	r.MayLoseWrites = len(voters)-len(sound) >= majority
 	return r, nil
@@ -314,7 +314,7 @@ func (r recovery) write(w *bytes.Buffer) {
 	}
 	risks := [][]string{{risk}, {fmt.Sprintf("Entries up to %d that were never acknowledged take effect.", last)}}
 	if len(r.Lost) > 0 {
-		risks = append(risks, []string{fmt.Sprintf("Not asked, and taken for lost: %s. If any can be started, do that and ask again.", listIDs(r.Lost))})
+		risks = append(risks, []string{fmt.Sprintf("Not asked, and taken for lost: %s. If any can be started, do that and ask again.", quorum.List(r.Lost))})
 	}
 	writeSection(w, "What may be lost", risks)
 }
@@ -324,10 +324,10 @@ func (r recovery) writeSteps(w *bytes.Buffer) {
 	peers, _ := json.Marshal(r.Peers) // strings
 	others := "any new servers"
 	if len(r.Wipe) > 0 {
-		others = listIDs(r.Wipe) + " and " + others
+		others = quorum.List(r.Wipe) + " and " + others
 	}
 	steps := [][]string{
-		{"1.", fmt.Sprintf("Stop %s, and copy the data. Keep every other server down.", listIDs(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
+		{"1.", fmt.Sprintf("Stop %s, and copy the data. Keep every other server down.", quorum.List(append([]raft.ServerID{r.Keep}, r.Wipe...)))},
 		{"2.", fmt.Sprintf("Make %s, and no other server, a cluster of one.", r.Keep)},
 		{"", "If the program runs package node or is kv, put this peers.json into its data folder:"},
 		{"", string(peers)},
@@ -337,14 +337,6 @@ func (r recovery) writeSteps(w *bytes.Buffer) {
 		{"4.", fmt.Sprintf("Start %s with empty data and without bootstrapping, and have them join %s.", others, r.Keep)},
 	}
 	writeSection(w, "Nothing has been changed. The steps", steps)
-}
-
-func listIDs(ids []raft.ServerID) string {
-	names := make([]string, len(ids))
-	for i, id := range ids {
-		names[i] = string(id)
-	}
-	return strings.Join(names, ", ")
 }
 
 func countVoters(members []operator.Member) (n int) {

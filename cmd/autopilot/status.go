@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/quorum"
 	"github.com/autopilot/autopilot/internal/signal"
 	"github.com/autopilot/autopilot/operator"
 )
@@ -107,7 +108,7 @@ func maintenance(s autopilot.State) (rows [][]string) {
 		}
 	}
 	if len(s.Config.Retired) > 0 {
-		rows = append(rows, []string{"retired", listIDs(s.Config.Retired)})
+		rows = append(rows, []string{"retired", quorum.List(s.Config.Retired)})
 	}
 	return rows
 }

@@ -20,6 +20,7 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 )
 
 const staleIP, rightIP, otherIP = "127.0.0.2", "127.0.0.3", "127.0.0.4"
@@ -172,7 +173,7 @@ func TestServerStaysWhileItsNameMayBeRight(t *testing.T) {
 
 func TestMoveKeepsThePortAndIsTriedAgain(t *testing.T) {
 	t.Parallel()
-	var log output
+	var log output.Buffer
 	var broken atomic.Bool
 	o := named(t)
 	o.Bind, o.Logger, o.Alone = rightIP+":0", hclog.New(&hclog.LoggerOptions{Output: &log}), func() bool { return true }

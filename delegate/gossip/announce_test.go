@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 )
 
 // A dropper has memberlist drop changes of its own server's tags, as it does one that coincides
@@ -99,7 +100,7 @@ func TestIdentityIsAnnouncedAgainWhenSerfDropsIt(t *testing.T) {
 func TestServerThatLeftOutlivesSerfsMemoryOfIt(t *testing.T) {
 	t.Parallel()
 	a := start(t, options("a"))
-	var log output
+	var log output.Buffer
 	o := options("b", a)
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
 	o.Tune = func(c *serf.Config) {

@@ -18,6 +18,7 @@ import (
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
 	"github.com/autopilot/autopilot/internal/metadata"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 	"github.com/autopilot/autopilot/monitor"
 )
 
@@ -138,7 +139,7 @@ func (f farAway) DialAddressTimeout(a memberlist.Address, timeout time.Duration)
 func TestNewcomerJoinsNeitherOfTwoClusters(t *testing.T) {
 	t.Parallel()
 	a, x := startNode(t, "ours", options("a")), startNode(t, "theirs", options("x"))
-	var log output
+	var log output.Buffer
 	o := options("b", a.Gossip, x.Gossip)
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
 	o.Tune = func(c *serf.Config) {

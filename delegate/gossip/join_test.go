@@ -1,10 +1,8 @@
 package gossip_test
 
 import (
-	"bytes"
 	"net"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -16,24 +14,8 @@ import (
 
 	"github.com/autopilot/autopilot"
 	"github.com/autopilot/autopilot/delegate/gossip"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 )
-
-type output struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (o *output) Write(b []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.Write(b)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.String()
-}
 
 func TestSilentAddressDelaysNoOther(t *testing.T) {
 	t.Parallel()
@@ -49,7 +31,7 @@ func TestSilentAddressDelaysNoOther(t *testing.T) {
 func TestLoneServerThatJoinsItselfQueuesNothing(t *testing.T) {
 	t.Parallel()
 	own, giveUp := reserve(t)
-	var log output
+	var log output.Buffer
 	o := options("a")
 	o.Bind, o.Join, o.Logger = own, []string{own, "a/" + own}, hclog.New(&hclog.LoggerOptions{Output: &log, Level: hclog.Debug})
 	o.Tune = func(c *serf.Config) { c.QueueCheckInterval, c.QueueDepthWarning = 10*time.Millisecond, 1 }
@@ -92,7 +74,7 @@ func TestKeyIsChangedOneServerAtATime(t *testing.T) {
 
 func TestOtherMembersNamesStayTextInTheLog(t *testing.T) {
 	t.Parallel()
-	var log output
+	var log output.Buffer
 	o := options("a")
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
 	start(t, options("é\x1b[2J\n\u009bb", start(t, o)))
@@ -134,7 +116,7 @@ func (r inRaft) Members() []raft.Server { return r.members }
 
 func forgetMember(t *testing.T, tune func(*serf.Config)) {
 	t.Parallel()
-	var log output
+	var log output.Buffer
 	o := options("a")
 	o.Logger = hclog.New(&hclog.LoggerOptions{Output: &log})
 	o.Tune = func(c *serf.Config) {

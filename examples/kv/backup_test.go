@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 	"github.com/autopilot/autopilot/operator"
 )
 
@@ -131,7 +132,7 @@ func TestAKillAtAnyPointOfARestoreLeavesTheOldDataOrTheNew(t *testing.T) {
 		}
 		watched, began := nodes[max(0, m.victim)%3], time.Now()
 		seen := strings.Count(watched.log.String(), m.line)
-		var out output
+		var out output.Buffer
 		command := shellCommand(home, "exec autopilot backup restore b --yes --addr "+nodes[2].http)
 		command.Stdout, command.Stderr = &out, &out
 		require.NoError(t, command.Start())

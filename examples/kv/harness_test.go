@@ -3,7 +3,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"flag"
 	"io"
@@ -16,13 +15,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/autopilot/autopilot/internal/testkit/output"
 	"github.com/autopilot/autopilot/internal/testkit/ports"
 )
 
@@ -50,28 +49,11 @@ func TestMain(m *testing.M) {
 
 const token = "s3cret"
 
-type output struct {
-	mu   sync.Mutex
-	text bytes.Buffer
-}
-
-func (o *output) Write(b []byte) (int, error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.Write(b)
-}
-
-func (o *output) String() string {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.text.String()
-}
-
 // A process is one run of kv.
 type process struct {
 	t      *testing.T
 	cmd    *exec.Cmd
-	log    output
+	log    output.Buffer
 	exited chan struct{}
 
 	dir                    string

@@ -25,6 +25,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/autopilot/autopilot"
+	"github.com/autopilot/autopilot/internal/testkit/output"
 )
 
 var kills = flag.Int("kills", 6, "with -procedures, how many restores to kill a process in at random")
@@ -112,7 +113,7 @@ func (s *site) run(script string) (string, error) {
 	require.NoError(s.t, err)
 	answers, answer, err := os.Pipe()
 	require.NoError(s.t, err)
-	var out output
+	var out output.Buffer
 	cmd.Env, cmd.ExtraFiles = append(cmd.Env, "AUTOPILOT_ADDR="+strings.Join(addresses, ",")), []*os.File{ask, answers}
 	cmd.Stdout, cmd.Stderr = &out, &out
 	require.NoError(s.t, cmd.Start())
@@ -250,7 +251,7 @@ func TestWalkthroughOfThreeZones(t *testing.T) {
 
 	// No other test has these ports.
 	script := strings.NewReplacer(":83", ":293", ":85", ":295").Replace(strings.Join(scriptsIn(t, "README.md", "Three zones"), "echo '== next'\n"))
-	var out output
+	var out output.Buffer
 	cmd := shellCommand(t.TempDir(), script+"wait")
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr, cmd.WaitDelay = &out, &out, &syscall.SysProcAttr{Setpgid: true}, time.Second
 	require.NoError(t, cmd.Start())
